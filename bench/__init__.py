@@ -1,0 +1,1 @@
+"""Benchmarks. Each bench_*.py file is a part; conftest.py says how to add one."""

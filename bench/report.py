@@ -1,0 +1,99 @@
+"""Write the saved results into docs/benchmarks.md, and draw the README's chart.
+
+The page places a table with `<!-- results: NAME -->` and `<!-- end -->` on lines of their own,
+where NAME.json is in bench/results. A table without a place is added at the end.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from bench.tables import LARGE, RESULTS, Row, markdown, ratios, summary
+
+DOCS = Path(__file__).parents[1] / "docs"
+FOLDED_FROM = 25
+PANELS = {"score": "Score", "viterbi": "Viterbi", "posteriors": "Posteriors", "em": "EM step"}
+COLOURS = ("#0072b2", "#e69f00", "#009e73")
+
+
+def hardware(machine: dict[str, Any]) -> str:
+    return f"{machine['cpu']}, {machine['cores']} cores, {machine['vector_bits']}-bit vectors"
+
+
+def section(table: dict[str, Any]) -> str:
+    rows, machine = table["rows"], table["machine"]
+    body = markdown(rows)
+    if len(rows) >= FOLDED_FROM:
+        body = f"<details><summary>All {len(rows)} cells</summary>\n\n{body}\n\n</details>"
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return "\n\n".join(filter(None, [summary(rows), body, f"{hardware(machine)}; {versions}."]))
+
+
+def place(page: str, name: str, table: dict[str, Any]) -> str:
+    opening, closing = f"<!-- results: {name} -->", "<!-- end -->"
+    if opening not in page:
+        page += f"\n## {table['title']}\n\n{opening}\n{closing}\n"
+    before, rest = page.split(opening)
+    return f"{before}{opening}\n\n{section(table)}\n\n{rest[rest.index(closing) :]}"
+
+
+def speed_ups(rows: list[Row], operation: str) -> dict[str, dict[int, float]]:
+    """By rival and state count, the geometric mean over the large cells."""
+    found: dict[str, dict[int, list[float]]] = {}
+    for row in rows:
+        if row["case"].startswith(f"{operation} ") and row["steps"] >= LARGE:
+            states = int(re.findall(r" K(\d+) ", row["case"])[0])
+            for rival, ratio in ratios(row).items():
+                found.setdefault(rival, {}).setdefault(states, []).append(ratio)
+    return {
+        rival: {states: geometric_mean(cells[states]) for states in sorted(cells)}
+        for rival, cells in found.items()
+    }
+
+
+def chart(table: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(9, 3.3), layout="constrained")
+    panels = figure.subplots(1, len(PANELS), sharex=True, sharey=True)
+    colours: dict[str, str] = {}
+    lines = {}
+    for axes, (operation, title) in zip(panels, PANELS.items(), strict=True):
+        for rival, points in speed_ups(table["rows"], operation).items():
+            colour = colours.setdefault(rival, COLOURS[len(colours) % len(COLOURS)])
+            (lines[rival],) = axes.plot(points.keys(), points.values(), "o-", c=colour, ms=4)
+        axes.axhline(1, color="0.3", linewidth=1)
+        axes.set(title=title, xlabel="states", xscale="log", yscale="log")
+        axes.set_xticks([2, 4, 16, 64, 256], ["2", "4", "16", "64", "256"])
+        axes.yaxis.set_major_formatter("{x:g}×")
+        axes.minorticks_off()
+        axes.grid(axis="y", color="0.9")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("fasthmm's speed-up")
+    labels = [f"over {rival}" for rival in lines]
+    figure.legend(lines.values(), labels, loc="outside upper center", ncols=3, frameon=False)
+    note = f"Geometric mean of the cells of {LARGE:,} steps or more. {hardware(table['machine'])}."
+    figure.supxlabel(note, fontsize=8, color="0.3")
+    return figure
+
+
+def main() -> None:
+    tables = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+    if not tables:
+        sys.exit(f"No results in {RESULTS}: run make bench first")
+    path = DOCS / "benchmarks.md"
+    page = path.read_text(encoding="utf-8") if path.exists() else "# Benchmarks\n"
+    for name, table in tables.items():
+        page = place(page, name, table)
+    path.write_text(page, encoding="utf-8")
+    if charted := tables.get("peers") or tables.get("core"):
+        with matplotlib.rc_context({"svg.hashsalt": "fasthmm"}):  # The same data, the same file.
+            chart(charted).savefig(DOCS / "speed.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
