@@ -1,0 +1,182 @@
+"""Checked observations: one table of numbers, cut into sequences."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# Small enough that a second pass over a block finds it in the cache.
+BLOCK_VALUES = 1 << 16
+
+ColumnNames = tuple[str | int, ...]
+
+
+class Schema(NamedTuple):
+    """What a model remembers of its input: column names, and labels by column position."""
+
+    columns: ColumnNames | None
+    symbols: dict[int, np.ndarray]
+
+
+class Origin(NamedTuple):
+    """What the user calls the data and its parts, for messages."""
+
+    name: str = "X"
+    columns: ColumnNames | None = None
+
+    def place(self, bounds: np.ndarray, row: int, column: int) -> str:
+        place = f"row {row}, column {self.columns[column] if self.columns else column!r}"
+        if len(bounds) == 2:
+            return place
+        sequence = np.searchsorted(bounds, row, side="right") - 1
+        return f"{place} (row {row - bounds[sequence]} of sequence {sequence})"
+
+
+def row_slices(n_rows: int, n_columns: int = 1) -> Iterator[slice]:
+    """Cover the rows with blocks of bounded size."""
+    step = BLOCK_VALUES // n_columns or 1
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def bounds_of(lengths: ArrayLike) -> np.ndarray:
+    """Row offsets of sequences whose lengths are known to be valid."""
+    return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+
+
+def _find_range(values: np.ndarray) -> tuple[bool, float, float]:
+    """Whether any value is NaN, and the smallest and largest of the others."""
+    has_missing, low, high = False, math.inf, -math.inf
+    for rows in row_slices(*values.shape):
+        block = values[rows]
+        # fmin and fmax skip NaN; minimum passes it on, and so detects it at no extra cost.
+        smallest = float(np.minimum.reduce(block, None))
+        if math.isnan(smallest):
+            has_missing = True
+            smallest = float(np.fmin.reduce(block, None, initial=math.inf))
+            largest = float(np.fmax.reduce(block, None, initial=-math.inf))
+        else:
+            largest = float(np.maximum.reduce(block, None))
+        low, high = min(low, smallest), max(high, largest)
+    return has_missing, low, high
+
+
+class Dataset:
+    """Sequences of observations, as made by `read_dataset`.
+
+    `values` is a read-only (rows, columns) array with any strides, in which NaN marks a missing
+    value and a labelled column holds its codes. Sequence i is rows `bounds[i]:bounds[i + 1]`.
+    `low` and `high` are the extremes of the values that are not missing.
+    """
+
+    __slots__ = ("bounds", "has_missing", "high", "low", "origin", "schema", "values")
+
+    def __init__(
+        self,
+        values: np.ndarray,
+        bounds: np.ndarray,
+        schema: Schema,
+        origin: Origin = Origin(),  # noqa: B008 (immutable)
+    ) -> None:
+        self.values = values.view()
+        self.values.setflags(write=False)
+        self.bounds = bounds
+        self.schema = schema
+        self.origin = origin
+        self.has_missing, self.low, self.high = _find_range(values)
+        if self.low == -math.inf or self.high == math.inf:
+            self.require(np.isfinite, "finite numbers (NaN marks a missing value)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through the constructor, since an array does not stay read-only in every pickle.
+        return Dataset, (self.values, self.bounds, self.schema, self.origin)
+
+    @property
+    def n_rows(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def n_columns(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def n_sequences(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.bounds[1:] - self.bounds[:-1]
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The rows in order, as float64 blocks of bounded size that must not be written to."""
+        for rows in row_slices(*self.values.shape):
+            yield self.values[rows].astype(np.float64, copy=False)
+
+    def select_columns(self, positions: Sequence[int] | np.ndarray) -> "Dataset":
+        """These columns alone: a view if they are evenly spaced, else a copy."""
+        chosen = [int(position) for position in positions]
+        if not chosen or min(chosen) < 0 or max(chosen) >= self.n_columns:
+            raise ValueError(
+                f"cannot take columns {chosen} of {self.origin.name}, "
+                f"which has {self.n_columns} columns"
+            )
+        if chosen == list(range(self.n_columns)):
+            return self
+        step = (chosen[1] - chosen[0] if len(chosen) > 1 else 0) or 1
+        if chosen == list(range(chosen[0], chosen[-1] + step, step)):
+            values = self.values[:, chosen[0] :: step][:, : len(chosen)]
+        else:
+            values = self.values.take(chosen, axis=1)
+        names, symbols = self.schema
+        schema = Schema(
+            names and tuple(names[old] for old in chosen),
+            {new: symbols[old] for new, old in enumerate(chosen) if old in symbols},
+        )
+        shown = self.origin.columns or range(self.n_columns)
+        origin = Origin(self.origin.name, tuple(shown[old] for old in chosen))
+        return Dataset(values, self.bounds, schema, origin)
+
+    def take_ranges(self, starts: ArrayLike, stops: ArrayLike) -> "Dataset":
+        """A copy of the rows `starts[i]:stops[i]`, each range as one sequence."""
+        first, end = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
+        if not first.size or ((first < 0) | (end <= first) | (end > self.n_rows)).any():
+            raise ValueError(f"row ranges must be non-empty and lie within {self.n_rows} rows")
+        bounds = bounds_of(end - first)
+        rows = np.arange(bounds[-1]) + np.repeat(first - bounds[:-1], end - first)
+        return Dataset(self.values[rows], bounds, self.schema, self.origin)
+
+    def require(self, test: Callable[[np.ndarray], np.ndarray], what: str) -> None:
+        """Refuse the first value that is not missing and for which `test` is false.
+
+        `test` maps a block of rows, in their own dtype, to a Boolean array of the same shape.
+        `what` completes the sentence "X must hold ...".
+        """
+        for rows in row_slices(*self.values.shape):
+            block = self.values[rows]
+            with np.errstate(invalid="ignore"):
+                passed = test(block)
+            if self.has_missing:
+                passed = passed | np.isnan(block)
+            if not passed.all():
+                row, column = np.argwhere(~passed)[0].tolist()
+                raise ValueError(
+                    f"{self.origin.name} must hold {what}, but has {block[row, column]!s} at "
+                    f"{self.origin.place(self.bounds, rows.start + row, column)}"
+                )
+
+    def require_counts(self, limit: int | None = None, what: str | None = None) -> None:
+        """Refuse anything but whole numbers from 0 up to, and not including, `limit`."""
+        # A NumPy scalar, so that a comparison with float32 values does not round the limit.
+        end = np.float64(math.inf if limit is None else limit)
+        in_range = self.low >= 0 and self.high < end
+        if in_range and self.values.dtype.kind != "f":
+            return
+        if what is None:
+            what = "whole numbers from 0" + (" up" if limit is None else f" to {limit - 1}")
+        if in_range:
+            self.require(lambda block: np.floor(block) == block, what)
+        else:
+            self.require(
+                lambda block: (block >= 0) & (block < end) & (np.floor(block) == block), what
+            )
