@@ -48,6 +48,7 @@ def test_bad_lengths(lengths, message):
         [[0, None], [2, 1]],
         [[0], [-1], [2], [1]],
         [np.array([0, -1]), pd.Series([2, 1])],
+        [np.array([0, -1]), np.uint8([[2], [1]])],
         np.array([[0, -1], [2, 1]]),
         np.array([[0], [-1], [2], [1]]),
         np.ma.array([0, 9, 2, 1], mask=[0, 1, 0, 0]),

@@ -42,8 +42,11 @@ def read_labels(states: Any, bounds: np.ndarray, n_states: int) -> np.ndarray:
     elif array.ndim == 1 and array.dtype == object and array.size and is_nested(array[0]):
         pieces = array.tolist()
         _require_lengths(lengths_of(pieces, "states"), bounds)
-        if set(map(type, pieces)) <= {list, tuple}:
+        kinds = set(map(type, pieces))
+        if kinds <= {list, tuple}:
             array = array_of(list(chain.from_iterable(pieces)))
+        elif kinds == {np.ndarray}:
+            array = join_arrays(list(map(np.ndarray.ravel, pieces)))
         else:
             array = join_arrays([_as_array(piece).reshape(-1) for piece in pieces])
     values = _as_numbers(array, "states")
