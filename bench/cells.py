@@ -15,8 +15,8 @@ Answer = dict[str, Any]
 Row = dict[str, Any]
 
 OPERATIONS = ("score", "viterbi", "posteriors", "em")
-LOG_LIKELIHOOD_TOLERANCE = 1e-9
 TOLERANCE = 1e-7
+TIGHTER = {"log_likelihood": 1e-9, "path": 1e-12}  # Two paths are compared by log-probability.
 LOG_MODE_WORK = 20_000_000  # steps × states² on which hmmlearn's slow mode is timed
 
 FAMILIES: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -112,8 +112,7 @@ def largest_error(answer: Answer, reference: Answer) -> float:
         if name == "path" and not np.array_equal(got, expected):
             got, expected = reference["judge"](got), reference["judge"](expected)
         error = float(np.max(np.abs(got - expected) / np.maximum(1, np.abs(expected))))
-        limit = LOG_LIKELIHOOD_TOLERANCE if name in ("log_likelihood", "path") else TOLERANCE
-        assert error <= limit, f"{name} is off by {error:.1e}"
+        assert error <= TIGHTER.get(name, TOLERANCE), f"{name} is off by {error:.1e}"
         errors.append(error)
     return max(errors)
 
@@ -123,7 +122,7 @@ def scaling_mode(cell: Cell) -> tuple[Call, Cell]:
 
 
 def log_mode(cell: Cell) -> tuple[Call, Cell]:
-    if _reference_mode(cell) == "scaling":
+    if _reference_mode(cell) == "scaling" and cell.operation != "viterbi":
         cell = cell.head(LOG_MODE_WORK // cell.problem.states**2)
     return estimator_call(cell, "hmmlearn", implementation="log"), cell
 

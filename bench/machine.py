@@ -9,6 +9,7 @@ from typing import Any
 import cpuinfo
 import joblib
 import numba
+from llvmlite.binding import get_host_cpu_name
 
 from bench.cells import Cell
 from bench.timing import Call, best_times
@@ -25,7 +26,7 @@ MATRIX_PRODUCTS = {"score": 1, "posteriors": 2, "em": 3}
 def describe() -> dict[str, Any]:
     versions = {package.name: package.version for package in distributions()}
     return {
-        "cpu": cpuinfo.get_cpu_info()["brand_raw"],
+        "cpu": f"{cpuinfo.get_cpu_info()['brand_raw']} ({get_host_cpu_name()})",
         "vector_bits": VECTOR_BITS,
         "cores": CORES,
         "versions": {"Python": platform.python_version()}

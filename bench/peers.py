@@ -19,7 +19,7 @@ jax.config.update("jax_enable_x64", True)
 torch.set_default_dtype(torch.float64)
 
 POMEGRANATE_STEPS = 1000  # It loops over time in Python, so one long sequence is cut short.
-POMEGRANATE_CELLS = 10_000_000  # Its posteriors and EM step hold steps × states² numbers.
+POMEGRANATE_CELLS = 50_000_000  # Its posteriors and EM step hold steps × states² numbers.
 
 
 def _batches(problem: Problem) -> tuple[list[np.ndarray], np.ndarray]:
@@ -107,7 +107,7 @@ def _pomegranate_model(problem: Problem) -> DenseHMM:
 def pomegranate(cell: Cell) -> tuple[Call, Cell]:
     if len(cell.problem.lengths) == 1:
         cell = cell.head(POMEGRANATE_STEPS)
-    elif cell.operation != "score":
+    elif cell.operation in ("posteriors", "em"):
         cell = cell.head(max(POMEGRANATE_CELLS // cell.problem.states**2, POMEGRANATE_STEPS))
     problem, operation = cell.problem, cell.operation
     arrays, order = _batches(problem)

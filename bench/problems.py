@@ -63,6 +63,8 @@ def _draw(problem: Problem) -> tuple[dict[str, np.ndarray], np.ndarray]:
     start, transitions = _chain(problem, rng)
     cumulative = np.vstack([transitions, start]).cumsum(axis=1)
     path = _walk(cumulative, np.array(problem.lengths), rng.random(problem.steps))
+    if problem.kind == "left-to-right":  # Equal stays leave no state without data to fit.
+        path = np.concatenate([np.arange(n) * problem.states // n for n in problem.lengths])
     emissions, X = _emit(problem, path, rng)
     parameters = {"startprob_": start, "transmat_": transitions, **emissions}
     return (_as_beliefs(parameters) if "variational" in problem.family else parameters), X

@@ -13,6 +13,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from bench.tables import LARGE, RESULTS, Row, markdown, ratios, summary
 
@@ -69,10 +70,12 @@ def chart(table: dict[str, Any]) -> Figure:
         axes.axhline(1, color="0.3", linewidth=1)
         axes.set(title=title, xlabel="states", xscale="log", yscale="log")
         axes.set_xticks([2, 4, 16, 64, 256], ["2", "4", "16", "64", "256"])
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
         axes.yaxis.set_major_formatter("{x:g}×")
         axes.minorticks_off()
         axes.grid(axis="y", color="0.9")
         axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_xlim(1.6, 330)
     panels[0].set_ylabel("fasthmm's speed-up")
     labels = [f"over {rival}" for rival in lines]
     figure.legend(lines.values(), labels, loc="outside upper center", ncols=3, frameon=False)
