@@ -1,0 +1,41 @@
+"""Fast, exact hidden Markov models."""
+
+from importlib import import_module
+from typing import Any
+
+from fasthmm.inference import backward, forward, forward_backward, viterbi
+
+# Loaded on first use, so that the array functions need no scikit-learn.
+_HOMES = {
+    "CategoricalHMM": "estimators.categorical",
+    "GMMHMM": "estimators.mixture",
+    "GaussianHMM": "estimators.gaussian",
+    "HMM": "estimators.general",
+    "MultinomialHMM": "estimators.multinomial",
+    "PoissonHMM": "estimators.poisson",
+    "VariationalCategoricalHMM": "vhmm",
+    "VariationalGaussianHMM": "vhmm",
+    "from_hmmlearn": "conversion",
+    "left_to_right": "transitions.left_to_right",
+    "load": "storage",
+    "match_states": "paths",
+    "segments": "paths",
+    "select_n_components": "selection",
+}
+_MODULES = ("base", "emissions", "hmm", "plot", "utils", "vhmm")
+
+__all__ = ["backward", "forward", "forward_backward", "viterbi"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"fasthmm.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fasthmm' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"fasthmm.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

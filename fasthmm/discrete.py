@@ -1,0 +1,46 @@
+"""Estimating and sampling probability vectors, which lie along an array's last axis."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.kernels import dirichlet, draws
+from fasthmm.kernels.jit import Array
+
+
+@lru_cache(maxsize=16)
+def dense_offsets(size: int, width: int) -> Array:
+    return np.arange(0, size + 1, width)
+
+
+def read_prior(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+    """A Dirichlet prior for `estimate`: flat, with one entry or one for each probability."""
+    prior = checks.as_floats(value, name)
+    checks.require_non_negative(prior, name)
+    return (prior if prior.size == 1 else checks.broadcast(prior, name, shape)).ravel()
+
+
+def estimate(old: Array, counts: Array, prior: Array, offsets: Array | None = None) -> Array:
+    """The posterior mode, in which zeros of `old` stay zero and rows without counts stay."""
+    offsets = dense_offsets(old.size, old.shape[-1]) if offsets is None else offsets
+    new = np.empty(old.size)
+    dirichlet.dirichlet_modes(old.ravel(), counts.ravel(), prior, offsets, new)
+    return new.reshape(old.shape)
+
+
+def cumulative(probabilities: Array, offsets: Array) -> Array:
+    out = np.empty(probabilities.size)
+    draws.accumulate_rows(offsets, probabilities.ravel(), out)
+    return out
+
+
+def draw(probabilities: Array, rows: Array, rng: np.random.Generator) -> Array:
+    """One draw from each of the distributions `probabilities[rows]`."""
+    offsets = dense_offsets(probabilities.size, probabilities.shape[-1])
+    out = np.empty(len(rows), np.int64)
+    draws.draw_from_rows(
+        offsets, cumulative(probabilities, offsets), rows, rng.random(len(rows)), out
+    )
+    return out

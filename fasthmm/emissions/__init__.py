@@ -1,0 +1,7 @@
+"""Emission families: what each state emits."""
+
+from fasthmm.emissions.base import Emission
+from fasthmm.emissions.categorical import Categorical
+from fasthmm.emissions.gaussian import Gaussian
+
+__all__ = ["Categorical", "Emission", "Gaussian"]

@@ -1,0 +1,77 @@
+"""What an emission family provides."""
+
+from collections.abc import Set
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm.data import Dataset, Schema, read_dataset
+from fasthmm.engine import Frames, Statistics
+from fasthmm.kernels.jit import Array
+from fasthmm.parameters import Component
+
+
+class Emission(Component):
+    """A distribution of observations for each state. NaN in the data is marginalised out.
+
+    A family is a dataclass of its parameters and settings. A fit calls `checked`, `read`,
+    `check_data` and `adapted`, then `pooled` if a parameter is unset, and then `frames` and
+    `maximized` in turn.
+    """
+
+    closed_form = True  # Whether one M-step on known states reaches the maximum.
+    discrete = False  # Whether observations are whole numbers.
+    n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
+
+    def n_columns(self) -> int | None:
+        """The width of the data, if the parameters that are set imply one."""
+        raise NotImplementedError
+
+    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+        """Read the user's data. Without a `schema` its columns and symbols are learned."""
+        return read_dataset(X, lengths, schema=schema)
+
+    def check_data(self, data: Dataset) -> None:
+        """Refuse data of the wrong width or outside the support. Parameters may be unset."""
+        expected = self.n_columns()
+        if expected is not None and expected != data.n_columns:
+            raise ValueError(f"X has {data.n_columns} columns, but the model has {expected}")
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        """A copy that is ready to be fitted: priors checked, floors and sizes taken from `data`.
+
+        `data` may be huge, so only a bounded part of it is read, and none of it is kept.
+        """
+        return self
+
+    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        """A copy with every parameter set, so that each state roughly fits all of a sample."""
+        raise NotImplementedError
+
+    def frames(self, data: Dataset) -> Frames:
+        """The log-densities of `data`, and the sums that `maximized` needs."""
+        raise NotImplementedError
+
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        """The M-step for the parameters named in `free`. A state without weight stays as it is."""
+        raise NotImplementedError
+
+    def embed(self, data: Dataset) -> Array:
+        """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
+        return data.values.astype(np.float64)
+
+    def collapsed(self) -> Array | None:
+        """Which states have shrunk onto tied values, so that only a default floor holds them."""
+        return None
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        """One sequence of `(T, columns)` observations along the int64 path `states`."""
+        raise NotImplementedError
+
+    def mean(self) -> Array:
+        """The expected observation of each state, as `(K, columns)`."""
+        raise NotImplementedError
+
+    def cdf(self, values: Array) -> Array:
+        """P(column ≤ value | state) as `(n, K, columns)`, for `(n, columns)` values."""
+        raise ValueError(f"{type(self).__name__} emissions have no distribution function")

@@ -1,0 +1,171 @@
+"""One symbol a step, from a finite alphabet."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm import checks, discrete
+from fasthmm.data import Dataset, Schema, read_dataset
+from fasthmm.emissions.base import Emission
+from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.vectors import (
+    LANES,
+    indices,
+    load,
+    maximum,
+    minimum,
+    store,
+    take,
+)
+from fasthmm.parameters import Parameter
+
+_PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
+_LARGEST_UNASKED_ALPHABET = 2**22
+
+
+@dataclass(eq=False)
+class Categorical(Emission):
+    """`emissionprob[k, m]` is the probability that state k emits symbol m.
+
+    The alphabet has `n_symbols` symbols; by default as many as the data shows.
+    `emissionprob_prior` is a Dirichlet prior.
+    """
+
+    emissionprob: Any = None
+    n_symbols: int | None = None
+    emissionprob_prior: Any = 1.0
+
+    discrete = True
+    _prior: Array = field(init=False, repr=False)
+    _n_seen: int = field(init=False, repr=False)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return _PARAMETERS
+
+    def checked(self, n_states: int) -> Self:
+        family = super().checked(n_states)
+        if self.n_symbols is not None:
+            checks.read_count(self.n_symbols, "n_features")
+        if (table := family.emissionprob) is not None:
+            shape = (n_states, self.n_symbols or table.shape[-1])
+            checks.require_shape(table, "emissionprob_", shape, "(n_components, n_features)")
+        return family
+
+    def n_columns(self) -> int:
+        return 1
+
+    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+        return read_dataset(X, lengths, schema=schema, one_column=True)
+
+    def _alphabet_size(self) -> int | None:
+        return self.n_symbols if self.emissionprob is None else self.emissionprob.shape[1]
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        size = self._alphabet_size()
+        if size is not None:
+            data.require_counts(size, f"symbols from 0 to {size - 1}")
+        else:
+            limit = max(_LARGEST_UNASKED_ALPHABET, data.n_rows)
+            data.require_counts(limit, f"symbols from 0 to {limit - 1} (more need n_features)")
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        n_named = len(data.schema.symbols.get(0, ()))
+        size = self._alphabet_size() or max(n_named, int(max(data.high, 0)) + 1)
+        what = f"emissionprob_ for {n_states:,} states and {size:,} symbols"
+        checks.require_room(n_states * size, what, "Pool the rare symbols.")
+        prior = discrete.read_prior(self.emissionprob_prior, "emissionprob_prior", (n_states, size))
+        return self.replace(_prior=prior, _n_seen=size)
+
+    def states_are_alike(self) -> bool:
+        return self._prior.size == 1 or not np.ptp(self._prior.reshape(-1, self._n_seen), 0).any()
+
+    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        symbols = data.values[data.values >= 0].astype(np.int64)
+        counts = np.bincount(symbols, minlength=self._n_seen) + 0.5  # A zero would stay zero.
+        return self.replace(emissionprob=np.tile(counts / counts.sum(), (n_states, 1)))
+
+    def frames(self, data: Dataset) -> Frames:
+        return SymbolFrames(self.emissionprob, data.values)
+
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        if "emissionprob" not in free:
+            return self
+        counts = sums["symbols"][:-1].T
+        return self.replace(emissionprob=discrete.estimate(self.emissionprob, counts, self._prior))
+
+    def embed(self, data: Dataset) -> Array:
+        """Indicators of the commonest symbols."""
+        symbols, counts = np.unique(data.values[data.values >= 0], return_counts=True)
+        indicators = data.values == symbols[np.argsort(-counts, kind="stable")[:32]]
+        return np.where(data.values >= 0, indicators, np.nan)
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        return discrete.draw(self.emissionprob, states, rng)[:, None]
+
+    def mean(self) -> Array:
+        return self.emissionprob @ np.arange(self.emissionprob.shape[1], dtype=float)[:, None]
+
+
+class SymbolFrames(Frames):
+    """Looks symbols up in a `(K, M)` table. Row M of the statistics collects the missing."""
+
+    width = 1
+
+    def __init__(self, probabilities: Array, symbols: Array) -> None:
+        n_states, n_symbols = probabilities.shape
+        self.by_symbol = np.empty((n_symbols + 1, n_states))
+        self.by_symbol[:-1], self.by_symbol[-1] = probabilities.T, 1.0
+        self.symbols, self.cost, self.n_statistics = (
+            symbols,
+            0.3 * n_states + 1,
+            self.by_symbol.size,
+        )
+
+    @cached_property
+    def _logs(self) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.log(self.by_symbol)
+
+    def read(self, window: Window) -> Array:
+        return window.gather(self.symbols)
+
+    def probability(self, window: Window, observed: Array, out: Array) -> bool:
+        look_up(self.by_symbol, observed, out)
+        return True
+
+    def log_density(self, window: Window, observed: Array, out: Array) -> None:
+        look_up(self._logs, observed, out)
+
+    def new_statistics(self) -> Statistics:
+        return {"symbols": np.zeros(self.by_symbol.shape)}
+
+    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
+        count_symbols(observed, weights, window.begin, window.end, sums["symbols"])
+
+
+@inline
+def _table_rows(symbols: Array, t: int, table: Array) -> Any:
+    return indices(maximum(minimum(load(symbols, t, 0), float(len(table) - 1)), 0.0))  # NaN: last.
+
+
+@kernel
+def look_up(by_symbol: Array, symbols: Array, out: Array) -> None:
+    for t in range(len(out)):
+        rows = _table_rows(symbols, t, by_symbol)
+        for k in range(out.shape[1]):
+            store(out, take(by_symbol, rows, k), t, k)
+
+
+@kernel
+def count_symbols(symbols: Array, weights: Array, begin: int, end: int, counts: Array) -> None:
+    for t in range(begin, end):
+        rows = _table_rows(symbols, t, counts)
+        for k in range(counts.shape[1]):
+            for lane in range(LANES):
+                row = rows[lane]
+                store(counts, load(counts, row, k) + load(weights, t, k, lane), row, k)

@@ -1,0 +1,1 @@
+"""The normal distribution's densities, moments and floors, for the families built on it."""

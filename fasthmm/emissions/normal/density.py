@@ -1,0 +1,122 @@
+"""Log-densities of normal distributions, with diagonal or full covariances."""
+
+import math
+
+import numpy as np
+
+from fasthmm.emissions.normal.factors import whiten
+from fasthmm.emissions.normal.gaps import add_rows_with_gaps, marginal_log_densities
+from fasthmm.emissions.normal.moments import Moments
+from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.vectors import LANES, load, maximum, splat, store, where
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class NormalFrames(Frames):
+    """`means` is `(K, D)`, and `covars` is `(K, D)` variances or `(K, D, D)` matrices.
+
+    Its one statistic is "moments". `read` gathers `values`; the other methods take any
+    `[step, column, lane]` buffer, so a family may hand them transformed data.
+    """
+
+    def __init__(self, means: Array, covars: Array, values: Array, has_missing: bool) -> None:
+        self.means, self.values, self.has_missing = means, values, has_missing
+        self.full = covars.ndim == 3 and means.shape[1] > 1
+        self.covars = covars if self.full else covars.reshape(means.shape)
+        self.width, self.n_statistics = means.shape[1], covars.size + 2 * means.size
+        self.cost = 0.8 * len(means) + 0.6 * self.width + 0.15 * means.size + 0.04 * covars.size
+        if self.full:
+            self.whiteners = whiten(covars)
+            self.constants = np.log(self.whiteners.diagonal(0, 1, 2)).sum(axis=1)
+            self.constants -= self.width * _LOG_ROOT_TWO_PI
+        else:
+            self.terms = np.empty((3, *means.shape))
+            _diagonal_terms(self.covars, self.terms)
+
+    def read(self, window: Window) -> Array:
+        return window.gather(self.values)
+
+    def log_density(self, window: Window, observed: Array, out: Array) -> None:
+        if not self.full:
+            _diagonal_densities(observed, self.means, self.terms, self.has_missing, out)
+            return
+        offsets = window.take(self.width, LANES)
+        for begin, end in window.slices(self.cost, 0, len(out)):
+            x, densities = observed[begin:end], out[begin:end]
+            _full_densities(x, self.means, self.whiteners, self.constants, offsets, densities)
+        if self.has_missing:
+            marginal_log_densities(window, observed, self.means, self.covars, out)
+
+    def new_statistics(self) -> Statistics:
+        return {"moments": Moments(*self.means.shape, full=self.full)}
+
+    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
+        moments = sums["moments"]
+        if self.full and self.has_missing:
+            add_rows_with_gaps(window, observed, weights, self.means, self.covars, moments)
+        else:
+            moments.add_window(window, observed, weights, self.means, self.has_missing)
+
+
+@kernel
+def _diagonal_terms(variances: Array, terms: Array) -> None:
+    """1 / (σ√2), the log of each column's normaliser, and in column 0 their sum."""
+    for k in range(len(variances)):
+        terms[2, k, 0] = 0.0
+        for d in range(variances.shape[1]):
+            terms[0, k, d] = math.sqrt(0.5) / math.sqrt(variances[k, d])
+            terms[1, k, d] = -0.5 * math.log(variances[k, d]) - _LOG_ROOT_TWO_PI
+            terms[2, k, 0] += terms[1, k, d]
+
+
+@kernel
+def _diagonal_densities(
+    x: Array, means: Array, terms: Array, has_missing: bool, out: Array
+) -> None:
+    n_states, size = means.shape
+    for t in range(len(out)):
+        for k in range(0, n_states, 2):  # Two states at a time share the loads of x.
+            j = min(k + 1, n_states - 1)
+            a = splat(0.0 if has_missing else load(terms, 2, k, 0))
+            b = splat(0.0 if has_missing else load(terms, 2, j, 0))
+            for d in range(size):
+                value = load(x, t, d)
+                y = (value - load(means, k, d)) * load(terms, 0, k, d)
+                z = (value - load(means, j, d)) * load(terms, 0, j, d)
+                if has_missing:
+                    a += where(value == value, load(terms, 1, k, d) - y * y, 0.0)
+                    b += where(value == value, load(terms, 1, j, d) - z * z, 0.0)
+                else:
+                    a, b = a - y * y, b - z * z
+            store(out, b, t, j)
+            store(out, a, t, k)
+
+
+@kernel
+def _full_densities(
+    x: Array, means: Array, whiteners: Array, constants: Array, offsets: Array, out: Array
+) -> None:
+    n_states, size = means.shape
+    for k in range(n_states):
+        for t in range(len(out)):
+            for d in range(size):
+                store(offsets, load(x, t, d) - load(means, k, d), d)
+            distance = splat(0.0)
+            for i in range(size % 4):
+                a = splat(0.0)
+                for d in range(i + 1):
+                    a += load(offsets, d) * load(whiteners, k, i, d)
+                distance += a * a
+            for i in range(size % 4, size, 4):
+                a = b = c = e = splat(0.0)
+                for d in range(i + 4):
+                    offset = load(offsets, d)
+                    a += offset * load(whiteners, k, i, d)
+                    b += offset * load(whiteners, k, i + 1, d)
+                    c += offset * load(whiteners, k, i + 2, d)
+                    e += offset * load(whiteners, k, i + 3, d)
+                distance += (a * a + b * b) + (c * c + e * e)
+            # A distance that overflows may come out as NaN, and stands for density zero.
+            store(out, maximum(load(constants, k) - 0.5 * distance, -math.inf), t, k)

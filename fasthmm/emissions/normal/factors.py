@@ -1,0 +1,60 @@
+"""Cholesky factors of many small matrices, where a LAPACK call would cost more than the work."""
+
+import math
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.kernels.jit import Array, inline, kernel
+
+_ASYMMETRY = 1e-5  # Of a correlation.
+
+
+@inline
+def factor_columns(matrix: Array, order: Array, n_columns: int, lower: Array) -> bool:
+    """The first columns of the Cholesky factor of `matrix[order][:, order]`, if there is one."""
+    for i in range(len(matrix)):
+        for j in range(min(i + 1, n_columns)):
+            rest = matrix[order[i], order[j]]
+            for m in range(j):
+                rest -= lower[i, m] * lower[j, m]
+            if i == j and not rest > 0:
+                return False
+            lower[i, j] = math.sqrt(rest) if i == j else rest / lower[j, j]
+    return True
+
+
+@kernel
+def _invert_factors(covars: Array, order: Array, lower: Array, whiteners: Array) -> int:
+    size = len(lower)
+    for k in range(len(covars)):
+        for i in range(size):
+            for j in range(i):
+                scale = math.sqrt(covars[k, i, i]) * math.sqrt(covars[k, j, j])
+                if not abs(covars[k, i, j] - covars[k, j, i]) <= _ASYMMETRY * scale:
+                    return k
+        if not factor_columns(covars[k], order, size, lower):
+            return k
+        for i in range(size):
+            whiteners[k, i, i] = 1.0
+            for m in range(i):
+                for j in range(m + 1):
+                    whiteners[k, i, j] -= lower[i, m] * whiteners[k, m, j]
+            for j in range(i + 1):
+                whiteners[k, i, j] /= lower[i, i]
+    return -1
+
+
+def try_whiten(covars: Array) -> tuple[Array, int]:
+    """Lower triangular W with W Σ Wᵀ = I for `(n, D, D)` matrices, and the first to fail, or -1."""
+    size, whiteners = covars.shape[-1], np.zeros(covars.shape)
+    return whiteners, _invert_factors(covars, np.arange(size), np.empty((size, size)), whiteners)
+
+
+def whiten(covars: Array, name: str = "covars_") -> Array:
+    """`try_whiten` for any leading axes, which come out as one. It refuses what fails."""
+    whiteners, bad = try_whiten(covars.reshape(-1, *covars.shape[-2:]))
+    if bad >= 0:
+        where = checks.place(name, bad, covars.shape[:-2])
+        raise ValueError(f"{where} must be symmetric and positive definite")
+    return whiteners

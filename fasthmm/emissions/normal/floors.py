@@ -1,0 +1,78 @@
+"""The least variance that a fit may reach. By default it follows the data's own resolution."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.emissions.normal.factors import try_whiten
+from fasthmm.kernels.jit import Array, kernel
+
+SAMPLE_ROWS = 512
+LARGEST_VALUE = 1e150  # Past this, sums of squares overflow.
+_SHARE_OF_SPACING = 0.01
+_RUN = 8  # Neighbouring values over which the spacing is averaged, so that one near tie is no sign.
+_ROUNDING = 4 * sys.float_info.epsilon
+_LEAST_UNEXPLAINED = 1e-8  # Of a column's variance, given the other columns.
+
+
+@kernel
+def _finest_spacings(columns: Array, spacings: Array) -> None:
+    """The mean gap in the densest run of distinct values of each sorted column, or 0."""
+    for d in range(len(columns)):
+        values, n_distinct = columns[d], 1
+        for i in range(1, len(values)):
+            if values[i] > values[n_distinct - 1]:
+                values[n_distinct] = values[i]
+                n_distinct += 1
+        run, span = min(_RUN, n_distinct - 1), math.inf
+        for i in range(run, n_distinct):
+            span = min(span, values[i] - values[i - run])
+        spacings[d] = span / run if run else 0.0
+
+
+def resolution(values: Array) -> Array:
+    """For each column, a distance well below the spread of even its tightest cluster."""
+    columns = np.array(values[:: -(-len(values) // SAMPLE_ROWS)].T, np.float64, order="C")
+    columns.sort()
+    spacings = np.empty(len(columns))
+    _finest_spacings(columns, spacings)
+    if not spacings.all():
+        for d in np.flatnonzero(spacings == 0):  # The sample shows one value at most.
+            low, high = float(np.fmin.reduce(values[:, d])), float(np.fmax.reduce(values[:, d]))
+            spacings[d] = high - low if high > low else 1e-4 * (abs(low) if abs(low) > 0 else 1)
+    return np.maximum(_SHARE_OF_SPACING * spacings, 1 / LARGEST_VALUE)
+
+
+def variance_floor(values: Array, min_covar: Any) -> Array:
+    """One floor for each column: `min_covar` if the user gave one."""
+    if min_covar is not None and not 0 <= checks.read_number(min_covar, "min_covar") < math.inf:
+        raise ValueError(f"min_covar must be None, or finite and non-negative, but is {min_covar}")
+    return np.full(values.shape[1], float(min_covar)) if min_covar else resolution(values) ** 2
+
+
+def floor_at(means: Array, floor: Array) -> Array:
+    """The floor, raised to the rounding of values near `means`."""
+    return np.maximum(floor, (_ROUNDING * means) ** 2)
+
+
+def floor_matrices(covars: Array, floor: Array) -> Array:
+    """The likeliest `(n, D, D)` matrices that exceed diag(`floor`) and factorise with room."""
+    covars = (covars + covars.transpose(0, 2, 1)) / 2
+    floor = np.maximum(floor, _LEAST_UNEXPLAINED * covars.diagonal(0, 1, 2))
+    if try_whiten(covars - floor[:, :, None] * np.eye(covars.shape[1]))[1] < 0:
+        return covars
+    units = np.sqrt(floor)[:, :, None] * np.sqrt(floor)[:, None, :]
+    eigenvalues, axes = np.linalg.eigh(covars / units)
+    lift = np.einsum("nik,nk,njk->nij", axes, np.maximum(1 - eigenvalues, 0), axes) * units
+    return covars + (lift + lift.transpose(0, 2, 1)) / 2
+
+
+def count_floored(covars: Array, floor: Array) -> Array:
+    """In how many directions each of `(n, D)` variances or `(n, D, D)` matrices is on its floor."""
+    if covars.ndim == 2:
+        return (covars <= 2 * floor).sum(axis=1)
+    scale = np.sqrt(np.maximum(floor, _LEAST_UNEXPLAINED * covars.diagonal(0, 1, 2)))
+    return (np.linalg.eigvalsh(covars / scale[:, :, None] / scale[:, None, :]) <= 2).sum(axis=1)

@@ -1,0 +1,51 @@
+"""Jobs that only look back: log-likelihoods and filtered probabilities."""
+
+from fasthmm.engine.job import Job, Share
+from fasthmm.engine.lattice import Lattice
+from fasthmm.engine.problem import Problem
+from fasthmm.engine.sweep import sweep
+from fasthmm.kernels import forward, frames
+from fasthmm.kernels.jit import Array
+
+
+def score(problem: Problem) -> Array:
+    """The log-likelihood of each sequence."""
+    return sweep(Job(problem)).log_likelihood
+
+
+def filter_states(
+    problem: Problem,
+    filtered: Array | None = None,
+    predictions: tuple[Array, Array] | None = None,
+) -> Array:
+    """Like `score`, and fill the tables that are given.
+
+    `filtered` is p(stateₜ | observations up to t). `predictions` are the `(T, K)` and `(T, 1)`
+    results of `kernels.forward.log_predictions`.
+    """
+    return sweep(_Filtering(problem, filtered, predictions)).log_likelihood
+
+
+class _Filtering(Job):
+    n_buffers, n_passes, needs_lanes = 4, 2, True
+
+    def __init__(
+        self, problem: Problem, filtered: Array | None, predictions: tuple[Array, Array] | None
+    ) -> None:
+        self.problem, self.filtered, self.predictions = problem, filtered, predictions
+
+    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
+        lattice.forward(entering, keep_predicted=self.predictions is not None)
+
+    def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
+        ring, window = lattice.ring, lattice.window
+        values = window.buffer(lattice.n_states)
+        if self.filtered is not None:
+            frames.normalise(ring, lattice.alpha[1:], values)
+            window.scatter(values, self.filtered)
+        if self.predictions is not None:
+            evidence = window.buffer(1)
+            inputs = (lattice.predicted, lattice.mass, lattice.shifts, lattice.restarts)
+            forward.log_predictions(ring, *inputs, values, evidence)
+            window.scatter(values, self.predictions[0])
+            window.scatter(evidence, self.predictions[1])

@@ -1,0 +1,64 @@
+"""What a sweep over the data does with each window."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fasthmm.engine.lattice import Lattice
+from fasthmm.engine.plan import Demand
+from fasthmm.engine.problem import Problem, Statistics
+from fasthmm.kernels.jit import Array
+from fasthmm.kernels.semirings import SCALED, WIDE, Semiring, n_parts
+
+
+class Share:
+    """One task's part of the result."""
+
+    __slots__ = ("chain", "emission", "first_sequence", "log_likelihood", "start")
+
+    start: Array
+    chain: Statistics
+    emission: Statistics
+
+    def __init__(self, first_sequence: int, n_sequences: int) -> None:
+        self.first_sequence, self.log_likelihood = first_sequence, np.zeros(n_sequences)
+
+
+class Job:
+    """By itself, the forward pass with nothing kept but the log-likelihoods."""
+
+    rings: tuple[Semiring, ...] = (SCALED, WIDE)  # Tried in turn until one does not underflow.
+    n_buffers = 2  # Of one number for each row and state.
+    n_passes = 1  # Products with the transition matrix, for each row.
+    needs_lanes = False  # Whether a relay leaves work to do.
+    looks_ahead = False  # Whether windows need a margin after them too.
+    runs_backward = False
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def statistics_bytes(self, ring: Semiring) -> int:
+        return 0
+
+    def demand(self, ring: Semiring) -> Demand:
+        chain, frames = self.problem.chain, self.problem.frames
+        n_numbers = chain.n_states * n_parts(ring)
+        width = n_numbers * self.n_buffers + frames.width + chain.width(ring) + 3
+        cost = (chain.cost(ring) + 0.4 * n_numbers + 1) * self.n_passes + frames.cost
+        n_rows = self.problem.bounds.item(-1)
+        return Demand(n_rows, chain.n_states, 8 * width, cost, self.statistics_bytes(ring))
+
+    def begin(self) -> None:
+        """Forget what an earlier, abandoned plan left."""
+
+    def open_share(self, ring: Semiring, share: Share) -> None:
+        """Give a task its own statistics."""
+
+    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
+        lattice.forward(entering)
+
+    def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
+        """Take the results from a lattice whose seams hold."""
+
+    def join(self, run_again: Callable[[int], None]) -> None:
+        """Mend what blocks could not know of each other, by running some of them again."""

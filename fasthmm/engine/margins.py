@@ -1,0 +1,62 @@
+"""How early a lane must start for the chain to forget where it began.
+
+These are only guesses. Every seam is checked, so a poor guess costs time and never accuracy.
+"""
+
+import math
+
+import numpy as np
+
+from fasthmm.engine.lattice import NO_POSTERIOR, Lattice, fill_flat
+from fasthmm.engine.plan import Demand
+from fasthmm.engine.problem import Problem
+from fasthmm.engine.threads import keep_going
+from fasthmm.engine.window import Window
+from fasthmm.engine.workspace import Workspace
+from fasthmm.kernels import seams
+from fasthmm.kernels.semirings import MAX_PLUS, Semiring, n_parts
+from fasthmm.kernels.vectors import LANES
+
+SEAM_TOLERANCE = 1e-13
+_USUAL_MARGIN = 128
+_PILOT_FROM_NANOSECONDS = 8e5
+_PILOT_STEPS = 16
+_PILOT_SKEW = 20.0
+
+
+def wider_margin(margin: int, gap: float) -> int:
+    """A margin that should close a seam which `margin` left open by `gap`."""
+    growth = 1.4 * math.log(SEAM_TOLERANCE) / math.log(gap) if gap < 0.1 else 8
+    return int(margin * min(max(growth, 2), 8))
+
+
+def first_margin(problem: Problem, ring: Semiring, demand: Demand) -> float:
+    """The margin to try first; infinite if none that is worth having will do."""
+    if demand.n_rows * demand.row_cost < _PILOT_FROM_NANOSECONDS:
+        usual = demand.widest_margin >= _USUAL_MARGIN and problem.chain.may_forget()
+        return _USUAL_MARGIN if usual else math.inf
+    n_steps = _PILOT_STEPS if problem.chain.may_forget() else math.inf
+    while n_steps <= demand.widest_margin:
+        gap = max(_pilot_gap(problem, ring, demand.n_rows, int(n_steps)), 1e-18)
+        if gap < 1e-3:
+            return int(1.4 * n_steps * math.log(SEAM_TOLERANCE) / math.log(gap)) + 8
+        n_steps *= 4
+        if n_steps > _USUAL_MARGIN and 3 * n_steps > demand.widest_margin:
+            break
+    return math.inf
+
+
+def _pilot_gap(problem: Problem, ring: Semiring, n_rows: int, n_steps: int) -> float:
+    """Run from two different starts at several places, and see how far apart they end."""
+    n_states, n_places = problem.chain.n_states, LANES // 2
+    places = (np.arange(LANES + 1) % n_places * 2 + 1) * max(n_rows - n_steps, 0) // LANES
+    entering = fill_flat(ring, np.empty((n_parts(ring) * n_states, LANES)))
+    skew = math.log(_PILOT_SKEW) if ring is MAX_PLUS else _PILOT_SKEW
+    entering[: n_parts(ring) * (n_states // 2) : n_parts(ring), n_places:] = skew
+    with Workspace.borrow() as workspace:
+        window = Window(problem.bounds, places, n_steps, 0, 0, workspace, keep_going)
+        lattice = Lattice(problem, ring, window)
+        lattice.forward(entering)
+        record = workspace.take(2, n_states, LANES)
+        seams.record_edge(ring, lattice.alpha, NO_POSTERIOR, n_steps, record)
+        return seams.seam_gap(record, 0, record, n_places, n_places)

@@ -1,0 +1,91 @@
+"""How rows are divided into lanes, blocks and tasks. It never depends on the thread count."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fasthmm.kernels.jit import Array
+from fasthmm.kernels.vectors import LANES
+
+_CACHE_BYTES = 2 * 2**20  # A block of this size stays cached, yet outweighs its Python calls.
+_TASK_NANOSECONDS = 1.5e5  # Less work is not worth waking a thread for.
+_MOST_TASKS = 64
+_STATISTICS_BYTES = 96 * 2**20  # Of all tasks together.
+_STEPS_PER_MARGIN = 24
+
+
+class Demand(NamedTuple):
+    """What a job needs."""
+
+    n_rows: int
+    n_states: int
+    row_bytes: int
+    row_cost: float  # Nanoseconds.
+    statistics_bytes: int  # Of one task.
+
+    @property
+    def most_steps(self) -> int:
+        """The longest window, margins included, that the memory budget allows."""
+        budget = min(max(self.n_states * 2**18, 32 * 2**20), 256 * 2**20)
+        return max(budget // (self.row_bytes * LANES), 1)
+
+    @property
+    def widest_margin(self) -> int:
+        """Past this a relay is quicker, or the windows are too large."""
+        return min(3 * self.n_rows // (2 * LANES), self.most_steps // 3)
+
+
+class Plan(NamedTuple):
+    """Block b gives its lanes the rows between `cuts[b * LANES : (b + 1) * LANES + 1]`."""
+
+    cuts: Array
+    steps: list[int]  # Of the longest lane in each block.
+    tasks: list[range]  # Of blocks.
+
+    def block_cuts(self, block: int) -> Array:
+        return self.cuts[block * LANES : (block + 1) * LANES + 1]
+
+
+def _count_tasks(demand: Demand, margin: int) -> int:
+    overhead = max(_TASK_NANOSECONDS, 2 * demand.statistics_bytes)
+    by_work = demand.n_rows * demand.row_cost / overhead
+    by_memory = _STATISTICS_BYTES / max(demand.statistics_bytes, 1)
+    by_margin = demand.n_rows / (LANES * _STEPS_PER_MARGIN * max(margin, 1))
+    most = min(by_work, max(min(by_memory, by_margin), 2), _MOST_TASKS)
+    return 2 ** int(math.log2(max(most, 1)))  # A power of two keeps most machines evenly busy.
+
+
+@lru_cache(maxsize=32)
+def even_plan(demand: Demand, margin: int = 0, least_steps: int = 1) -> Plan:
+    """Lanes of one length, wherever the sequences begin."""
+    n_rows, n_tasks = demand.n_rows, _count_tasks(demand, margin)
+    cached_steps = _CACHE_BYTES // (demand.row_bytes * LANES)
+    steps = max(cached_steps, _STEPS_PER_MARGIN * margin, 64)
+    steps = max(min(steps, demand.most_steps - 2 * margin), least_steps)
+    n_blocks = -(-n_rows // (steps * LANES * n_tasks)) * n_tasks
+    steps = -(-n_rows // (n_blocks * LANES))
+    n_blocks = -(-n_rows // (steps * LANES))
+    n_tasks = min(n_tasks, n_blocks)
+    firsts = [task * n_blocks // n_tasks for task in range(n_tasks + 1)]
+    cuts = np.minimum(np.arange(n_blocks * LANES + 1) * steps, n_rows)
+    return Plan(cuts, [steps] * n_blocks, list(map(range, firsts, firsts[1:])))
+
+
+def relay_plan(demand: Demand) -> Plan:
+    """Lanes long enough that the vectors kept at their edges take no more room than a block."""
+    return even_plan(demand, 0, math.isqrt(demand.n_rows // LANES) + 1)
+
+
+def whole_plan(demand: Demand, bounds: Array, least_steps: int, most_padding: float) -> Plan | None:
+    """Lanes of whole sequences, which have no seams, if they are full enough and fit."""
+    if (len(bounds) - 1) * most_padding < LANES:
+        return None
+    even = even_plan(demand, 0, min(least_steps, demand.most_steps // 2 + 1))
+    cuts = bounds[bounds.searchsorted(even.cuts)]
+    steps = (cuts[1:] - cuts[:-1]).reshape(-1, LANES).max(axis=1).tolist()
+    if sum(steps) * LANES > most_padding * demand.n_rows or max(steps) > demand.most_steps:
+        return None
+    tasks = [task for task in even.tasks if any(steps[task.start : task.stop])]
+    return Plan(cuts, steps, tasks)

@@ -1,0 +1,73 @@
+"""What the engine is asked to work on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fasthmm.engine.window import Window
+from fasthmm.kernels.jit import Array
+
+if TYPE_CHECKING:
+    from fasthmm.engine.chains import Chain
+
+# Sums over rows, so that threads and machines add theirs up: arrays, or whatever else takes
+# `+=` with its like and `*=` with a weight.
+Statistics = dict[str, Any]
+
+UNWEIGHTED = np.empty(0)
+
+
+def add_statistics(total: Statistics, more: Statistics) -> Statistics:
+    for name, value in more.items():
+        total[name] += value
+    return total
+
+
+class Frames:
+    """Log-densities for each row of the data, computed a window at a time from any thread."""
+
+    width = 0  # Floats of scratch memory a row.
+    cost = 0.0  # Rough nanoseconds a row, which decide how the work is divided.
+    n_statistics = 0  # Floats in `new_statistics`.
+
+    def read(self, window: Window) -> Any:
+        """Whatever the other methods need of the window's data."""
+        return None
+
+    def log_density(self, window: Window, observed: Any, out: Array) -> None:
+        """Fill `out[step, state, lane]` with values that are finite or -inf."""
+        raise NotImplementedError
+
+    def probability(self, window: Window, observed: Any, out: Array) -> bool:
+        """Fill `out` with probabilities and say so, if that is quicker than going by logs."""
+        return False
+
+    def new_statistics(self) -> Statistics:
+        return {}
+
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        """Add the steps `window.begin` to `window.end`, under `weights[step, state, lane]`."""
+
+
+class Table(Frames):
+    """Log-densities that exist already, as a `(T, K)` array."""
+
+    def __init__(self, log_densities: Array) -> None:
+        self.log_densities = log_densities
+        self.cost = 1.5 * log_densities.shape[1]
+
+    def log_density(self, window: Window, observed: None, out: Array) -> None:
+        window.gather(self.log_densities, out=out)
+
+
+class Problem(NamedTuple):
+    """A checked model and its data. The start and the rows of the chain need not sum to one."""
+
+    start: Array  # float64, C order, writable.
+    chain: Chain
+    frames: Frames
+    bounds: Array  # int64: the row at which each sequence begins, and then T.
+    weights: Array = UNWEIGHTED  # Of each sequence in the statistics.
+    n_jobs: int | None = None

@@ -1,0 +1,69 @@
+"""A window: the stretches of rows that the lanes work on side by side."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fasthmm.engine.threads import Poll
+from fasthmm.engine.workspace import Workspace
+from fasthmm.kernels import layout, outer
+from fasthmm.kernels.jit import Array
+from fasthmm.kernels.vectors import LANES
+
+_SLICE_NANOSECONDS = 5e7  # Kernels return this often, so that Ctrl-C gets through.
+
+
+class Window:
+    """Lane l owns the rows `cuts[l]` to `cuts[l + 1]`, which are its steps `begin` to `end`.
+
+    The steps before and after those are margins. Buffers are `[step, column, lane]`. Steps that
+    fall outside the data show row 0, and like the margins they never count.
+    """
+
+    __slots__ = ("begin", "bounds", "cuts", "end", "n_steps", "poll", "take")
+
+    def __init__(
+        self,
+        bounds: Array,
+        cuts: Array,
+        n_own: int,
+        behind: int,
+        ahead: int,
+        workspace: Workspace,
+        poll: Poll,
+    ) -> None:
+        self.bounds, self.cuts, self.poll, self.take = bounds, cuts, poll, workspace.take
+        self.begin, self.end, self.n_steps = behind, behind + n_own, behind + n_own + ahead
+
+    def buffer(self, n_columns: int) -> Array:
+        """Scratch memory, valid until the next window."""
+        return self.take(self.n_steps, n_columns, LANES)
+
+    def gather(self, table: Array, lag: int = 0, out: Array | None = None) -> Array:
+        """The window's rows of a `(T, columns)` table of any real dtype, as float64."""
+        out = self.buffer(table.shape[1]) if out is None else out
+        layout.gather(table, self.cuts, -self.begin - lag, out)
+        return out
+
+    def scatter(self, lanes: Array, table: Array) -> None:
+        """Write the steps from `begin` on into the rows of `table` that the lanes own."""
+        layout.scatter(lanes[self.begin : self.end], self.cuts, table)
+
+    def rows(self) -> Array:
+        """The row of the data at each `[step, lane]`."""
+        rows = np.arange(-self.begin, self.n_steps - self.begin)[:, None] + self.cuts[:-1]
+        return np.where((rows >= 0) & (rows < self.bounds[-1]), rows, 0)
+
+    def add_outer_products(self, left: Array, right: Array, out: Array) -> None:
+        """out[i, j] += Σ left[t, i, lane] right[t, j, lane], leaving out the margins."""
+        scratch = self.take(*outer.outer_scratch_shape(out.shape[1]))
+        for begin, end in self.slices(0.07 * out.size, self.begin, self.end):
+            outer.add_outer_products(left[begin:end], right[begin:end], scratch, out)
+
+    def slices(self, row_cost: float, begin: int, end: int) -> Iterator[tuple[int, int]]:
+        """Split the steps into short kernel calls. It counts down if `begin` exceeds `end`."""
+        stride = int(_SLICE_NANOSECONDS / (row_cost * LANES + 1)) + 1
+        low, high = (begin, end) if begin < end else (end, begin)
+        for first in range(low, high, stride)[:: 1 if begin < end else -1]:
+            self.poll()
+            yield first, min(first + stride, high)

@@ -1,0 +1,119 @@
+"""`GaussianHMM`."""
+
+from typing import Any
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.base import BaseHMM
+from fasthmm.emissions.gaussian import Gaussian
+from fasthmm.emissions.normal import shapes
+from fasthmm.estimators.training import N_ITER, TOL, Training
+from fasthmm.kernels.jit import Array
+
+
+class Columns(Training):
+    """`n_features` reads as the width of the data that the parameters describe."""
+
+    _widest_parameter = "means_"
+
+    @property
+    def n_features(self) -> int:
+        if hasattr(self, self._widest_parameter):
+            return np.shape(getattr(self, self._widest_parameter))[-1]
+        return self._n_features
+
+    @n_features.setter
+    def n_features(self, n_features: int) -> None:
+        self._n_features = n_features
+
+
+class Covariances(Columns):
+    """`covars_` is kept in its type's compact shape, and reads as `(K, D, D)`."""
+
+    covariance_type: str
+
+    @property
+    def covars_(self) -> Array:
+        """Read-only unless "full", since an edit to a copy would be lost. Assign it instead."""
+        kind, compact = self.covariance_type, self._covars_
+        if kind == "full":
+            return compact
+        size = self.n_features if kind == "spherical" else compact.shape[-1]
+        matrices = shapes.as_matrices(compact, kind, self.n_components, size)
+        matrices.flags.writeable = False
+        return matrices
+
+    @covars_.setter
+    def covars_(self, covars: Any) -> None:
+        family = Gaussian(covars=covars, covariance_type=self.covariance_type)
+        n_states = checks.read_count(self.n_components, "n_components")
+        self._covars_ = family.checked(n_states).covars.copy()
+
+    @covars_.deleter
+    def covars_(self) -> None:
+        del self._covars_
+
+
+class GaussianHMM(Covariances, BaseHMM):
+    """Normal emissions, with `means_` (letter "m") and `covars_` ("c").
+
+    Parameters
+    ----------
+    covariance_type
+        "spherical", "diag", "full" or "tied". `covars_` may be assigned as `(K,)`, `(K, D)`,
+        `(K, D, D)` and `(D, D)` respectively, or as the `(K, D, D)` that it reads as.
+    min_covar
+        A floor on every variance. By default the floor follows the data's resolution.
+    means_prior, means_weight
+        The means are pulled to `means_prior` as if by `means_weight` rows for each state.
+    covars_prior, covars_weight
+        `covars_prior` is added to the scatter, and what `covars_weight` has above 1 (above D for
+        matrices) to the count. By default there is no prior, so units do not matter.
+
+    `BaseHMM` describes the other settings.
+    """
+
+    min_covar: float | None
+    means_prior: Any
+    means_weight: Any
+    covars_prior: Any
+    covars_weight: Any
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        covariance_type: str = "diag",
+        min_covar: float | None = None,
+        startprob_prior: Any = 1.0,
+        transmat_prior: Any = 1.0,
+        means_prior: Any = 0,
+        means_weight: Any = 0,
+        covars_prior: Any = None,
+        covars_weight: Any = 1,
+        algorithm: str = "viterbi",
+        random_state: Any = None,
+        n_iter: int = N_ITER,
+        tol: float = TOL,
+        verbose: bool = False,
+        params: str = "stmc",
+        init_params: str = "stmc",
+        implementation: str = "log",
+        *,
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def _emission(self) -> Gaussian:
+        return Gaussian(
+            getattr(self, "means_", None),
+            getattr(self, "_covars_", None),
+            self.covariance_type,
+            self.min_covar,
+            self.means_prior,
+            self.means_weight,
+            self.covars_prior,
+            self.covars_weight,
+        )

@@ -1,0 +1,7 @@
+"""."""
+
+from fasthmm.estimators.training import Training
+
+
+class Queries(Training):
+    pass

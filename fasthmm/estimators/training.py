@@ -1,0 +1,149 @@
+"""`fit`, its monitor, and the criteria that count what it fitted."""
+
+import copy
+import logging
+import math
+import warnings
+from typing import Any, Self
+
+from sklearn.exceptions import ConvergenceWarning
+
+from fasthmm import checks
+from fasthmm.estimators.attributes import is_bag
+from fasthmm.estimators.decoding import Decoding
+from fasthmm.fitting.fit import Fit
+from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm.model import Model
+
+N_ITER, TOL = 1000, 1e-4
+_MONITORED = ("tol", "n_iter", "verbose")
+_log = logging.getLogger("fasthmm")
+
+
+class Training(Decoding):
+    n_iter: int
+    tol: float
+    verbose: bool
+    implementation: str
+    n_init: int | None = None
+
+    _n_free: dict[str, int] | None = None  # Scalars of each parameter that the last fit could set.
+
+    @property
+    def monitor_(self) -> ConvergenceMonitor:
+        """The record of the last fit. Its settings follow changes to the estimator's."""
+        settings = {name: getattr(self, name) for name in _MONITORED}
+        if "_monitor" not in self.__dict__:
+            self.monitor_ = ConvergenceMonitor(**settings)
+        for name, value in settings.items():
+            if value != self._monitored[name]:
+                setattr(self._monitor, name, value)
+        self._monitored = settings
+        return self._monitor
+
+    @monitor_.setter
+    def monitor_(self, monitor: ConvergenceMonitor) -> None:
+        self._monitor = monitor
+        self._monitored = {name: getattr(self, name) for name in _MONITORED}
+
+    def _template(self) -> Model:
+        """The checked model that a fit starts from, with None for what it is to initialise."""
+        if self.implementation not in ("log", "scaling"):
+            raise ValueError(f"implementation must be 'log' or 'scaling': {self.implementation!r}")
+        model = self._unchecked_model()
+        initialised = self._named(model, "init_params")
+        for name, value in model.values().items():
+            if name in initialised and value is not None and self._n_free is None:
+                _log.warning("%s_ is set, but will be overwritten: init_params names it", name)
+        return (model.with_values(dict.fromkeys(initialised)) if initialised else model).checked()
+
+    def _prepare(self, X: Any, lengths: Any, covariates: Any, **known: Any) -> tuple[Fit, Any]:
+        """A fit that is ready to run, and the observations that it was adapted to."""
+        model, monitor = self._template(), self.monitor_
+        source: Any
+        if is_bag(X):
+            from fasthmm import distributed
+
+            source, observed = distributed.read(self, model, X, lengths, covariates, **known)
+        else:
+            source = observed = self._observe(model, X, lengths, covariates, learn=True, **known)
+        transitions = model.transitions.adapted(model.n_states, observed.covariates)
+        model = Model(
+            model.n_states, transitions, model.emission.adapted(model.n_states, observed.data)
+        )
+        checks.read_number(self.tol, "tol")
+        n_iter = min(checks.read_count(self.n_iter, "n_iter", 0), monitor.n_iter)
+        n_init = None if self.n_init is None else checks.read_count(self.n_init, "n_init")
+        free = self._named(model, "params")
+        return Fit(model, source, free, monitor, n_iter, n_init, self.random_state), observed
+
+    def fit(
+        self,
+        X: Any,
+        lengths: Any = None,
+        *,
+        states: Any = None,
+        sample_weight: Any = None,
+        covariates: Any = None,
+    ) -> Self:
+        """Estimate the parameters in `params` by EM, after initialising those in `init_params`.
+
+        `states` gives known states, with -1 for unknown, and `sample_weight` one weight for each
+        sequence. An error leaves the model as it was; Ctrl-C leaves the best model so far.
+        """
+        fit, observed = self._prepare(
+            X, lengths, covariates, states=states, sample_weight=sample_weight
+        )
+        monitor = fit.monitor
+        record = copy.copy(monitor.history), monitor.iter
+        monitor._reset()
+        try:
+            model = fit.run()
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and fit.best is not None:
+                self._keep(fit, fit.best, observed)
+            else:
+                monitor.history, monitor.iter = record
+            raise
+        self._keep(fit, model, observed)
+        if fit.n_iter and not monitor.converged:
+            message = f"the fit had not converged after n_iter={fit.n_iter} iterations"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
+        """Make a fit's result the estimator's state."""
+        # Zeros that were preset are structural. Those that the fit found are estimates.
+        origin = fit.template.values()
+        starts = {
+            name: _with_no_zeros(value) if origin[name] is None else origin[name]
+            for name, value in model.values().items()
+        }
+        self._n_free = model.with_values(starts).count_free(starts.keys())
+        n_free = sum(count for name, count in self._n_free.items() if name in fit.free)
+        n_values = fit.source.n_rows * observed.data.n_columns
+        if n_free > n_values:
+            message = "%d free parameters from only %d data values give a degenerate solution"
+            _log.warning(message, n_free, n_values)
+        self._schema = observed.data.schema
+        self._store(model)
+
+    def n_parameters(self) -> int:
+        """How many numbers a fit chooses: those in `params`, less the zeros that were preset."""
+        model, fitted = self._model(), self._n_free or {}
+        counts = model.count_free(self._named(model, "params"))
+        return sum(max(count, fitted.get(name, 0)) for name, count in counts.items())
+
+    def aic(self, X: Any, lengths: Any = None, *, covariates: Any = None) -> float:
+        """Akaike's information criterion. Lower is better."""
+        return 2 * self.n_parameters() - 2 * self.score(X, lengths, covariates=covariates)
+
+    def bic(self, X: Any, lengths: Any = None, *, covariates: Any = None) -> float:
+        """The Bayesian information criterion, with the rows that were seen as its sample size."""
+        observed = self._observe(self._model(), X, lengths, covariates)
+        penalty = self.n_parameters() * math.log(max(observed.count_modelled_rows(), 1))
+        return penalty - 2 * self.score(X, lengths, covariates=covariates)
+
+
+def _with_no_zeros(value: Any) -> Any:
+    return value if checks.is_sparse(value) else value + 1

@@ -1,0 +1,1 @@
+"""The EM loop, its starting points and its monitor."""

@@ -1,0 +1,109 @@
+"""Viterbi's way back. It finds each predecessor from the stored scores, at one sum a state.
+
+That is cheaper than keeping back-pointers, which would double the work of the forward pass.
+"""
+
+import math
+from typing import Any
+
+from numba import types
+
+from fasthmm.kernels.jit import Array, by_type, inline, kernel
+from fasthmm.kernels.products import INTO, Edges, Moves, edge_weight
+from fasthmm.kernels.semirings import MAX_PLUS, to_log
+from fasthmm.kernels.vectors import (
+    LANES,
+    indices,
+    lanes_where,
+    load,
+    maximum,
+    splat,
+    store,
+    take,
+    where,
+)
+
+
+@inline
+def likeliest_states(scores: Array, t: int) -> Any:
+    best, state = load(scores, t, 0), splat(0.0)
+    for k in range(1, scores.shape[1]):
+        score = load(scores, t, k)
+        state = where(score > best, float(k), state)
+        best = maximum(score, best)
+    return state
+
+
+def _dense_predecessors(moves: Array, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
+    rows, into = indices(targets), moves[INTO]
+    best, state = splat(-math.inf), splat(0.0)
+    for i in range(len(into)):
+        score = load(delta, t, i) + take(into, rows, i)
+        state = where(score > best, float(i), state)
+        best = maximum(score, best)
+    return state
+
+
+def _edge_predecessors(moves: Edges, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
+    offsets, sources, ids, weights = moves
+    store(scratch, targets, 0)
+    for lane in range(LANES):
+        target, best = int(scratch[0, lane]), -math.inf
+        for edge in range(offsets[INTO, target], offsets[INTO, target + 1]):
+            weight = to_log(edge_weight(MAX_PLUS, weights, t, ids[INTO, edge], lane))
+            score = load(delta, t, sources[INTO, edge], lane) + weight
+            if score > best:
+                best, scratch[0, lane] = score, sources[INTO, edge]
+    return load(scratch, 0)
+
+
+@by_type
+def _predecessors(moves: Any, delta: Any, t: Any, targets: Any, scratch: Any) -> Any:
+    return _dense_predecessors if isinstance(moves, types.Array) else _edge_predecessors
+
+
+@kernel
+def backtrace(
+    moves: Moves,
+    delta: Array,
+    restarts: Array,
+    cuts: Array,
+    begin: int,
+    end: int,
+    last_state: int,
+    scratch: Array,
+    states: Array,
+) -> None:
+    """Fill `states[slot, 0, lane]`, so that the lanes join into one path.
+
+    Each lane first walks back from its own best guess. Where the next lane then wants another
+    state at the seam, the lane walks again until it meets its earlier path. `last_state` is what
+    the last lane must end in, or -1.
+    """
+    top = len(delta) - 1
+    state = likeliest_states(delta, top)
+    first_walk = True
+    while True:
+        store(states, state, top, 0)
+        for t in range(top - 1, begin - 1, -1):
+            state = _predecessors(moves, delta, t, state, scratch)
+            if restarts[t]:
+                state = where(restarts[t], likeliest_states(delta, t), state)
+            if not first_walk and lanes_where(state == load(states, t, 0)) == 2**LANES - 1:
+                break
+            store(states, state, t, 0)
+        top, first_walk, joined = end, False, True
+        for lane in range(LANES):
+            wanted = states[begin, 0, lane + 1] if lane + 1 < LANES else float(last_state)
+            at_seam = cuts[lane + 1] - cuts[lane] == end - begin and not restarts[end] >> lane & 1
+            if at_seam and wanted >= 0 and wanted != states[end, 0, lane]:
+                states[end, 0, lane], joined = wanted, False
+        if joined:
+            return
+        state = load(states, end, 0)
+
+
+@kernel
+def choose_likeliest(posterior: Array, states: Array) -> None:
+    for t in range(len(posterior)):
+        store(states, likeliest_states(posterior, t), t, 0)

@@ -1,0 +1,87 @@
+"""Conversions between log-densities, semiring numbers and probabilities, a window at a time."""
+
+import sys
+
+import numpy as np
+
+from fasthmm.kernels.elementary import log
+from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.semirings import (
+    Semiring,
+    from_log,
+    get,
+    inverse,
+    put,
+    to_real,
+    zeros,
+)
+from fasthmm.kernels.vectors import (
+    LANES,
+    flush_subnormals,
+    load,
+    maximum,
+    minimum,
+    restore_mode,
+    splat,
+    store,
+    where,
+)
+
+NO_SHIFTS = np.empty((0, LANES))
+_ABOVE_ONE = 2.0  # A checked probability may pass one by its rounding.
+_LOWEST = -sys.float_info.max  # Finite, so that a step impossible in all states gives no NaN.
+
+
+@kernel
+def apply_start(start: Array, in_logs: bool, restarts: Array, emission: Array) -> None:
+    """Fold the start probabilities into the emission of each sequence's first step."""
+    for t in range(len(emission)):
+        if restarts[t]:
+            for k in range(len(start)):
+                density = load(emission, t, k)
+                started = density + log(start[k]) if in_logs else density * start[k]
+                store(emission, where(restarts[t], started, density), t, k)
+
+
+@kernel
+def exponentiate(ring: Semiring, logs: Array, shifts: Array, numbers: Array) -> None:
+    """numbers = exp(logs - shifts), with each step's largest log as its shift.
+
+    With an empty `shifts` nothing is taken off. `numbers` may be `logs` itself.
+    """
+    mode = flush_subnormals()
+    n_steps, n_states, _ = logs.shape
+    for t in range(n_steps):
+        top = splat(0.0)
+        if len(shifts):
+            top = splat(_LOWEST)
+            for k in range(n_states):
+                top = maximum(load(logs, t, k), top)
+            store(shifts, top, t)
+        for k in range(n_states):
+            put(numbers, from_log(ring, load(logs, t, k) - top), t, k)
+    restore_mode(mode)
+
+
+@kernel
+def normalise(ring: Semiring, numbers: Array, probabilities: Array) -> None:
+    """Scale each step's numbers to sum to one. `probabilities` may be `numbers` itself."""
+    mode = flush_subnormals()
+    n_steps, n_states, _ = probabilities.shape
+    for t in range(n_steps):
+        mass = zeros(ring)
+        for k in range(n_states):
+            mass += get(ring, numbers, t, k)
+        scale = inverse(mass)
+        for k in range(n_states):
+            store(probabilities, to_real(get(ring, numbers, t, k) * scale), t, k)
+    restore_mode(mode)
+
+
+@kernel
+def clamp_probabilities(values: Array, in_logs: bool) -> None:
+    """Make `values` finite and non-negative, and take their logarithms if asked."""
+    for t in range(len(values)):
+        for k in range(values.shape[1]):
+            probability = minimum(maximum(load(values, t, k), 0.0), _ABOVE_ONE)
+            store(values, log(probability) if in_logs else probability, t, k)

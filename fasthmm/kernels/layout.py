@@ -1,0 +1,81 @@
+"""Moving rows of data into lanes and back. Lane l owns the rows `cuts[l]` to `cuts[l + 1]`."""
+
+from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.vectors import LANES, load, rows_at, store, take
+
+_TILE = 2048 // LANES  # Values a lane in one tile of a transposition: 16 kB in all.
+
+
+@inline
+def _sequence_at(bounds: Array, row: int) -> int:
+    """The sequence that holds `row`: -1 before the data, and their count after it."""
+    low, high = -1, len(bounds)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if bounds[middle] <= row else (low, middle)
+    return low
+
+
+@kernel
+def mark_sequences(
+    bounds: Array,
+    weights: Array,
+    cuts: Array,
+    margin: int,
+    restarts: Array,
+    closing: Array,
+    owned: Array,
+) -> None:
+    """Fill `restarts`, `closing` and `owned` for a window that begins `margin` rows early.
+
+    A row outside the data is a sequence of its own. It weighs nothing, like every sequence that
+    begins after a lane's own rows. Empty `weights` stand for ones.
+    """
+    n_steps, n_sequences = len(restarts) - 1, len(bounds) - 1
+    for t in range(n_steps + 1):
+        restarts[t] = 0
+    for lane in range(LANES):
+        origin, end = cuts[lane] - margin, cuts[lane + 1]
+        owned[0, lane] = _sequence_at(bounds, cuts[lane])
+        owned[1, lane] = _sequence_at(bounds, end - 1) + 1 if end > cuts[lane] else 0
+        sequence, t = _sequence_at(bounds, origin - 1), -1
+        while t < n_steps:
+            inside = 0 <= sequence < n_sequences
+            t = bounds[sequence + 1] - origin if inside else t + 1
+            weight = 0.0
+            if inside and bounds[sequence] < end:
+                weight = weights[sequence] if len(weights) else 1.0
+            closing[min(t, n_steps), lane] = weight
+            if t <= n_steps:
+                restarts[t] |= 1 << lane
+            if inside or origin + t == 0:
+                sequence += 1
+
+
+@kernel
+def gather(table: Array, cuts: Array, shift: int, lanes: Array) -> None:
+    """lanes[t, :, l] = table[cuts[l] + shift + t], or row 0 where that lies outside."""
+    n_steps, n_columns, _ = lanes.shape
+    for t in range(n_steps):
+        rows = rows_at(cuts, shift + t, len(table))
+        for column in range(n_columns):
+            store(lanes, take(table, rows, column), t, column)
+
+
+@kernel
+def scatter(lanes: Array, cuts: Array, table: Array) -> None:
+    """table[cuts[l] + t] = lanes[t, :, l], for the rows that each lane owns."""
+    n_steps, n_columns, _ = lanes.shape
+    tile = max(_TILE // n_columns, 1)
+    for first in range(0, n_steps, tile):
+        for lane in range(LANES):
+            origin = cuts[lane]
+            end = min(first + tile, cuts[lane + 1] - origin)
+            if n_columns < 8:  # The longer loop goes inside.
+                for column in range(n_columns):
+                    for t in range(first, end):
+                        store(table, load(lanes, t, column, lane), origin + t, column)
+            else:
+                for t in range(first, end):
+                    for column in range(n_columns):
+                        store(table, load(lanes, t, column, lane), origin + t, column)

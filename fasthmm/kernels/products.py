@@ -1,0 +1,143 @@
+"""One move of the chain: a product of a state vector with the transition matrix.
+
+Transitions reach the kernels in one of two forms, both indexed first by direction.
+
+- Dense: `matrices[INTO, j, i]` and `matrices[OUT_OF, i, j]` hold the move from i to j. Rows
+  are padded with the semiring's zero to a multiple of `LANES`.
+- Edges: `(offsets, others, ids, weights)`, compressed rows of the possible moves. `weights` is
+  indexed by `ids`: flat if constant, or `[step, edge, lane]` if it varies in time.
+"""
+
+from typing import Any
+
+from numba import types
+
+from fasthmm.kernels.jit import Array, by_type, kernel
+from fasthmm.kernels.semirings import (
+    Semiring,
+    count_states,
+    from_real,
+    get,
+    get_run,
+    put,
+    read_number,
+    zero,
+    zeros,
+    zeros_like,
+)
+from fasthmm.kernels.symbolic import Bits
+from fasthmm.kernels.tracing import Memory, traced
+from fasthmm.kernels.vectors import LANES, load
+
+Edges = tuple[Array, Array, Array, Array]
+Moves = Array | Edges
+INTO, OUT_OF = 0, 1
+
+
+@kernel
+def pack_dense(ring: Semiring, transmat: Array, matrices: Array) -> None:
+    n_states, padded = matrices.shape[1:]
+    for i in range(n_states):
+        for j in range(n_states):
+            put(matrices, from_real(ring, load(transmat, i, j)), OUT_OF, i, j)
+        for j in range(n_states, padded):
+            put(matrices, zero(ring), OUT_OF, i, j)
+            put(matrices, zero(ring), INTO, i, j)
+    for first in range(0, n_states, LANES):  # In strips, to write whole cache lines.
+        for j in range(n_states):
+            for i in range(first, min(first + LANES, n_states)):
+                put(matrices, get(ring, matrices, OUT_OF, i, j), INTO, j, i)
+
+
+@kernel
+def pack_numbers(ring: Semiring, probabilities: Array, numbers: Array) -> None:
+    for i in range(len(probabilities)):
+        put(numbers, from_real(ring, load(probabilities, i)), i)
+
+
+@traced
+def edge_weight(ring: Any, weights: Memory, step: Bits, edge: Bits, lane: Bits | None) -> Any:
+    """The weight of an edge in one lane, or in all if `lane` is None."""
+    if weights.ndim == 1:
+        return read_number(ring, weights, [edge], 1)
+    if lane is None:
+        return read_number(ring, weights, [step, edge], LANES)
+    return read_number(ring, weights, [step, edge, lane], 1)
+
+
+def _dense_across_lanes(
+    ring: Semiring, moves: Array, direction: int, step: int, lane: None, source: Array, out: Array
+) -> None:
+    n_states = len(source)
+    whole = n_states - n_states % 4
+    for j in range(0, whole, 4):
+        a = b = c = d = zeros(ring)
+        for i in range(n_states):
+            mass = get(ring, source, i)
+            a += mass * get(ring, moves, direction, j, i)
+            b += mass * get(ring, moves, direction, j + 1, i)
+            c += mass * get(ring, moves, direction, j + 2, i)
+            d += mass * get(ring, moves, direction, j + 3, i)
+        put(out, a, j)
+        put(out, b, j + 1)
+        put(out, c, j + 2)
+        put(out, d, j + 3)
+    for j in range(whole, n_states, 2):
+        beside = min(j + 1, n_states - 1)
+        a = b = zeros(ring)
+        for i in range(n_states):
+            mass = get(ring, source, i)
+            a += mass * get(ring, moves, direction, j, i)
+            b += mass * get(ring, moves, direction, beside, i)
+        put(out, a, j)
+        put(out, b, beside)
+
+
+def _dense_across_states(
+    ring: Semiring, moves: Array, direction: int, step: int, lane: int, source: Array, out: Array
+) -> None:
+    n_states, padded = moves.shape[1:]
+    opposite = 1 - direction
+    whole = padded - padded % (4 * LANES)
+    for j in range(0, whole, 4 * LANES):
+        a = b = c = d = zeros(ring)
+        for i in range(n_states):
+            mass = get(ring, source, i)
+            a += mass * get_run(ring, moves, opposite, i, j)
+            b += mass * get_run(ring, moves, opposite, i, j + LANES)
+            c += mass * get_run(ring, moves, opposite, i, j + 2 * LANES)
+            d += mass * get_run(ring, moves, opposite, i, j + 3 * LANES)
+        put(out, a, j)
+        put(out, b, j + LANES)
+        put(out, c, j + 2 * LANES)
+        put(out, d, j + 3 * LANES)
+    for j in range(whole, padded, LANES):
+        a = get(ring, source, 0) * get_run(ring, moves, opposite, 0, j)
+        for i in range(1, n_states):
+            a += get(ring, source, i) * get_run(ring, moves, opposite, i, j)
+        put(out, a, j)
+
+
+def _along_edges(
+    ring: Semiring, moves: Edges, direction: int, step: int, lane: Any, source: Array, out: Array
+) -> None:
+    offsets, others, ids, weights = moves
+    for j in range(count_states(ring, source)):
+        begin, end = offsets[direction, j], offsets[direction, j + 1]
+        arriving = zeros_like(get(ring, source, j))
+        for edge in range(begin, end):
+            weight = edge_weight(ring, weights, step, ids[direction, edge], lane)
+            term = get(ring, source, others[direction, edge]) * weight
+            arriving = term if edge == begin else arriving + term
+        put(out, arriving, j)
+
+
+@by_type
+def move(ring: Any, moves: Any, direction: Any, step: Any, lane: Any, source: Any, out: Any) -> Any:
+    """`out = source @ A` for `INTO`, `out = A @ source` for `OUT_OF`.
+
+    With `lane=None` both are `[state, lane]`. Otherwise they are flat, and `out` is padded.
+    """
+    if not isinstance(moves, types.Array):
+        return _along_edges
+    return _dense_across_lanes if source.ndim == 2 else _dense_across_states

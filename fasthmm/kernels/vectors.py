@@ -1,0 +1,160 @@
+"""Vectors of float64 for kernels, with one lane for each stretch of data in flight.
+
+They take `+ - * /`, `abs` and comparisons, and mix with scalars.
+"""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils, codegen
+from numba.extending import intrinsic
+
+from fasthmm.kernels.symbolic import INT32, INT64, Bits, Mask, Real
+from fasthmm.kernels.tracing import Memory, traced
+
+
+def _register_width() -> int:
+    features = config.CPU_FEATURES
+    features = (codegen.get_host_cpu_features() if features is None else features).split(",")
+    return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
+
+
+REGISTER = _register_width()
+LANES = 2 * REGISTER  # Two registers a value keep both FMA units busy.
+
+
+@traced
+def load(array: Memory, *index: Bits) -> Real:
+    """`array[index]`: a scalar if the index is whole, and the lanes if it lacks the last axis."""
+    return array.read(index, 1) if len(index) == array.ndim else array.read([*index, 0], LANES)
+
+
+@traced
+def load_register(array: Memory, *index: Bits) -> Real:
+    """One register's worth of values, from `array[index]` on."""
+    return array.read(index, REGISTER)
+
+
+@traced
+def store(array: Memory, value: Real, *index: Bits) -> None:
+    """The reverse of `load`."""
+    array.write(index if len(index) == array.ndim else [*index, 0], value)
+
+
+@traced
+def splat(value: Real) -> Real:
+    return value.broadcast(LANES)
+
+
+@traced
+def splat_register(value: Real) -> Real:
+    return value.broadcast(REGISTER)
+
+
+def _fold(vector: Real, combine: Callable[[Real, Real], Real]) -> Real:
+    while (half := vector.width // 2) > 0:
+        vector = combine(vector.part(0, half), vector.part(half, half))
+    return vector
+
+
+@traced
+def total(vector: Real) -> Real:
+    """The sum over the lanes."""
+    return _fold(vector, Real.__add__)
+
+
+@traced
+def least(vector: Real) -> Real:
+    """The minimum over the lanes."""
+    return _fold(vector, Real.at_most)
+
+
+@traced
+def maximum(a: Real, b: Real) -> Real:
+    """Lane by lane; `b` where either is NaN."""
+    return a.at_least(b)
+
+
+@traced
+def minimum(a: Real, b: Real) -> Real:
+    """Lane by lane; `b` where either is NaN."""
+    return a.at_most(b)
+
+
+@traced
+def where(condition: Mask | Bits, if_true: Any, if_false: Any) -> Any:
+    """Choose lane by lane, by a comparison or by the bits of an integer."""
+    if isinstance(condition, Bits):
+        builder = condition.builder
+        bits = builder.trunc(condition.value, ir.IntType(LANES))
+        condition = Mask(builder, builder.bitcast(bits, Mask.llvm_type(LANES)))
+    if isinstance(if_true, Real):
+        return condition.choose(if_true, if_false)
+    parts = zip(if_true.parts, if_false.parts, strict=True)
+    return if_true.from_parts(*(condition.choose(*pair) for pair in parts))
+
+
+@traced
+def lanes_where(condition: Mask) -> Bits:
+    """An integer with one bit for each lane in which `condition` holds."""
+    builder = condition.builder
+    bits = builder.bitcast(condition.value, ir.IntType(condition.width))
+    return Bits(builder, builder.zext(bits, INT64))
+
+
+@traced
+def indices(whole_numbers: Real) -> list[Bits]:
+    """The lanes as a tuple of integers, for `take`."""
+    builder = whole_numbers.builder
+    lanes = (whole_numbers.part(lane).value for lane in range(LANES))
+    return [Bits(builder, builder.fptosi(lane, INT64)) for lane in lanes]
+
+
+@traced
+def rows_at(origins: Memory, shift: Bits, n_rows: Bits) -> list[Bits]:
+    """Each lane's origin plus `shift`, for `take`. A row outside the data becomes row 0."""
+    builder = shift.builder
+    rows = [(origins.item([lane], types.int64) + shift).value for lane in range(LANES)]
+    inside = [builder.icmp_unsigned("<", row, n_rows.value) for row in rows]
+    pairs = zip(inside, rows, strict=True)
+    return [Bits(builder, builder.select(keep, row, INT64(0))) for keep, row in pairs]
+
+
+@traced
+def take(table: Memory, rows: list[Bits], column: Bits) -> Real:
+    """`table[rows, column]` as float64, from a table of any dtype and layout."""
+    return Real.joined([table.read([row, column], 1) for row in rows])
+
+
+_FLUSH_BITS = 0x8040  # Flush-to-zero and denormals-are-zero in x86's MXCSR.
+_HAS_MXCSR = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _access_mxcsr(builder: ir.IRBuilder, instruction: str, value: ir.Value) -> ir.Value:
+    slot = cgutils.alloca_once_value(builder, value)
+    if _HAS_MXCSR:
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        name = f"llvm.x86.sse.{instruction}"
+        function = cgutils.get_or_insert_function(builder.module, function_type, name)
+        builder.call(function, [builder.bitcast(slot, cgutils.voidptr_t)])
+    return builder.load(slot)
+
+
+@intrinsic
+def flush_subnormals(_: Any) -> Any:
+    """Treat subnormals, which are slow on x86, as zero. Returns the mode for `restore_mode`."""
+
+    def generate(_context: Any, builder: ir.IRBuilder, *_: Any) -> ir.Value:
+        mode = _access_mxcsr(builder, "stmxcsr", INT32(0))
+        _access_mxcsr(builder, "ldmxcsr", builder.or_(mode, INT32(_FLUSH_BITS)))
+        return mode
+
+    return types.int32(), generate
+
+
+@traced
+def restore_mode(mode: Bits) -> None:
+    _access_mxcsr(mode.builder, "ldmxcsr", mode.builder.trunc(mode.value, INT32))

@@ -1,0 +1,122 @@
+"""Checked data with all that comes with it, ready for any model of its family."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fasthmm import engine
+from fasthmm.data import Dataset
+from fasthmm.engine.problem import UNWEIGHTED
+from fasthmm.kernels.jit import Array
+from fasthmm.labels import Labelled
+from fasthmm.model import Model, Sums
+
+_PIECE_ROWS = 2048  # Of the pieces that a sample takes from long sequences.
+
+
+class Observations:
+    """Data in this process. Fitting uses only `n_rows`, `expect`, `sample` and `all_labelled`.
+
+    The first `n_lags` rows of a sequence are conditioned on. The engine sees each as a sequence
+    of its own that weighs nothing, so that the start probabilities apply at the row after them.
+    """
+
+    __slots__ = ("covariates", "data", "labels", "n_jobs", "n_lags", "weights")
+
+    def __init__(
+        self,
+        data: Dataset,
+        *,
+        labels: Array | None = None,
+        weights: Array | None = None,
+        covariates: Array | None = None,
+        n_lags: int = 0,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.data, self.labels, self.weights, self.covariates = data, labels, weights, covariates
+        self.n_lags, self.n_jobs = n_lags, n_jobs
+        if n_lags and data.lengths.min() <= n_lags:
+            raise ValueError(
+                f"sequence {data.lengths.argmin()} has {data.lengths.min()} rows, but the model "
+                f"conditions on the first {n_lags} and needs one more"
+            )
+
+    @property
+    def n_rows(self) -> int:
+        return self.data.n_rows
+
+    @property
+    def all_labelled(self) -> bool:
+        return self.labels is not None and self.labels.min() >= 0
+
+    def count_modelled_rows(self) -> int:
+        """The rows that have a value and are not just conditioned on."""
+        blocks = self.data.blocks() if self.data.has_missing else ()
+        n_blank = sum(int(np.isnan(block).all(axis=1).sum()) for block in blocks)
+        return self.n_rows - n_blank - self.n_lags * self.data.n_sequences
+
+    def problem(self, model: Model) -> engine.Problem:
+        frames, bounds = model.emission.frames(self.data), self.data.bounds
+        if self.labels is not None:
+            frames = Labelled(frames, self.labels)
+        weights = UNWEIGHTED if self.weights is None else self.weights
+        if self.n_lags:
+            bounds = np.append(bounds[:-1, None] + np.arange(self.n_lags + 1), bounds[-1])
+            weights = np.zeros(len(bounds) - 1)
+            self.by_sequence(weights)[:] = 1.0 if self.weights is None else self.weights
+        chain = model.transitions.chain(self.covariates)
+        return engine.Problem(
+            model.transitions.start(), chain, frames, bounds, weights, self.n_jobs
+        )
+
+    def by_sequence(self, values: Array) -> Array:
+        """Of the engine's values for each of its sequences, those of the user's sequences."""
+        return values[self.n_lags :: self.n_lags + 1] if self.n_lags else values
+
+    def possible(self, problem: engine.Problem, log_likelihood: Array) -> Array:
+        """`by_sequence`, and refuse a sequence of probability zero."""
+        engine.require_possible(problem, log_likelihood, self.data.bounds)
+        return self.by_sequence(log_likelihood)
+
+    def total(self, log_likelihood: Array) -> float:
+        if self.weights is not None:
+            log_likelihood = log_likelihood * self.weights
+        return log_likelihood.item() if len(log_likelihood) == 1 else float(log_likelihood.sum())
+
+    def expect(self, model: Model) -> Sums:
+        problem = self.problem(model)
+        log_likelihood, starts, transitions, emission = engine.expect(problem)
+        total = self.total(self.possible(problem, log_likelihood))
+        return Sums(total, starts, transitions, emission)
+
+    def sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
+        """About `n_rows` rows: whole sequences where they are short, and pieces of long ones."""
+        if self.n_rows <= n_rows:
+            return self
+        bounds = self.data.bounds
+        piece = min(_PIECE_ROWS, max(n_rows // 8, self.n_lags + 2))
+        n_draws = -(-n_rows // min(piece, self.n_rows // self.data.n_sequences))
+        rows = ((np.arange(n_draws) + rng.random(n_draws)) * self.n_rows / n_draws).astype(np.int64)
+        sequences = bounds.searchsorted(rows, "right") - 1
+        first, end = bounds[sequences], bounds[sequences + 1]
+        starts = np.maximum(np.minimum(rows - (rows - first) % piece, end - piece), first)
+        starts, distinct = np.unique(starts, return_index=True)
+        stops = np.minimum(starts + piece, end[distinct])
+        kept = np.sort(
+            rng.permutation(len(starts))[: max(n_rows * len(starts) // (stops - starts).sum(), 1)]
+        )
+        return self.take_ranges(starts[kept], stops[kept])
+
+    def take_ranges(self, starts: Array, stops: Array) -> Observations:
+        """A copy of the rows `starts[i]:stops[i]`, each of which lies within one sequence."""
+        data = self.data.take_ranges(starts, stops)
+        rows = np.arange(data.n_rows) + np.repeat(starts - data.bounds[:-1], data.lengths)
+        sequences = self.data.bounds.searchsorted(starts, "right") - 1
+        return Observations(
+            data,
+            labels=None if self.labels is None else self.labels[rows],
+            weights=None if self.weights is None else self.weights[sequences],
+            covariates=None if self.covariates is None else self.covariates[rows],
+            n_lags=self.n_lags,
+            n_jobs=self.n_jobs,
+        )

@@ -1,0 +1,103 @@
+"""A start vector and one transition matrix, with Dirichlet priors."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm import checks, discrete, engine
+from fasthmm.kernels import draws
+from fasthmm.kernels.jit import Array
+from fasthmm.parameters import Component, Parameter
+
+STARTPROB = Parameter("startprob", "s", "simplex")
+TRANSMAT = Parameter("transmat", "t", "simplex", (0, 1))
+_DENSE = np.empty(0, np.int64)
+
+
+@dataclass(eq=False)
+class Transitions(Component):
+    """`transmat` is an array, or a CSR array that is never made dense."""
+
+    startprob: Any = None
+    transmat: Any = None
+    startprob_prior: Any = 1.0
+    transmat_prior: Any = 1.0
+
+    closed_form = True  # Whether one M-step on known states reaches the maximum.
+    _priors: tuple[Array, Array] = field(init=False, repr=False)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return STARTPROB, TRANSMAT
+
+    def checked(self, n_states: int) -> Self:
+        start, matrix = self.startprob, self.transmat
+        if start is not None:
+            start = checks.as_floats(start, "startprob_")
+            checks.require_shape(start, "startprob_", (n_states,), "(n_components,)")
+            checks.require_distributions(start, "startprob_")
+        if matrix is not None:
+            matrix = checks.read_transmat(matrix, "transmat_", n_states)
+        return self.replace(startprob=start, transmat=matrix)
+
+    def adapted(self, n_states: int, covariates: Array | None) -> Self:
+        """A copy that is ready to be fitted."""
+        if self.transmat is None:
+            what = f"a dense transition matrix for {n_states:,} states"
+            checks.require_room(n_states**2, what, "Preset a scipy.sparse transmat_.")
+        start_prior = discrete.read_prior(self.startprob_prior, "startprob_prior", (n_states,))
+        prior = discrete.read_prior(self.transmat_prior, "transmat_prior", (n_states, n_states))
+        if checks.is_sparse(self.transmat) and prior.size > 1:
+            prior = prior.reshape(n_states, n_states)[self.transmat.tocoo().coords]
+        return self.replace(_priors=(start_prior, prior))
+
+    def filled(self, startprob: Array, transmat: Array | None) -> Self:
+        """A copy in which what is unset starts from the given probabilities."""
+        return self.replace(
+            startprob=startprob if self.startprob is None else self.startprob,
+            transmat=transmat if self.transmat is None else self.transmat,
+        )
+
+    def states_are_alike(self) -> bool:
+        start_prior, prior = self._priors
+        if prior.size > 1 and not checks.is_sparse(self.transmat):
+            staying = np.eye(round(prior.size**0.5), dtype=bool).ravel()
+            return not (np.ptp(start_prior) or np.ptp(prior[staying]) or np.ptp(prior[~staying]))
+        return not (np.ptp(start_prior) or np.ptp(prior))
+
+    def start(self) -> Array:
+        """The weights of a sequence's first state."""
+        return self.startprob
+
+    def chain(self, covariates: Array | None) -> engine.Chain:
+        if covariates is not None:
+            raise ValueError("this model's transitions do not depend on covariates")
+        return engine.ConstantChain(self.transmat)
+
+    def maximized(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
+        start, matrix = self.startprob, self.transmat
+        start_prior, prior = self._priors
+        if "startprob" in free:
+            start = discrete.estimate(start, starts, start_prior)
+        if "transmat" in free and isinstance(matrix, np.ndarray):
+            matrix = discrete.estimate(matrix, sums["transitions"], prior)
+        elif "transmat" in free:
+            matrix, offsets = matrix.copy(), matrix.indptr.astype(np.int64)
+            matrix.data = discrete.estimate(matrix.data, sums["transitions"], prior, offsets)
+        return self.replace(startprob=start, transmat=matrix)
+
+    def sample(
+        self, n_rows: int, first: int | None, covariates: Array | None, rng: np.random.Generator
+    ) -> Array:
+        """A path of at least one step, from the state `first` if that is given."""
+        self.chain(covariates)
+        matrix, path = self.transmat, np.zeros(n_rows, np.int64)
+        path[0] = discrete.draw(self.start(), path[:1], rng)[0] if first is None else first
+        if isinstance(matrix, np.ndarray):
+            offsets, targets = discrete.dense_offsets(matrix.size, len(matrix)), _DENSE
+        else:
+            offsets, targets = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64)
+            matrix = matrix.data
+        draws.walk(offsets, targets, discrete.cumulative(matrix, offsets), rng.random(n_rows), path)
+        return path
