@@ -55,7 +55,7 @@ KERNEL_TESTS = NUMBA_CACHE_DIR=$(CURDIR)/build/$@ $(BIN)/python -m pytest -q tes
 test-portable: test-bounds $(if $(filter x86_64 amd64,$(shell uname -m)),test-avx2 test-baseline)
 
 test-avx2: $(READY)
-	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES="" $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES="+avx,+avx2,+fma" $(KERNEL_TESTS)
 
 test-baseline: $(READY)
 	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES="" $(KERNEL_TESTS)

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fasthmm.kernels import checks
+
 # Small enough that a second pass over a block finds it in the cache.
 BLOCK_VALUES = 1 << 16
+_SCANNED_VALUES = 1 << 20
 
 ColumnNames = tuple[str | int, ...]
 
@@ -47,19 +50,17 @@ def bounds_of(lengths: ArrayLike) -> np.ndarray:
 
 def _find_range(values: np.ndarray) -> tuple[bool, float, float]:
     """Whether any value is NaN, and the smallest and largest of the others."""
-    has_missing, low, high = False, math.inf, -math.inf
-    for rows in row_slices(*values.shape):
-        block = values[rows]
-        # fmin and fmax skip NaN; minimum passes it on, and so detects it at no extra cost.
-        smallest = float(np.minimum.reduce(block, None))
-        if math.isnan(smallest):
-            has_missing = True
-            smallest = float(np.fmin.reduce(block, None, initial=math.inf))
-            largest = float(np.fmax.reduce(block, None, initial=-math.inf))
-        else:
-            largest = float(np.maximum.reduce(block, None))
-        low, high = min(low, smallest), max(high, largest)
-    return has_missing, low, high
+    scan = checks.float_range if values.dtype.kind == "f" else checks.integer_range
+    if values.flags.c_contiguous and values.size <= _SCANNED_VALUES:
+        return scan(values.ravel())
+
+    step, ranges = _SCANNED_VALUES // values.shape[1] or 1, []
+    for start in range(0, len(values), step):
+        flat = values[start : start + step].ravel("K")  # A copy, if it is strided.
+        flat.setflags(write=False)
+        ranges.append(scan(flat))
+    gaps, lows, highs = zip(*ranges, strict=True)
+    return any(gaps), min(lows), max(highs)
 
 
 class Dataset:
@@ -84,7 +85,7 @@ class Dataset:
         self.bounds = bounds
         self.schema = schema
         self.origin = origin
-        self.has_missing, self.low, self.high = _find_range(values)
+        self.has_missing, self.low, self.high = _find_range(self.values)
         if self.low == -math.inf or self.high == math.inf:
             self.require(np.isfinite, "finite numbers (NaN marks a missing value)")
 
@@ -167,11 +168,11 @@ class Dataset:
 
     def require_counts(self, limit: int | None = None, what: str | None = None) -> None:
         """Refuse anything but whole numbers from 0 up to, and not including, `limit`."""
-        # A NumPy scalar, so that a comparison with float32 values does not round the limit.
-        end = np.float64(math.inf if limit is None else limit)
-        in_range = self.low >= 0 and self.high < end
+        in_range = self.low >= 0 and (limit is None or self.high < limit)
         if in_range and self.values.dtype.kind != "f":
             return
+        # A NumPy scalar, so that a comparison with float32 values does not round the limit.
+        end = np.float64(math.inf if limit is None else limit)
         if what is None:
             what = "whole numbers from 0" + (" up" if limit is None else f" to {limit - 1}")
         if in_range:

@@ -2,7 +2,6 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,17 +9,9 @@ import numpy as np
 from fasthmm import checks, discrete
 from fasthmm.data import Dataset, Schema, read_dataset
 from fasthmm.emissions.base import Emission
-from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.vectors import (
-    LANES,
-    indices,
-    load,
-    maximum,
-    minimum,
-    store,
-    take,
-)
+from fasthmm.emissions.symbol_frames import SymbolFrames
+from fasthmm.engine import Frames, Statistics
+from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
@@ -109,63 +100,3 @@ class Categorical(Emission):
 
     def mean(self) -> Array:
         return self.emissionprob @ np.arange(self.emissionprob.shape[1], dtype=float)[:, None]
-
-
-class SymbolFrames(Frames):
-    """Looks symbols up in a `(K, M)` table. Row M of the statistics collects the missing."""
-
-    width = 1
-
-    def __init__(self, probabilities: Array, symbols: Array) -> None:
-        n_states, n_symbols = probabilities.shape
-        self.by_symbol = np.empty((n_symbols + 1, n_states))
-        self.by_symbol[:-1], self.by_symbol[-1] = probabilities.T, 1.0
-        self.symbols, self.cost, self.n_statistics = (
-            symbols,
-            0.3 * n_states + 1,
-            self.by_symbol.size,
-        )
-
-    @cached_property
-    def _logs(self) -> Array:
-        with np.errstate(divide="ignore"):
-            return np.log(self.by_symbol)
-
-    def read(self, window: Window) -> Array:
-        return window.gather(self.symbols)
-
-    def probability(self, window: Window, observed: Array, out: Array) -> bool:
-        look_up(self.by_symbol, observed, out)
-        return True
-
-    def log_density(self, window: Window, observed: Array, out: Array) -> None:
-        look_up(self._logs, observed, out)
-
-    def new_statistics(self) -> Statistics:
-        return {"symbols": np.zeros(self.by_symbol.shape)}
-
-    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
-        count_symbols(observed, weights, window.begin, window.end, sums["symbols"])
-
-
-@inline
-def _table_rows(symbols: Array, t: int, table: Array) -> Any:
-    return indices(maximum(minimum(load(symbols, t, 0), float(len(table) - 1)), 0.0))  # NaN: last.
-
-
-@kernel
-def look_up(by_symbol: Array, symbols: Array, out: Array) -> None:
-    for t in range(len(out)):
-        rows = _table_rows(symbols, t, by_symbol)
-        for k in range(out.shape[1]):
-            store(out, take(by_symbol, rows, k), t, k)
-
-
-@kernel
-def count_symbols(symbols: Array, weights: Array, begin: int, end: int, counts: Array) -> None:
-    for t in range(begin, end):
-        rows = _table_rows(symbols, t, counts)
-        for k in range(counts.shape[1]):
-            for lane in range(LANES):
-                row = rows[lane]
-                store(counts, load(counts, row, k) + load(weights, t, k, lane), row, k)

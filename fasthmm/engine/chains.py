@@ -12,7 +12,7 @@ from fasthmm.engine.window import Window
 from fasthmm.engine.workspace import aligned_empty
 from fasthmm.kernels import flows, frames, products
 from fasthmm.kernels.jit import Array
-from fasthmm.kernels.products import Moves
+from fasthmm.kernels.products import Edges, Moves
 from fasthmm.kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring, n_parts
 from fasthmm.kernels.vectors import LANES
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _EDGE_COST = 4  # An edge in a list costs about as much as this many entries of a dense matrix.
 _ENTRY_NANOSECONDS = 0.06
+_SMALL_STATES = 4  # Each count up to this compiles on its own.
 
 
 def _edge_lists(n_states: int, sources: Array, targets: Array) -> tuple[Array, Array, Array]:
@@ -31,6 +32,12 @@ def _edge_lists(n_states: int, sources: Array, targets: Array) -> tuple[Array, A
     offsets[products.OUT_OF, 1:] = np.bincount(sources, minlength=n_states).cumsum()
     others = np.array([sources[by_target], targets], np.uint32)
     return offsets, others, np.array([by_target, np.arange(len(sources))], np.uint32)
+
+
+def _as_numbers(ring: Semiring, probabilities: Array) -> Array:
+    numbers = np.empty(n_parts(ring) * len(probabilities))
+    products.pack_numbers(ring, probabilities, numbers)
+    return numbers
 
 
 class Chain:
@@ -119,18 +126,19 @@ class ConstantChain(Chain):
         return moves, None
 
     def _pack(self, ring: Semiring) -> Moves:
-        if self.is_dense(ring):
-            shape = (2, self.n_states, -(-self.n_states // LANES) * LANES)
-            large = self.n_states > LANES
-            matrices = (aligned_empty if large else np.empty)(2 * shape[1] * shape[2]).reshape(
-                shape
-            )
-            products.pack_dense(ring, self.transmat, matrices)
-            return matrices
+        if self._dense and self.n_states <= _SMALL_STATES - (ring is WIDE):
+            values = self.transmat.ravel()
+            return tuple((values if ring is SCALED else _as_numbers(ring, values)).tolist())
+        if not self.is_dense(ring):
+            return self._edge_moves(ring)
+        shape = (2, self.n_states, -(-self.n_states // LANES) * LANES)
+        matrices = aligned_empty(2 * shape[1] * shape[2]).reshape(shape)
+        products.pack_dense(ring, self.transmat, matrices)
+        return matrices
+
+    def _edge_moves(self, ring: Semiring) -> Edges:
         sources, targets, probabilities = self._edges
-        weights = np.empty(n_parts(ring) * len(probabilities))
-        products.pack_numbers(ring, probabilities, weights)
-        return (*_edge_lists(self.n_states, sources, targets), weights)
+        return (*_edge_lists(self.n_states, sources, targets), _as_numbers(ring, probabilities))
 
     def new_counts(self, ring: Semiring) -> Statistics:
         shape = self.transmat.shape if self.is_dense(ring) else len(self._edges[0])
@@ -141,7 +149,9 @@ class ConstantChain(Chain):
         if self.is_dense(lattice.ring):
             window.add_outer_products(lattice.alpha, lattice.emission, sums)
         else:
-            lattice.follow_edges(flows.add_flows, sums)
+            small = isinstance(lattice.moves[0], float)
+            edges = self._edge_moves(lattice.ring) if small else lattice.moves
+            lattice.follow_edges(flows.add_flows, edges, sums)
 
     def finish(self, ring: Semiring, counts: Statistics) -> Statistics:
         if self.is_dense(ring):

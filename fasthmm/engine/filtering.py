@@ -27,7 +27,7 @@ def filter_states(
 
 
 class _Filtering(Job):
-    n_buffers, n_passes, needs_lanes = 4, 2, True
+    n_buffers, n_passes, needs_lanes = 3, 2, True
 
     def __init__(
         self, problem: Problem, filtered: Array | None, predictions: tuple[Array, Array] | None
@@ -35,7 +35,9 @@ class _Filtering(Job):
         self.problem, self.filtered, self.predictions = problem, filtered, predictions
 
     def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
-        lattice.forward(entering, keep_predicted=self.predictions is not None)
+        if self.predictions is not None:
+            lattice.predicted = lattice.window.buffer(lattice.n_numbers)
+        lattice.forward(entering)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         ring, window = lattice.ring, lattice.window
@@ -45,7 +47,7 @@ class _Filtering(Job):
             window.scatter(values, self.filtered)
         if self.predictions is not None:
             evidence = window.buffer(1)
-            inputs = (lattice.predicted, lattice.mass, lattice.shifts, lattice.restarts)
+            inputs = (lattice.predicted, lattice.mass, lattice.shifts)
             forward.log_predictions(ring, *inputs, values, evidence)
             window.scatter(values, self.predictions[0])
             window.scatter(evidence, self.predictions[1])

@@ -28,7 +28,7 @@ class Job:
     """By itself, the forward pass with nothing kept but the log-likelihoods."""
 
     rings: tuple[Semiring, ...] = (SCALED, WIDE)  # Tried in turn until one does not underflow.
-    n_buffers = 2  # Of one number for each row and state.
+    n_buffers = 1  # Of one number for each row and state.
     n_passes = 1  # Products with the transition matrix, for each row.
     needs_lanes = False  # Whether a relay leaves work to do.
     looks_ahead = False  # Whether windows need a margin after them too.

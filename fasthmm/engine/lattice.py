@@ -9,10 +9,11 @@ from fasthmm.engine.problem import Problem
 from fasthmm.engine.window import Window
 from fasthmm.kernels import backward, flows, forward, frames, layout, relay
 from fasthmm.kernels.jit import Array
-from fasthmm.kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring, n_parts
+from fasthmm.kernels.products import Moves
+from fasthmm.kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring
 from fasthmm.kernels.vectors import LANES
 
-NO_POSTERIOR = np.empty((0, 0, LANES))
+NO_BUFFER = np.empty((0, 0, LANES))
 _RELAY_SLOWDOWN = 4  # Of a row carried alone, against a row in a lane.
 
 
@@ -29,94 +30,83 @@ def fill_flat(ring: Semiring, vector: Array) -> Array:
 
 
 class Lattice:
-    """A window's emissions and moves in one semiring. `kernels.forward` describes the buffers."""
+    """A window's emissions and moves in one semiring. `kernels.forward` describes the buffers.
 
-    alpha: Array
-    predicted: Array
+    Unless it is to run backward, α overwrites the emissions, which keeps it in the cache.
+    """
 
-    def __init__(self, problem: Problem, ring: Semiring, window: Window) -> None:
-        self.ring, self.window, self.chain = ring, window, problem.chain
-        self.n_states = problem.chain.n_states
-        self.n_numbers = n_parts(ring) * self.n_states
-        self.cost = problem.chain.cost(ring)
-        self.posterior = NO_POSTERIOR
-        n_slots = window.n_steps + 1
-        self.mass = window.take(n_slots, n_parts(ring), LANES)
-        self.closing = window.take(n_slots, LANES)
-        self.restarts = np.empty(n_slots, np.int64)
+    posterior = predicted = NO_BUFFER
+    shifts = frames.NO_SHIFTS
+
+    def __init__(
+        self, problem: Problem, ring: Semiring, window: Window, runs_backward: bool = False
+    ) -> None:
+        start, chain, source, bounds, weights, _ = problem
+        take, n_steps, parts = window.take, window.n_steps, 2 if ring is WIDE else 1
+        self.ring, self.window, self.chain, self.cost = ring, window, chain, chain.cost(ring)
+        self.n_states, self.n_numbers = chain.n_states, parts * chain.n_states
+        self.mass, self.closing = take(n_steps + 1, parts, LANES), take(n_steps + 1, LANES)
+        self.scratch = take(2, self.n_numbers, LANES)
+        self.restarts = restarts = np.empty(n_steps + 1, np.int64)
         self.owned = np.empty((2, LANES), np.int64)
         layout.mark_sequences(
-            problem.bounds,
-            problem.weights,
-            window.cuts,
-            window.begin,
-            self.restarts,
-            self.closing,
-            self.owned,
+            bounds, weights, window.cuts, window.begin, restarts, self.closing, self.owned
         )
-        self.moves, self.covariates = problem.chain.load(ring, window)
-        self._load_emission(problem)
+        self.moves, self.covariates = chain.load(ring, window)
 
-    def _load_emission(self, problem: Problem) -> None:
-        ring, window, source = self.ring, self.window, problem.frames
+        self.alpha = take(n_steps + 1, self.n_numbers, LANES)
+        self.emission = take(n_steps, self.n_numbers, LANES) if runs_backward else self.alpha[1:]
+        values = window.buffer(self.n_states) if ring is WIDE else self.emission
         self.observed = source.read(window)
-        self.emission = values = window.buffer(self.n_states)
-        self.shifts = frames.NO_SHIFTS
         if ring is SCALED and source.probability(window, self.observed, values):
-            frames.apply_start(problem.start, False, self.restarts, values)
+            frames.apply_start(start, False, restarts, values)
             return
         source.log_density(window, self.observed, values)
-        frames.apply_start(problem.start, True, self.restarts, values)
+        frames.apply_start(start, True, restarts, values)
         if ring is not MAX_PLUS:
-            self.shifts = window.take(window.n_steps, LANES)
-            self.emission = window.buffer(self.n_numbers) if ring is WIDE else values
+            self.shifts = take(n_steps, LANES)
             frames.exponentiate(ring, values, self.shifts, self.emission)
 
-    def forward(self, entering: Array | None, *, keep_predicted: bool = False) -> None:
+    def forward(self, entering: Array | None) -> None:
         """Run forward from the given vectors, or from flat ones."""
-        window = self.window
-        self.alpha = window.take(window.n_steps + 1, self.n_numbers, LANES)
-        self.predicted = window.take(window.n_steps if keep_predicted else 1, self.n_numbers, LANES)
         if entering is None:
             fill_flat(self.ring, self.alpha[0])
         else:
             self.alpha[0] = entering
         inputs = (self.ring, self.moves, self.emission, self.restarts)
-        for begin, end in window.slices(self.cost, 0, window.n_steps):
-            if not forward.forward(*inputs, begin, end, self.predicted, self.alpha, self.mass):
+        outputs = (self.scratch, self.predicted, self.alpha, self.mass)
+        for steps in self.window.slices(self.cost, 0, self.window.n_steps):
+            if not forward.forward(*inputs, *steps, *outputs):
                 raise Underflow
 
     def backward(self, leaving: Array | None) -> None:
         """Run backward from the given vectors, or from flat ones, and fill `posterior`."""
         window = self.window
-        beta = self.predicted[0]
         if leaving is None:
-            fill_flat(self.ring, beta)
+            fill_flat(self.ring, self.scratch[0])
         else:
-            beta[:] = leaving
+            self.scratch[0] = leaving
         self.posterior = window.buffer(self.n_states)
         inputs = (self.ring, self.moves, self.emission, self.restarts, self.closing)
         # One step into the margin gives the posterior that the seam is checked on.
-        for begin, end in window.slices(self.cost, window.n_steps, max(window.begin - 1, 0)):
-            backward.backward(*inputs, begin, end, self.alpha, self.mass, beta, self.posterior)
+        for steps in window.slices(self.cost, window.n_steps, window.begin and window.begin - 1):
+            backward.backward(*inputs, *steps, self.alpha, self.mass, self.scratch, self.posterior)
 
-    def new_relay_vectors(self) -> tuple[Array, Array]:
-        """A flat vector, and one padded for `move` to write into."""
-        exact, padded = np.empty(self.n_numbers), np.empty(self.n_numbers + LANES)
-        return fill_flat(self.ring, exact), fill_flat(self.ring, padded)
+    def new_baton(self) -> tuple[Array, Array]:
+        """Room for what a relay carries from window to window."""
+        return np.empty(self.n_numbers), np.empty(self.n_numbers + LANES)
 
-    def relay_forward(self, vectors: tuple[Array, Array], entering: Array) -> None:
-        self._relay(relay.relay_forward, 1, *vectors, entering, self.mass)
-
-    def relay_backward(self, vectors: tuple[Array, Array], leaving: Array) -> None:
-        self._relay(relay.relay_backward, -1, *vectors, leaving)
-
-    def _relay(self, kernel: Callable[..., bool], direction: int, *buffers: Array) -> None:
+    def relay(self, backward: bool, baton: tuple[Array, Array], edges: Array) -> None:
+        """Fill `edges` with the true vector that enters each lane, or leaves it if `backward`."""
         window = self.window
         inputs = (self.ring, self.moves, self.emission, self.restarts, window.cuts)
-        lane_cost = _RELAY_SLOWDOWN * self.cost * window.n_steps / LANES
-        for begin, end in window.slices(lane_cost, *(0, LANES)[::direction]):
-            if not kernel(*inputs, begin, end, *buffers):
+        lane_cost = _RELAY_SLOWDOWN / LANES * self.cost * window.n_steps
+        if backward:
+            kernel, last = relay.relay_backward, window.bounds.item(-1)
+        else:
+            kernel, last = relay.relay_forward, self.mass
+        for lanes in window.slices(lane_cost, LANES * backward, LANES * (not backward)):
+            if not kernel(*inputs, *lanes, *baton, edges, last):
                 raise Underflow
 
     def tally(self, first_sequence: int, log_likelihood: Array) -> None:
@@ -134,14 +124,14 @@ class Lattice:
             log_likelihood,
         )
 
-    def follow_edges(self, kernel: Callable[..., Any], out: Array) -> None:
+    def follow_edges(self, kernel: Callable[..., Any], edges: Moves, out: Array) -> None:
         window = self.window
-        inputs = (self.ring, self.moves, self.alpha, self.emission, self.posterior)
+        inputs = (self.ring, edges, self.alpha, self.emission, self.posterior)
         for begin, end in window.slices(self.cost, window.begin, window.end):
             kernel(*inputs, begin, end, out)
 
     def pairwise(self) -> Array:
         """ξ as `[step, edge, lane]`, for a chain that is not dense."""
         out = self.window.buffer(self.chain.n_edges)
-        self.follow_edges(flows.write_flows, out)
+        self.follow_edges(flows.write_flows, self.moves, out)
         return out

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from fasthmm.engine.lattice import NO_POSTERIOR, Lattice, fill_flat
+from fasthmm.engine.lattice import Lattice, fill_flat
 from fasthmm.engine.plan import Demand
 from fasthmm.engine.problem import Problem
 from fasthmm.engine.threads import keep_going
@@ -48,15 +48,15 @@ def first_margin(problem: Problem, ring: Semiring, demand: Demand) -> float:
 
 def _pilot_gap(problem: Problem, ring: Semiring, n_rows: int, n_steps: int) -> float:
     """Run from two different starts at several places, and see how far apart they end."""
-    n_states, n_places = problem.chain.n_states, LANES // 2
-    places = (np.arange(LANES + 1) % n_places * 2 + 1) * max(n_rows - n_steps, 0) // LANES
+    n_states = problem.chain.n_states
+    places = (np.arange(LANES + 1) // 2 * 2 + 1) * max(n_rows - n_steps, 0) // LANES
     entering = fill_flat(ring, np.empty((n_parts(ring) * n_states, LANES)))
     skew = math.log(_PILOT_SKEW) if ring is MAX_PLUS else _PILOT_SKEW
-    entering[: n_parts(ring) * (n_states // 2) : n_parts(ring), n_places:] = skew
+    entering[: n_parts(ring) * (n_states // 2) : n_parts(ring), 1::2] = skew
     with Workspace.borrow() as workspace:
         window = Window(problem.bounds, places, n_steps, 0, 0, workspace, keep_going)
         lattice = Lattice(problem, ring, window)
         lattice.forward(entering)
         record = workspace.take(2, n_states, LANES)
-        seams.record_edge(ring, lattice.alpha, NO_POSTERIOR, n_steps, record)
-        return seams.seam_gap(record, 0, record, n_places, n_places)
+        seams.record_edge(ring, lattice.alpha, lattice.posterior, n_steps, record)
+        return max(seams.seam_gap(record, lane, record, lane + 1, 1) for lane in range(0, LANES, 2))

@@ -9,7 +9,7 @@ import numpy as np
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
 
-_CACHE_BYTES = 2 * 2**20  # A block of this size stays cached, yet outweighs its Python calls.
+_CACHE_BYTES = 3 * 2**20  # A block of this size stays cached, yet outweighs its Python calls.
 _TASK_NANOSECONDS = 1.5e5  # Less work is not worth waking a thread for.
 _MOST_TASKS = 64
 _STATISTICS_BYTES = 96 * 2**20  # Of all tasks together.
@@ -49,8 +49,8 @@ class Plan(NamedTuple):
 
 
 def _count_tasks(demand: Demand, margin: int) -> int:
-    overhead = max(_TASK_NANOSECONDS, 2 * demand.statistics_bytes)
-    by_work = demand.n_rows * demand.row_cost / overhead
+    work = demand.n_rows * demand.row_cost / max(_TASK_NANOSECONDS, 2 * demand.statistics_bytes)
+    by_work = max(min(work, 2), work / 8)  # Short tasks would spend their time on the GIL.
     by_memory = _STATISTICS_BYTES / max(demand.statistics_bytes, 1)
     by_margin = demand.n_rows / (LANES * _STEPS_PER_MARGIN * max(margin, 1))
     most = min(by_work, max(min(by_memory, by_margin), 2), _MOST_TASKS)
@@ -73,6 +73,11 @@ def even_plan(demand: Demand, margin: int = 0, least_steps: int = 1) -> Plan:
     return Plan(cuts, [steps] * n_blocks, list(map(range, firsts, firsts[1:])))
 
 
+@lru_cache(maxsize=256)
+def lone_block_cuts(n_rows: int) -> Array:
+    return np.minimum(np.arange(LANES + 1) * -(-n_rows // LANES), n_rows)
+
+
 def relay_plan(demand: Demand) -> Plan:
     """Lanes long enough that the vectors kept at their edges take no more room than a block."""
     return even_plan(demand, 0, math.isqrt(demand.n_rows // LANES) + 1)
@@ -80,10 +85,17 @@ def relay_plan(demand: Demand) -> Plan:
 
 def whole_plan(demand: Demand, bounds: Array, least_steps: int, most_padding: float) -> Plan | None:
     """Lanes of whole sequences, which have no seams, if they are full enough and fit."""
-    if (len(bounds) - 1) * most_padding < LANES:
+    n_sequences = len(bounds) - 1
+    if n_sequences * most_padding < LANES:
         return None
     even = even_plan(demand, 0, min(least_steps, demand.most_steps // 2 + 1))
-    cuts = bounds[bounds.searchsorted(even.cuts)]
+    if (bounds[1:] - bounds[:-1]).max() * n_sequences == demand.n_rows:
+        # Of equal sequences, all lanes of a block can take the same number.
+        n_blocks = len(even.steps)
+        ranks = np.diff(np.arange(n_blocks + 1) * -(-n_sequences // LANES) // n_blocks)
+        cuts = bounds[np.minimum(np.append(0, ranks.repeat(LANES).cumsum()), n_sequences)]
+    else:
+        cuts = bounds[bounds.searchsorted(even.cuts)]
     steps = (cuts[1:] - cuts[:-1]).reshape(-1, LANES).max(axis=1).tolist()
     if sum(steps) * LANES > most_padding * demand.n_rows or max(steps) > demand.most_steps:
         return None

@@ -12,7 +12,7 @@ import numpy as np
 from fasthmm.engine.job import Job, Share
 from fasthmm.engine.lattice import Lattice, Underflow
 from fasthmm.engine.margins import SEAM_TOLERANCE, first_margin, wider_margin
-from fasthmm.engine.plan import Demand, Plan, even_plan, relay_plan, whole_plan
+from fasthmm.engine.plan import Demand, Plan, even_plan, lone_block_cuts, relay_plan, whole_plan
 from fasthmm.engine.threads import Poll, keep_going, run_tasks
 from fasthmm.engine.window import Window
 from fasthmm.engine.workspace import Workspace
@@ -21,6 +21,7 @@ from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import Semiring, n_parts
 from fasthmm.kernels.vectors import LANES
 
+_FEW_ROWS, _FEW_EDGES = 2048, 100
 _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 4.0  # What whole sequences may cost against routes 2 and 3.
 
 
@@ -47,13 +48,38 @@ def sweep(job: Job) -> Outcome:
 
 
 def _sweep_in(job: Job, ring: Semiring) -> Outcome:
-    shares = _run_best_route(job, ring, job.demand(ring))
+    problem = job.problem
+    n_rows = problem.bounds.item(-1)
+    if n_rows <= _FEW_ROWS and problem.chain.n_edges + problem.frames.cost < _FEW_EDGES:
+        shares = [_relay_one_window(job, ring, n_rows)]
+    else:
+        shares = _run_best_route(job, ring, job.demand(ring))
     if len(shares) == 1:
         return Outcome(ring, shares[0].log_likelihood, shares)
     log_likelihood = np.zeros(len(job.problem.bounds) - 1)
     for share in shares:
         log_likelihood[share.first_sequence :][: len(share.log_likelihood)] += share.log_likelihood
     return Outcome(ring, log_likelihood, shares)
+
+
+def _relay_one_window(job: Job, ring: Semiring, n_rows: int) -> Share:
+    """Route 3 for input so small that planning would take longer than the work."""
+    problem, cuts = job.problem, lone_block_cuts(n_rows)
+    share = Share(0, len(problem.bounds) - 1)
+    job.begin()
+    job.open_share(ring, share)
+    with Workspace.borrow() as workspace:
+        window = Window(problem.bounds, cuts, cuts.item(1), 0, 0, workspace, keep_going)
+        lattice = Lattice(problem, ring, window, job.runs_backward)
+        baton, edges = lattice.new_baton(), np.empty((2, lattice.n_numbers, LANES))
+        lattice.relay(False, baton, edges[0])
+        if job.runs_backward:
+            lattice.relay(True, baton, edges[1])
+        if job.needs_lanes:
+            job.recurse(lattice, edges[0], edges[1])
+            job.harvest(lattice, 0, share)
+        lattice.tally(0, share.log_likelihood)
+    return share
 
 
 def _run_best_route(job: Job, ring: Semiring, demand: Demand) -> list[Share]:
@@ -93,11 +119,12 @@ class _Route:
         return share
 
     def _load(self, block: int, margin: int, workspace: Workspace, poll: Poll) -> Lattice:
+        poll()
         workspace.rewind()
         cuts, steps = self.plan.block_cuts(block), self.plan.steps[block]
         ahead = margin if self.job.looks_ahead else 0
         window = Window(self.problem.bounds, cuts, steps, margin, ahead, workspace, poll)
-        return Lattice(self.problem, self.ring, window)
+        return Lattice(self.problem, self.ring, window, self.job.runs_backward)
 
     def _recurse(self, block: int, workspace: Workspace, poll: Poll) -> Lattice:
         lattice = self._load(block, 0, workspace, poll)
@@ -212,30 +239,22 @@ class _Relay(_Route):
             share = self._new_share(range(n_blocks))
             self._relay(0, keep_going, share)
             return [share]
-        if n_blocks > 1:
-            run_tasks(self._relay, len(self.edges), self.problem.n_jobs)
+        run_tasks(self._relay, len(self.edges), self.problem.n_jobs)
         shares = super().run()
         job.join(self._run_again)
         return shares
 
     def _relay(self, backward: int, poll: Poll, share: Share | None = None) -> None:
-        blocks, vectors = range(len(self.plan.steps)), None
+        blocks, baton = range(len(self.plan.steps)), None
         with Workspace.borrow() as workspace:
             for block in reversed(blocks) if backward else blocks:
                 lattice = self._load(block, 0, workspace, poll)
-                vectors = vectors or lattice.new_relay_vectors()
-                carry = lattice.relay_backward if backward else lattice.relay_forward
-                carry(vectors, self.edges[backward, 0 if share else block])
+                baton = baton or lattice.new_baton()
+                lattice.relay(bool(backward), baton, self.edges[backward, 0 if share else block])
                 if share:
                     lattice.tally(0, share.log_likelihood)
 
     def _recurse(self, block: int, workspace: Workspace, poll: Poll) -> Lattice:
         lattice = self._load(block, 0, workspace, poll)
-        entering = self.edges[0, block]
-        leaving = self.edges[1, block] if self.job.runs_backward else None
-        if len(self.plan.steps) == 1:  # The emissions of a lone block serve the relays too.
-            lattice.relay_forward(lattice.new_relay_vectors(), entering)
-            if leaving is not None:
-                lattice.relay_backward(lattice.new_relay_vectors(), leaving)
-        self.job.recurse(lattice, entering, leaving)
+        self.job.recurse(lattice, self.edges[0, block], self.edges[-1, block])
         return lattice

@@ -1,6 +1,6 @@
 """A window: the stretches of rows that the lanes work on side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -16,8 +16,8 @@ _SLICE_NANOSECONDS = 5e7  # Kernels return this often, so that Ctrl-C gets throu
 class Window:
     """Lane l owns the rows `cuts[l]` to `cuts[l + 1]`, which are its steps `begin` to `end`.
 
-    The steps before and after those are margins. Buffers are `[step, column, lane]`. Steps that
-    fall outside the data show row 0, and like the margins they never count.
+    `cuts` never falls. The steps before and after are margins. Buffers are `[step, column, lane]`.
+    Steps outside the data show row 0, and like the margins they never count.
     """
 
     __slots__ = ("begin", "bounds", "cuts", "end", "n_steps", "poll", "take")
@@ -60,10 +60,16 @@ class Window:
         for begin, end in self.slices(0.07 * out.size, self.begin, self.end):
             outer.add_outer_products(left[begin:end], right[begin:end], scratch, out)
 
-    def slices(self, row_cost: float, begin: int, end: int) -> Iterator[tuple[int, int]]:
+    def slices(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:
         """Split the steps into short kernel calls. It counts down if `begin` exceeds `end`."""
-        stride = int(_SLICE_NANOSECONDS / (row_cost * LANES + 1)) + 1
         low, high = (begin, end) if begin < end else (end, begin)
-        for first in range(low, high, stride)[:: 1 if begin < end else -1]:
+        if row_cost * LANES * (high - low) < _SLICE_NANOSECONDS:
+            return ((low, high),)
+        stride = int(_SLICE_NANOSECONDS / (row_cost * LANES)) + 1
+        firsts = range(low, high, stride)
+        return self._polling(firsts if begin < end else reversed(firsts), stride, high)
+
+    def _polling(self, firsts: Iterable[int], stride: int, high: int) -> Iterator[tuple[int, int]]:
+        for first in firsts:
             self.poll()
             yield first, min(first + stride, high)

@@ -98,8 +98,7 @@ class Attributes(BaseEstimator):
         emission = model.emission
         schema: Schema | None = self._schema
         if learn and (
-            (self._schema.columns is None
-            and not self._schema.symbols)
+            (self._schema.columns is None and not self._schema.symbols)
             or all(value is None for value in emission.values().values())
         ):
             schema = None

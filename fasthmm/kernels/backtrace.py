@@ -9,8 +9,10 @@ from typing import Any
 from numba import types
 
 from fasthmm.kernels.jit import Array, by_type, inline, kernel
-from fasthmm.kernels.products import INTO, Edges, Moves, edge_weight
+from fasthmm.kernels.products import INTO, Edges, Moves, Small, edge_weight, is_small, small_matrix
 from fasthmm.kernels.semirings import MAX_PLUS, to_log
+from fasthmm.kernels.symbolic import Bits, Real
+from fasthmm.kernels.tracing import Memory, traced
 from fasthmm.kernels.vectors import (
     LANES,
     indices,
@@ -32,6 +34,25 @@ def likeliest_states(scores: Array, t: int) -> Any:
         state = where(score > best, float(k), state)
         best = maximum(score, best)
     return state
+
+
+@traced
+def _unrolled(ring: Any, moves: list[Real], delta: Memory, t: Bits, targets: Real) -> Real:
+    """The best source of every target, and then of each lane's own: only that choice waits."""
+    matrix = small_matrix(ring, moves)
+    scores = [delta.read([t, i, 0], LANES) for i in range(len(matrix))]
+    chosen = targets
+    for j in range(len(matrix)):
+        best, state = scores[0] + matrix[0][j].to_log(), Real.of(t.builder, 0.0)
+        for i in range(1, len(matrix)):
+            score = scores[i] + matrix[i][j].to_log()
+            state, best = (score > best).choose(float(i), state), score.at_least(best)
+        chosen = (targets == float(j)).choose(state, chosen)
+    return chosen
+
+
+def _small_predecessors(moves: Small, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
+    return _unrolled(MAX_PLUS, moves, delta, t, targets)
 
 
 def _dense_predecessors(moves: Array, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
@@ -59,6 +80,8 @@ def _edge_predecessors(moves: Edges, delta: Array, t: int, targets: Any, scratch
 
 @by_type
 def _predecessors(moves: Any, delta: Any, t: Any, targets: Any, scratch: Any) -> Any:
+    if is_small(moves):
+        return _small_predecessors
     return _dense_predecessors if isinstance(moves, types.Array) else _edge_predecessors
 
 

@@ -1,6 +1,9 @@
 """Checks of parameters. They run on every call, where NumPy's overhead would show."""
 
+import math
+
 from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.vectors import LANES, least, load_run, maximum, minimum, splat, total, where
 
 SUM_TOLERANCE = 1e-5  # Lets probabilities through that were typed with five or six digits.
 
@@ -25,3 +28,25 @@ def first_outside(values: Array, low: float, high: float) -> int:
         if not low < values[i] < high:
             return i
     return -1
+
+
+@kernel
+def integer_range(values: Array) -> tuple[bool, float, float]:
+    low = high = values[0]
+    for i in range(len(values)):
+        low, high = min(low, values[i]), max(high, values[i])
+    return False, float(low), float(high)
+
+
+@kernel
+def float_range(values: Array) -> tuple[bool, float, float]:
+    """Whether any value is NaN, and the least and greatest of the others."""
+    lows, highs, gaps = splat(math.inf), splat(-math.inf), splat(0.0)
+    whole = len(values) - len(values) % LANES
+    for i in range(0, whole, LANES):
+        run = load_run(values, i)
+        lows, highs, gaps = minimum(run, lows), maximum(run, highs), where(run == run, gaps, 1.0)
+    for i in range(whole, len(values)):
+        run = splat(float(values[i]))
+        lows, highs, gaps = minimum(run, lows), maximum(run, highs), where(run == run, gaps, 1.0)
+    return total(gaps) > 0, least(lows), -least(-highs)

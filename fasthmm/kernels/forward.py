@@ -7,7 +7,7 @@ probabilities are already part of such a step's emission.
 """
 
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.products import INTO, Moves, move
+from fasthmm.kernels.products import INTO, Moves, move, state_vector
 from fasthmm.kernels.semirings import (
     SAFE_MASS,
     Semiring,
@@ -27,6 +27,7 @@ from fasthmm.kernels.vectors import (
     flush_subnormals,
     least,
     load,
+    load_integer,
     restore_mode,
     splat,
     store,
@@ -42,37 +43,42 @@ def forward(
     restarts: Array,
     begin: int,
     end: int,
+    scratch: Array,
     predicted: Array,
     alpha: Array,
     mass: Array,
 ) -> bool:
     """αₜ = (αₜ₋₁ / Σαₜ₋₁) A ∘ bₜ for the steps `begin` to `end`. False if it underflowed.
 
-    `predicted` receives αₜ₋₁ A, for every step if it has the slots.
+    `predicted` receives the factor before bₜ, unless it is empty. `alpha[1:]` may be `emission`.
     """
     mode = flush_subnormals()
-    n_states = count_states(ring, alpha)
+    current, prior = state_vector(ring, moves, scratch[0]), state_vector(ring, moves, scratch[1])
+    n_states = count_states(ring, current)
     smallest = splat(1.0)
     evidence = zeros(ring)
     for k in range(n_states):
-        evidence += get(ring, alpha, begin, k)
+        put(current, get(ring, alpha, begin, k), k)
+        evidence += get(ring, current, k)
     put(mass, evidence, begin, 0)
     for t in range(begin, end):
-        prior = predicted[min(t, len(predicted) - 1)]
-        move(ring, moves, INTO, t, None, alpha[t], prior)
+        move(ring, moves, INTO, t, None, current, prior)
         scale = inverse(evidence)
-        restarting = restarts[t]
+        restarting = load_integer(restarts, t)
         if restarting:
             scale = where(restarting, ones(ring), scale)
             for k in range(n_states):
                 put(prior, where(restarting, ones(ring), get(ring, prior, k)), k)
-        evidence = zeros(ring)
+        if len(predicted):
+            for k in range(n_states):
+                put(predicted, get(ring, prior, k) * scale, t, k)
         for k in range(n_states):
             arriving = get(ring, prior, k)
             smallest = track_underflow(smallest, arriving)
             joint = settled(arriving * scale * get(ring, emission, t, k))
+            put(current, joint, k)
             put(alpha, joint, t + 1, k)
-            evidence += joint
+            evidence = joint if k == 0 else evidence + joint
         smallest = track_underflow(smallest, evidence)
         put(mass, evidence, t + 1, 0)
     restore_mode(mode)
@@ -104,7 +110,7 @@ def tally(
         product = settled(product * widened(get(ring, mass, t + 1, 0)))
         if len(shifts):
             shift += load(shifts, t)
-        ending = restarts[t + 1] if t + 1 < end else 2**LANES - 1
+        ending = load_integer(restarts, t + 1) if t + 1 < end else 2**LANES - 1
         if ending:
             store(scratch, to_log(product) + shift, 0)
             for lane in range(LANES):
@@ -122,14 +128,12 @@ def log_predictions(
     predicted: Array,
     mass: Array,
     shifts: Array,
-    restarts: Array,
     log_prior: Array,
     log_evidence: Array,
 ) -> None:
     """log p(stateₜ | earlier), which is 0 at a first step, and log p(observationₜ | earlier)."""
     for t in range(len(log_prior)):
-        scale = where(restarts[t], ones(ring), inverse(get(ring, mass, t, 0)))
         for k in range(log_prior.shape[1]):
-            store(log_prior, to_log(get(ring, predicted, t, k) * scale), t, k)
+            store(log_prior, to_log(get(ring, predicted, t, k)), t, k)
         shift = load(shifts, t) if len(shifts) else splat(0.0)
         store(log_evidence, to_log(get(ring, mass, t + 1, 0)) + shift, t, 0)

@@ -8,7 +8,7 @@ from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.semirings import (
     Semiring,
-    from_log,
+    from_logs,
     get,
     inverse,
     put,
@@ -51,15 +51,19 @@ def exponentiate(ring: Semiring, logs: Array, shifts: Array, numbers: Array) -> 
     """
     mode = flush_subnormals()
     n_steps, n_states, _ = logs.shape
-    for t in range(n_steps):
-        top = splat(0.0)
+    for t in range(0, n_steps, 2):
+        u = min(t + 1, n_steps - 1)
+        top_t = top_u = splat(0.0)
         if len(shifts):
-            top = splat(_LOWEST)
+            top_t = top_u = splat(_LOWEST)
             for k in range(n_states):
-                top = maximum(load(logs, t, k), top)
-            store(shifts, top, t)
+                top_t, top_u = maximum(load(logs, t, k), top_t), maximum(load(logs, u, k), top_u)
+            store(shifts, top_t, t)
+            store(shifts, top_u, u)
         for k in range(n_states):
-            put(numbers, from_log(ring, load(logs, t, k) - top), t, k)
+            at_t, at_u = from_logs(ring, load(logs, t, k) - top_t, load(logs, u, k) - top_u)
+            put(numbers, at_t, t, k)
+            put(numbers, at_u, u, k)
     restore_mode(mode)
 
 

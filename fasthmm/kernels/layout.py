@@ -1,7 +1,7 @@
 """Moving rows of data into lanes and back. Lane l owns the rows `cuts[l]` to `cuts[l + 1]`."""
 
 from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.vectors import LANES, load, rows_at, store, take
+from fasthmm.kernels.vectors import LANES, inside_or, lane_origins, load, shifted, store, take
 
 _TILE = 2048 // LANES  # Values a lane in one tile of a transposition: 16 kB in all.
 
@@ -56,8 +56,17 @@ def mark_sequences(
 def gather(table: Array, cuts: Array, shift: int, lanes: Array) -> None:
     """lanes[t, :, l] = table[cuts[l] + shift + t], or row 0 where that lies outside."""
     n_steps, n_columns, _ = lanes.shape
+    origins = lane_origins(cuts)
+    if (
+        n_columns == 1
+        and origins[0] + shift >= 0
+        and origins[LANES - 1] + shift + n_steps <= len(table)
+    ):
+        for t in range(n_steps):  # With one column, the test of each row would be most of the work.
+            store(lanes, take(table, shifted(origins, shift + t), 0), t, 0)
+        return
     for t in range(n_steps):
-        rows = rows_at(cuts, shift + t, len(table))
+        rows = inside_or(shifted(origins, shift + t), len(table), 0)
         for column in range(n_columns):
             store(lanes, take(table, rows, column), t, column)
 

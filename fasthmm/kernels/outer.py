@@ -15,7 +15,7 @@ from fasthmm.kernels.vectors import (
 
 TILE_ROWS, TILE_COLUMNS = 4, 3  # Twelve accumulators and four operands fill sixteen registers.
 _STEPS = 384 // LANES  # A strip of four rows then takes 12 kB of the first-level cache.
-_PACK_FROM = 24  # Wider buffers are copied into strips: their strides collide in the cache.
+_PACK_FROM = 16  # Wider buffers are copied into strips: their strides collide in the cache.
 
 
 def outer_scratch_shape(n_columns: int) -> tuple[int, ...]:

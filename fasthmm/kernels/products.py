@@ -1,13 +1,18 @@
 """One move of the chain: a product of a state vector with the transition matrix.
 
-Transitions reach the kernels in one of two forms, both indexed first by direction.
+Transitions reach the kernels in one of three forms.
 
+- Small: a flat tuple of the matrix's numbers. Its length fixes the state count at compile time,
+  so that the loops unroll and the state vectors stay in registers.
 - Dense: `matrices[INTO, j, i]` and `matrices[OUT_OF, i, j]` hold the move from i to j. Rows
   are padded with the semiring's zero to a multiple of `LANES`.
 - Edges: `(offsets, others, ids, weights)`, compressed rows of the possible moves. `weights` is
   indexed by `ids`: flat if constant, or `[step, edge, lane]` if it varies in time.
 """
 
+import math
+from functools import reduce
+from operator import add
 from typing import Any
 
 from numba import types
@@ -21,16 +26,18 @@ from fasthmm.kernels.semirings import (
     get_run,
     put,
     read_number,
+    write_number,
     zero,
     zeros,
     zeros_like,
 )
-from fasthmm.kernels.symbolic import Bits
+from fasthmm.kernels.symbolic import Bits, Mask, Real
 from fasthmm.kernels.tracing import Memory, traced
 from fasthmm.kernels.vectors import LANES, load
 
 Edges = tuple[Array, Array, Array, Array]
-Moves = Array | Edges
+Small = tuple[float, ...]
+Moves = Small | Array | Edges
 INTO, OUT_OF = 0, 1
 
 
@@ -63,6 +70,46 @@ def edge_weight(ring: Any, weights: Memory, step: Bits, edge: Bits, lane: Bits |
     if lane is None:
         return read_number(ring, weights, [step, edge], LANES)
     return read_number(ring, weights, [step, edge, lane], 1)
+
+
+def is_small(moves_type: Any) -> bool:
+    return isinstance(moves_type, types.UniTuple)
+
+
+def small_matrix(ring: Any, moves: list[Real]) -> list[list[Any]]:
+    step = len(ring.parts)
+    numbers = [ring.from_parts(*moves[i : i + step]) for i in range(0, len(moves), step)]
+    n_states = math.isqrt(len(numbers))
+    return [numbers[i : i + n_states] for i in range(0, len(numbers), n_states)]
+
+
+@traced
+def state_vector(ring: Any, moves: Any, scratch: Memory) -> Memory:
+    """Room for one number a state: `scratch`, or registers if the chain is small."""
+    if isinstance(moves, Memory) or isinstance(moves[0], Memory):
+        return scratch
+    n_numbers = len(small_matrix(ring, moves)) * len(ring.parts)
+    return scratch.on_stack([n_numbers, LANES][: scratch.ndim])
+
+
+@traced
+def _unrolled(ring: Any, moves: list[Real], into: Mask, source: Memory, out: Memory) -> None:
+    matrix, width = small_matrix(ring, moves), LANES if source.ndim == 2 else 1
+    states = range(len(matrix))
+
+    def weight(i: int, j: int) -> Any:
+        pairs = zip(matrix[i][j].parts, matrix[j][i].parts, strict=True)
+        return ring.from_parts(*(into.choose(*pair) for pair in pairs))
+
+    masses = [read_number(ring, source, [i], width) for i in states]
+    for j in states:
+        write_number(out, reduce(add, (masses[i] * weight(i, j) for i in states)), j)
+
+
+def _small(
+    ring: Semiring, moves: Small, direction: int, step: int, lane: Any, source: Array, out: Array
+) -> None:
+    _unrolled(ring, moves, direction == INTO, source, out)
 
 
 def _dense_across_lanes(
@@ -138,6 +185,8 @@ def move(ring: Any, moves: Any, direction: Any, step: Any, lane: Any, source: An
 
     With `lane=None` both are `[state, lane]`. Otherwise they are flat, and `out` is padded.
     """
+    if is_small(moves):
+        return _small
     if not isinstance(moves, types.Array):
         return _along_edges
     return _dense_across_lanes if source.ndim == 2 else _dense_across_states

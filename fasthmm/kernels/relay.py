@@ -4,7 +4,7 @@ A relay keeps only the vector at each lane's edge. From those the lanes then run
 """
 
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.products import INTO, OUT_OF, Moves, move
+from fasthmm.kernels.products import INTO, OUT_OF, Moves, move, state_vector
 from fasthmm.kernels.semirings import (
     SAFE_MASS,
     Semiring,
@@ -17,7 +17,7 @@ from fasthmm.kernels.semirings import (
     track_underflow,
     zero,
 )
-from fasthmm.kernels.vectors import flush_subnormals, restore_mode
+from fasthmm.kernels.vectors import flush_subnormals, load_integer, restore_mode
 
 
 @kernel
@@ -29,14 +29,17 @@ def relay_forward(
     cuts: Array,
     first_lane: int,
     end_lane: int,
-    alpha: Array,
-    prior: Array,
+    carried: Array,
+    padded: Array,
     entering: Array,
     mass: Array,
 ) -> bool:
-    """Advance `alpha`, filling `entering[state, lane]` and `mass`. False if it underflowed."""
+    """Advance α in `carried`, filling `entering[state, lane]` and `mass`. False on underflow."""
     mode = flush_subnormals()
+    alpha, prior = state_vector(ring, moves, carried), state_vector(ring, moves, padded)
     n_states = count_states(ring, alpha)
+    for k in range(n_states):
+        put(alpha, one(ring) if cuts[first_lane] == 0 else get(ring, carried, k), k)
     smallest = 1.0
     for lane in range(first_lane, end_lane):
         evidence = zero(ring)
@@ -47,11 +50,10 @@ def relay_forward(
         for t in range(n_steps):
             move(ring, moves, INTO, t, lane, alpha, prior)
             scale = inverse(evidence)
-            if restarts[t] >> lane & 1:
+            if load_integer(restarts, t) >> lane & 1:
                 scale = one(ring)
                 for k in range(n_states):
                     put(prior, one(ring), k)
-            evidence = zero(ring)
             for k in range(n_states):
                 arriving = get(ring, prior, k)
                 smallest = track_underflow(smallest, arriving)
@@ -64,6 +66,8 @@ def relay_forward(
             put(mass, one(ring), t + 1, 0, lane)
         if smallest < SAFE_MASS:
             break
+    for k in range(n_states):
+        put(carried, get(ring, alpha, k), k)
     restore_mode(mode)
     return smallest >= SAFE_MASS
 
@@ -77,39 +81,40 @@ def relay_backward(
     cuts: Array,
     first_lane: int,
     end_lane: int,
-    pull: Array,
-    beta: Array,
+    carried: Array,
+    padded: Array,
     leaving: Array,
+    n_rows: int,
 ) -> bool:
-    """Take `beta` back, filling `leaving[state, lane]`. False if it underflowed."""
+    """Take β in `padded` back, filling `leaving[state, lane]`. False on underflow."""
     mode = flush_subnormals()
+    pull, beta = state_vector(ring, moves, carried), state_vector(ring, moves, padded)
     n_states = count_states(ring, pull)
+    for k in range(n_states):
+        put(beta, one(ring) if cuts[end_lane] == n_rows else get(ring, padded, k), k)
     smallest = 1.0
     for lane in range(end_lane - 1, first_lane - 1, -1):
         size = zero(ring)
         for k in range(n_states):
             size += get(ring, beta, k)
         for k in range(n_states):
-            put(beta, get(ring, beta, k) * inverse(size), k)
-            put(leaving, get(ring, beta, k), k, lane)
-        size = one(ring)
+            put(leaving, get(ring, beta, k) * inverse(size), k, lane)
         for t in range(cuts[lane + 1] - cuts[lane] - 1, -1, -1):
-            if restarts[t] >> lane & 1:
-                size = one(ring)
-                for k in range(n_states):
-                    put(beta, one(ring), k)
-                continue
             scale = inverse(size)
             for k in range(n_states):
-                future = get(ring, beta, k)
-                smallest = track_underflow(smallest, future)
-                weighted = settled(future * scale * get(ring, emission, t, k, lane))
+                weighted = settled(get(ring, beta, k) * scale * get(ring, emission, t, k, lane))
                 put(pull, weighted, k)
                 size = weighted if k == 0 else size + weighted
             move(ring, moves, OUT_OF, t, lane, pull, beta)
-        for k in range(n_states):
-            smallest = track_underflow(smallest, get(ring, beta, k))
+            if load_integer(restarts, t) >> lane & 1:
+                size = one(ring)
+                for k in range(n_states):
+                    put(beta, one(ring), k)
+            for k in range(n_states):
+                smallest = track_underflow(smallest, get(ring, beta, k))
         if smallest < SAFE_MASS:
             break
+    for k in range(n_states):
+        put(padded, get(ring, beta, k), k)
     restore_mode(mode)
     return smallest >= SAFE_MASS

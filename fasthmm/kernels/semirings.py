@@ -208,11 +208,20 @@ def get_run(ring: _Number, array: Memory, *index: Bits) -> _Number:
     return read_number(ring, array, index, LANES)
 
 
-@traced
-def put(array: Memory, number: _Number, *index: Bits) -> None:
+def write_number(array: Memory, number: _Number, *index: Any) -> None:
     """The reverse of `get` and `get_run`."""
     for address, part in zip(_addresses(number, array, index), number.parts, strict=True):
         array.write(address, part)
+
+
+put = traced(write_number)
+
+
+@traced
+def from_logs(ring: _Number, first: Real, second: Real) -> list[_Number]:
+    """`from_log` of two vectors at once, whose long chains of arithmetic then overlap."""
+    parts = ring.from_log(first.followed_by(second)).parts
+    return [ring.from_parts(*(part.part(at, LANES) for part in parts)) for at in (0, LANES)]
 
 
 @traced
@@ -240,6 +249,5 @@ inverse = traced(lambda number: number.inverse())
 settled = traced(lambda number: number.settled())  # Brings a wide mantissa back into [1, 2).
 widened = traced(lambda number: number.widened())  # A form in which long products are safe.
 from_real = traced(lambda ring, real: ring.from_real(real))
-from_log = traced(lambda ring, logarithm: ring.from_log(logarithm))
 to_real = traced(lambda number: number.to_real())
 to_log = traced(lambda number: number.to_log())

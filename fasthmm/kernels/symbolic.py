@@ -116,6 +116,10 @@ class Real(Symbol):
             vector = builder.insert_element(vector, scalar.value, INT32(lane))
         return Real(builder, vector)
 
+    def followed_by(self, other: Real) -> Real:
+        lanes = ir.Constant(ir.VectorType(INT32, 2 * self.width), list(range(2 * self.width)))
+        return Real(self.builder, self.builder.shuffle_vector(self.value, other.value, lanes))
+
     def part(self, start: int, width: int = 1) -> Real:
         if width == 1:
             return Real(self.builder, self.builder.extract_element(self.value, INT32(start)))

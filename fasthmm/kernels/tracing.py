@@ -4,6 +4,7 @@ A traced function runs while a kernel compiles. It costs almost no compile time 
 every width and semiring, which is how each recursion can be written once.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,7 +16,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from fasthmm.kernels.symbolic import INT64, Bits, Mask, Real
+from fasthmm.kernels.symbolic import DOUBLE, INT64, Bits, Mask, Real
 
 
 class SymbolType(types.Type):
@@ -39,6 +40,26 @@ class Memory:
         self.context, self.builder, self.type = context, builder, array_type
         self.array = context.make_array(array_type)(context, builder, value)
         self.ndim: int = array_type.ndim
+
+    def on_stack(self, shape: Sequence[int]) -> "Memory":
+        """A new array of the same type, which LLVM can keep in registers."""
+        data = cgutils.alloca_once(self.builder, ir.ArrayType(DOUBLE, math.prod(shape)))
+        data.align = 64
+        strides = [8 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        array = self.context.make_array(self.type)(self.context, self.builder)
+        self.context.populate_array(
+            array,
+            data=self.builder.bitcast(data, array.data.type),
+            shape=list(map(INT64, shape)),
+            strides=list(map(INT64, strides)),
+            itemsize=INT64(8),
+            meminfo=None,
+        )
+        return Memory(self.context, self.builder, self.type, array._getvalue())
+
+    @property
+    def value(self) -> ir.Value:
+        return self.array._getvalue()
 
     def extent(self, axis: int) -> Bits:
         return Bits(self.builder, self.builder.extract_value(self.array.shape, axis))
@@ -106,6 +127,8 @@ def _type_of(result: Any) -> Any:
         return types.none
     if isinstance(result, list | tuple):
         return types.Tuple([_type_of(item) for item in result])
+    if isinstance(result, Memory):
+        return result.type
     scalars = {Real: types.float64, Bits: types.int64, Mask: types.boolean}
     if result.width == 1 and type(result) in scalars:
         return scalars[type(result)]

@@ -17,8 +17,10 @@ from fasthmm.kernels.tracing import Memory, traced
 
 
 def _register_width() -> int:
+    """The float64s in a vector register of the CPU that Numba compiles for."""
     features = config.CPU_FEATURES
-    features = (codegen.get_host_cpu_features() if features is None else features).split(",")
+    if features is None:
+        features = codegen.get_host_cpu_features()
     return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
 
 
@@ -30,6 +32,20 @@ LANES = 2 * REGISTER  # Two registers a value keep both FMA units busy.
 def load(array: Memory, *index: Bits) -> Real:
     """`array[index]`: a scalar if the index is whole, and the lanes if it lacks the last axis."""
     return array.read(index, 1) if len(index) == array.ndim else array.read([*index, 0], LANES)
+
+
+@traced
+def load_integer(array: Memory, *index: Bits) -> Bits:
+    """`array[index]` without the test for a negative index."""
+    return array.item(index, types.int64)
+
+
+@traced
+def load_run(array: Memory, start: Bits) -> Real:
+    """As many neighbours of a flat array as there are lanes."""
+    if array.type.dtype == types.float64:
+        return array.read([start], LANES)
+    return Real.joined([array.read([start + lane], 1) for lane in range(LANES)])
 
 
 @traced
@@ -114,19 +130,45 @@ def indices(whole_numbers: Real) -> list[Bits]:
 
 
 @traced
-def rows_at(origins: Memory, shift: Bits, n_rows: Bits) -> list[Bits]:
-    """Each lane's origin plus `shift`, for `take`. A row outside the data becomes row 0."""
-    builder = shift.builder
-    rows = [(origins.item([lane], types.int64) + shift).value for lane in range(LANES)]
-    inside = [builder.icmp_unsigned("<", row, n_rows.value) for row in rows]
+def lane_origins(cuts: Memory) -> list[Bits]:
+    return [cuts.item([lane], types.int64) for lane in range(LANES)]
+
+
+@traced
+def shifted(origins: list[Bits], shift: Bits) -> list[Bits]:
+    return [origin + shift for origin in origins]
+
+
+@traced
+def inside_or(rows: list[Bits], n_rows: Bits, otherwise: Bits) -> list[Bits]:
+    """Each of `rows` that is from 0 to below `n_rows`, and `otherwise` for the rest."""
+    builder = n_rows.builder
+    inside = [builder.icmp_unsigned("<", row.value, n_rows.value) for row in rows]
     pairs = zip(inside, rows, strict=True)
-    return [Bits(builder, builder.select(keep, row, INT64(0))) for keep, row in pairs]
+    return [Bits(builder, builder.select(keep, row.value, otherwise.value)) for keep, row in pairs]
+
+
+@traced
+def take_integers(values: Memory, rows: list[Bits]) -> list[Bits]:
+    """`values[rows]` as integers, with -1 for NaN."""
+    if isinstance(values.type.dtype, types.Integer):
+        return [values.item([row], types.int64) for row in rows]
+    reals = (values.read([row], 1).at_least(-1.0).at_most(2.0**62) for row in rows)
+    return [Bits(values.builder, values.builder.fptosi(real.value, INT64)) for real in reals]
 
 
 @traced
 def take(table: Memory, rows: list[Bits], column: Bits) -> Real:
     """`table[rows, column]` as float64, from a table of any dtype and layout."""
     return Real.joined([table.read([row, column], 1) for row in rows])
+
+
+@traced
+def add_at(table: Memory, rows: list[Bits], column: Bits, values: Real) -> None:
+    """`table[rows, column] += values`. A table with a third axis has an entry for each lane."""
+    for lane, row in enumerate(rows):
+        index: list[Bits | int] = [row, column, lane] if table.ndim == 3 else [row, column]
+        table.write(index, table.read(index, 1) + values.part(lane))
 
 
 _FLUSH_BITS = 0x8040  # Flush-to-zero and denormals-are-zero in x86's MXCSR.

@@ -40,7 +40,7 @@ class NormalFrames(Frames):
 
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         if not self.full:
-            _diagonal_densities(observed, self.means, self.terms, self.has_missing, out)
+            _diagonal_densities(observed, self.means, self.terms, self.has_missing or None, out)
             return
         offsets = window.take(self.width, LANES)
         for begin, end in window.slices(self.cost, 0, len(out)):
@@ -73,19 +73,20 @@ def _diagonal_terms(variances: Array, terms: Array) -> None:
 
 @kernel
 def _diagonal_densities(
-    x: Array, means: Array, terms: Array, has_missing: bool, out: Array
+    x: Array, means: Array, terms: Array, gaps: bool | None, out: Array
 ) -> None:
+    """`gaps` is None for complete data, which then compiles without any test for NaN."""
     n_states, size = means.shape
     for t in range(len(out)):
         for k in range(0, n_states, 2):  # Two states at a time share the loads of x.
             j = min(k + 1, n_states - 1)
-            a = splat(0.0 if has_missing else load(terms, 2, k, 0))
-            b = splat(0.0 if has_missing else load(terms, 2, j, 0))
+            a = splat(load(terms, 2, k, 0) if gaps is None else 0.0)
+            b = splat(load(terms, 2, j, 0) if gaps is None else 0.0)
             for d in range(size):
                 value = load(x, t, d)
                 y = (value - load(means, k, d)) * load(terms, 0, k, d)
                 z = (value - load(means, j, d)) * load(terms, 0, j, d)
-                if has_missing:
+                if gaps is not None:
                     a += where(value == value, load(terms, 1, k, d) - y * y, 0.0)
                     b += where(value == value, load(terms, 1, j, d) - z * z, 0.0)
                 else:

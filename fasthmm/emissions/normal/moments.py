@@ -1,12 +1,12 @@
 """Weighted counts, means and scatter, kept centred so that no offset in the data costs digits."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fasthmm.engine import Window
 from fasthmm.kernels.dirichlet import NO_WEIGHT
-from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.outer import TILE_COLUMNS, TILE_ROWS, add_tile
 from fasthmm.kernels.vectors import (
     LANES,
@@ -54,7 +54,10 @@ class Moments:
         count, first = window.take(n_states, size), window.take(n_states, size)
         scatter = window.take(*self.scatter.shape)
         if scatter.shape[2] == 1:
-            kernel, scratch = _sum_diagonal, (has_missing, window.take(n_states, size, 3, LANES))
+            kernel, scratch = (
+                _sum_diagonal,
+                (has_missing or None, window.take(n_states, size, 3, LANES)),
+            )
         else:
             tiles, sums = window.take(2, _STEPS, size + 1, LANES), window.take(size + 1, size + 1)
             kernel, scratch = _sum_full, (tiles, sums)  # type: ignore[assignment]
@@ -66,12 +69,19 @@ class Moments:
         _merge(count, mean, scatter, self.count, self.mean, self.scatter)
 
 
+@inline
+def _add_sums(sums: Array, k: int, d: int, fresh: bool, s0: Any, s1: Any, s2: Any) -> None:
+    store(sums, s0 if fresh else s0 + load(sums, k, d, 0), k, d, 0)
+    store(sums, s1 if fresh else s1 + load(sums, k, d, 1), k, d, 1)
+    store(sums, s2 if fresh else s2 + load(sums, k, d, 2), k, d, 2)
+
+
 @kernel
 def _sum_diagonal(
     x: Array,
     weights: Array,
     centres: Array,
-    has_missing: bool,
+    gaps: bool | None,
     sums: Array,
     count: Array,
     first: Array,
@@ -82,21 +92,22 @@ def _sum_diagonal(
     for begin in range(0, len(x), _STEPS):
         steps = range(begin, min(begin + _STEPS, len(x)))
         for k in range(n_states):
-            for d in range(size):
-                centre = splat(load(centres, k, d))
-                s0 = s1 = s2 = splat(0.0)
-                if begin > 0:
-                    s0, s1, s2 = load(sums, k, d, 0), load(sums, k, d, 1), load(sums, k, d, 2)
+            for d in range(0, size, 2):  # Two columns at a time share the loads of the weights.
+                e = min(d + 1, size - 1)
+                centre_d, centre_e = splat(load(centres, k, d)), splat(load(centres, k, e))
+                d0 = d1 = d2 = e0 = e1 = e2 = splat(0.0)
                 for t in steps:
-                    weight, offset = load(weights, t, k), load(x, t, d) - centre
-                    if has_missing:
-                        seen = offset == offset
-                        weight, offset = where(seen, weight, 0.0), where(seen, offset, 0.0)
-                    weighted = weight * offset
-                    s0, s1, s2 = s0 + weight, s1 + weighted, s2 + weighted * offset
-                store(sums, s0, k, d, 0)
-                store(sums, s1, k, d, 1)
-                store(sums, s2, k, d, 2)
+                    weight_d = weight_e = load(weights, t, k)
+                    y, z = load(x, t, d) - centre_d, load(x, t, e) - centre_e
+                    if gaps is not None:
+                        weight_d, y = where(y == y, weight_d, 0.0), where(y == y, y, 0.0)
+                        weight_e, z = where(z == z, weight_e, 0.0), where(z == z, z, 0.0)
+                        e0 += weight_e
+                    d0, d1, d2 = d0 + weight_d, d1 + weight_d * y, d2 + weight_d * y * y
+                    e1, e2 = e1 + weight_e * z, e2 + weight_e * z * z
+                _add_sums(sums, k, d, begin == 0, d0, d1, d2)
+                if e > d:
+                    _add_sums(sums, k, e, begin == 0, d0 if gaps is None else e0, e1, e2)
     for k in range(n_states):
         for d in range(size):
             count[k, d], first[k, d] = total(load(sums, k, d, 0)), total(load(sums, k, d, 1))
