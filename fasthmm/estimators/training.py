@@ -50,12 +50,20 @@ class Training(Decoding):
         """The checked model that a fit starts from, with None for what it is to initialise."""
         if self.implementation not in ("log", "scaling"):
             raise ValueError(f"implementation must be 'log' or 'scaling': {self.implementation!r}")
-        model = self._unchecked_model()
+        return self._starting_model().checked()
+
+    def _starting_model(self) -> Model:
+        return self._blanked(self._unchecked_model())
+
+    def _blanked(self, model: Model) -> Model:
+        """`model` without the parameters that `init_params` names."""
         initialised = self._named(model, "init_params")
+        if not initialised:
+            return model
         for name, value in model.values().items():
             if name in initialised and value is not None and self._n_free is None:
                 _log.warning("%s_ is set, but will be overwritten: init_params names it", name)
-        return (model.with_values(dict.fromkeys(initialised)) if initialised else model).checked()
+        return model.with_values(dict.fromkeys(initialised))
 
     def _prepare(self, X: Any, lengths: Any, covariates: Any, **known: Any) -> tuple[Fit, Any]:
         """A fit that is ready to run, and the observations that it was adapted to."""
