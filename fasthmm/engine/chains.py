@@ -34,7 +34,7 @@ def _edge_lists(n_states: int, sources: Array, targets: Array) -> tuple[Array, A
     return offsets, others, np.array([by_target, np.arange(len(sources))], np.uint32)
 
 
-def _as_numbers(ring: Semiring, probabilities: Array) -> Array:
+def as_numbers(ring: Semiring, probabilities: Array) -> Array:
     numbers = np.empty(n_parts(ring) * len(probabilities))
     products.pack_numbers(ring, probabilities, numbers)
     return numbers
@@ -128,7 +128,7 @@ class ConstantChain(Chain):
     def _pack(self, ring: Semiring) -> Moves:
         if self._dense and self.n_states <= _SMALL_STATES - (ring is WIDE):
             values = self.transmat.ravel()
-            return tuple((values if ring is SCALED else _as_numbers(ring, values)).tolist())
+            return tuple((values if ring is SCALED else as_numbers(ring, values)).tolist())
         if not self.is_dense(ring):
             return self._edge_moves(ring)
         shape = (2, self.n_states, -(-self.n_states // LANES) * LANES)
@@ -138,7 +138,7 @@ class ConstantChain(Chain):
 
     def _edge_moves(self, ring: Semiring) -> Edges:
         sources, targets, probabilities = self._edges
-        return (*_edge_lists(self.n_states, sources, targets), _as_numbers(ring, probabilities))
+        return (*_edge_lists(self.n_states, sources, targets), as_numbers(ring, probabilities))
 
     def new_counts(self, ring: Semiring) -> Statistics:
         shape = self.transmat.shape if self.is_dense(ring) else len(self._edges[0])

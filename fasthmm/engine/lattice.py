@@ -32,14 +32,14 @@ def fill_flat(ring: Semiring, vector: Array) -> Array:
 class Lattice:
     """A window's emissions and moves in one semiring. `kernels.forward` describes the buffers.
 
-    Unless it is to run backward, α overwrites the emissions, which keeps it in the cache.
+    Unless they are to be kept, α overwrites the emissions, which saves room in the cache.
     """
 
     posterior = predicted = NO_BUFFER
     shifts = frames.NO_SHIFTS
 
     def __init__(
-        self, problem: Problem, ring: Semiring, window: Window, runs_backward: bool = False
+        self, problem: Problem, ring: Semiring, window: Window, keep_emission: bool = False
     ) -> None:
         start, chain, source, bounds, weights, _ = problem
         take, n_steps, parts = window.take, window.n_steps, 2 if ring is WIDE else 1
@@ -55,7 +55,7 @@ class Lattice:
         self.moves, self.covariates = chain.load(ring, window)
 
         self.alpha = take(n_steps + 1, self.n_numbers, LANES)
-        self.emission = take(n_steps, self.n_numbers, LANES) if runs_backward else self.alpha[1:]
+        self.emission = take(n_steps, self.n_numbers, LANES) if keep_emission else self.alpha[1:]
         values = window.buffer(self.n_states) if ring is WIDE else self.emission
         self.observed = source.read(window)
         if ring is SCALED and source.probability(window, self.observed, values):

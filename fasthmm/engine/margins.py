@@ -30,18 +30,18 @@ def wider_margin(margin: int, gap: float) -> int:
     return int(margin * min(max(growth, 2), 8))
 
 
-def first_margin(problem: Problem, ring: Semiring, demand: Demand) -> float:
-    """The margin to try first; infinite if none that is worth having will do."""
+def first_margin(problem: Problem, ring: Semiring, demand: Demand, widest: int) -> float:
+    """The margin to try first; infinite if none up to `widest` will do."""
     if demand.n_rows * demand.row_cost < _PILOT_FROM_NANOSECONDS:
-        usual = demand.widest_margin >= _USUAL_MARGIN and problem.chain.may_forget()
+        usual = widest >= _USUAL_MARGIN and problem.chain.may_forget()
         return _USUAL_MARGIN if usual else math.inf
     n_steps = _PILOT_STEPS if problem.chain.may_forget() else math.inf
-    while n_steps <= demand.widest_margin:
+    while n_steps <= widest:
         gap = max(_pilot_gap(problem, ring, demand.n_rows, int(n_steps)), 1e-18)
         if gap < 1e-3:
             return int(1.4 * n_steps * math.log(SEAM_TOLERANCE) / math.log(gap)) + 8
         n_steps *= 4
-        if n_steps > _USUAL_MARGIN and 3 * n_steps > demand.widest_margin:
+        if n_steps > _USUAL_MARGIN and 3 * n_steps > widest:
             break
     return math.inf
 

@@ -7,6 +7,7 @@ from scipy import sparse
 
 import fasthmm
 from fasthmm.engine import plan, sweep
+from fasthmm.engine.routes.split import Split
 from tests.oracles import enumerate_paths, log, path_log_prob, sequence_slices, textbook
 
 
@@ -79,6 +80,7 @@ def small_blocks(monkeypatch):
     """Many blocks and tasks for little data."""
     monkeypatch.setattr(plan, "_CACHE_BYTES", 1)
     monkeypatch.setattr(plan, "_TASK_NANOSECONDS", 1e3)
+    monkeypatch.setattr(sweep, "_FEW_ROWS", 0)
     monkeypatch.setattr(plan, "_STEPS_PER_MARGIN", 1)
     monkeypatch.setattr("fasthmm.engine.window._SLICE_NANOSECONDS", 300)
     plan.even_plan.cache_clear()
@@ -124,6 +126,18 @@ def test_long_input(kind, layout, contrast):
     assert_matches_textbook(*make_chain(kind, n_states, n_rows, rng), log_emission, lengths[layout])
 
 
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("kind", ["sticky", "frozen", "left-to-right", "periodic", "varying"])
+@pytest.mark.parametrize("n_states", [2, 4])
+def test_transfer_matrices(kind, n_states, monkeypatch):
+    monkeypatch.setattr(sweep, "_TRANSFER_FROM_ROWS", 0)
+    monkeypatch.setattr(sweep, "first_margin", lambda *_: np.inf)
+    rng = np.random.default_rng(n_states)
+    lengths = [2500, 1, 602]
+    log_emission = rng.normal(size=(sum(lengths), n_states)) * (0.1 if kind == "sticky" else 9)
+    assert_matches_textbook(*make_chain(kind, n_states, sum(lengths), rng), log_emission, lengths)
+
+
 @pytest.mark.parametrize("n_states", [1, 2, 3, 5, 9, 17, 26, 70])
 @pytest.mark.parametrize("n_rows", [1, 7, 260])
 def test_every_remainder_of_the_register_tiles(n_states, n_rows):
@@ -136,8 +150,8 @@ def test_every_remainder_of_the_register_tiles(n_states, n_rows):
 @pytest.mark.parametrize("blank", [150, 600, 5000])
 def test_a_stretch_without_information_widens_margins_or_ends_in_a_relay(blank, monkeypatch):
     widened = []
-    widen = sweep._Split._widen
-    monkeypatch.setattr(sweep._Split, "_widen", lambda *args: widened.append(1) or widen(*args))
+    widen = Split._widen
+    monkeypatch.setattr(Split, "_widen", lambda *args: widened.append(1) or widen(*args))
     rng = np.random.default_rng(blank)
     log_emission = rng.normal(size=(12_000, 2)) * 20
     log_emission[4000 : 4000 + blank] *= 1e-5
@@ -184,11 +198,12 @@ def test_huge_outliers_leave_distributions(outlier):
     assert result.transition_counts.max() <= 4
 
 
-@pytest.mark.parametrize("n_rows", [9, 4000])
-def test_an_impossible_sequence_is_named_and_spares_the_others(n_rows):
+@pytest.mark.parametrize("n_rows", [9, 4000, 30_000])
+@pytest.mark.parametrize("kind", ["dense", "periodic"])
+def test_an_impossible_sequence_is_named_and_spares_the_others(n_rows, kind):
     rng = np.random.default_rng(0)
-    chain, lengths = make_chain("dense", 3, 0, rng), [n_rows, n_rows, 5]
-    log_emission = rng.normal(size=(sum(lengths), 3))
+    chain, lengths = make_chain(kind, 2, 0, rng), [n_rows] * 3
+    log_emission = rng.normal(size=(sum(lengths), 2))
     expected = fasthmm.forward(*chain, log_emission, lengths).log_likelihood * [1, np.nan, 1]
     log_emission[n_rows + 6] = -np.inf
     result = fasthmm.forward(*chain, log_emission, lengths)

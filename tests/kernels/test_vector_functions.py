@@ -1,0 +1,105 @@
+"""The small kernels against NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fasthmm import discrete
+from fasthmm.kernels import checks, frames, layout, outer
+from fasthmm.kernels.elementary import log
+from fasthmm.kernels.jit import kernel
+from fasthmm.kernels.semirings import SCALED, WIDE
+from fasthmm.kernels.vectors import LANES, load, store
+
+EPSILON = np.finfo(float).eps
+
+
+@kernel
+def vector_log(values, out):
+    for t in range(len(values)):
+        store(out, log(load(values, t)), t)
+
+
+def test_exp_is_right_to_two_units_in_the_last_place():
+    rng = np.random.default_rng(0)
+    logs = -np.exp(rng.uniform(-40, np.log(708), (501, 2, LANES)))
+    logs[0, 0, :3] = 0, -np.inf, -800
+    out = np.empty_like(logs)
+    frames.exponentiate(SCALED, logs, frames.NO_SHIFTS, out)
+    assert_allclose(out, np.exp(logs), rtol=2 * EPSILON)
+    assert out[0, 0, 0] == 1
+
+
+def test_wide_numbers_reach_far_below_float64():
+    logs = -np.exp(np.random.default_rng(0).uniform(0, 12, (100, 1, LANES)))
+    out = np.empty((100, 2, LANES))
+    frames.exponentiate(WIDE, logs, frames.NO_SHIFTS, out)
+    assert_allclose(np.log(out[:, 0]) + out[:, 1] * np.log(2), logs[:, 0], rtol=4 * EPSILON)
+
+
+def test_log_is_right_to_two_units_in_the_last_place():
+    rng = np.random.default_rng(0)
+    values = np.exp(rng.uniform(-744, 709, (1000, LANES)))
+    values[500:] = 1 + rng.normal(size=(500, LANES)) * 10 ** rng.uniform(-15, -1, (500, LANES))
+    values[0, :4] = 0, 1, 5e-324, np.nan
+    out = np.empty_like(values)
+    vector_log(values, out)
+    with np.errstate(divide="ignore"):
+        assert_allclose(out, np.log(values), rtol=2 * EPSILON)
+
+
+def test_kernels_leave_the_floating_point_mode_alone():
+    frames.exponentiate(SCALED, logs := np.zeros((1, 1, LANES)), frames.NO_SHIFTS, logs)
+    assert np.float64(1e-300) * 1e-20 > 0
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 3), (5, 7), (2, 40), (17, 19)])
+def test_outer_products(shape):
+    rng = np.random.default_rng(0)
+    left, right = (rng.random((131, width, LANES)) for width in shape)
+    out = np.ones(shape)
+    outer.add_outer_products(left, right, np.empty(outer.outer_scratch_shape(shape[1])), out)
+    assert_allclose(out, 1 + np.einsum("til,tjl->ij", left, right), rtol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("width", [1, 9])
+def test_gather_and_scatter(dtype, width):
+    table = np.random.default_rng(0).integers(100, size=(5 * LANES - 2, width)).astype(dtype)
+    cuts = np.minimum(np.arange(LANES + 1) * 5, len(table))
+    for shift, n_steps in [(0, 2), (-2, 9), (0, 5)]:
+        rows = np.arange(n_steps)[:, None] + shift + cuts[:-1]
+        rows[(rows < 0) | (rows >= len(table))] = 0
+        layout.gather(table, cuts, shift, lanes := np.empty((n_steps, width, LANES)))
+        assert_array_equal(lanes, table[rows].transpose(0, 2, 1))
+    layout.scatter(lanes, cuts, back := np.zeros_like(table))
+    assert_array_equal(back, table)
+
+
+@pytest.mark.parametrize("size", [1, LANES, 3 * LANES + 1])
+def test_ranges(size):
+    values = np.random.default_rng(size).normal(size=size) * 100
+    whole = values.astype(np.int16)
+    assert checks.integer_range(whole) == (False, whole.min(), whole.max())
+    assert checks.float_range(values) == (False, values.min(), values.max())
+    assert checks.float_range(np.append(np.nan, values)) == (True, values.min(), values.max())
+
+
+def test_dirichlet_modes():
+    old = np.array([[0.5, 0.5, 0], [0.2, 0.3, 0.5], [0.1, 0.1, 0.8]])
+    counts = np.array([[3.0, 1, 9], [0, 0, 0], [0.1, 0.3, 0]])
+    assert_allclose(
+        discrete.estimate(old, counts, np.ones(1)), [[0.75, 0.25, 0], old[1], [0.25, 0.75, 0]]
+    )
+    assert_allclose(
+        discrete.estimate(old, counts, np.full(9, 2.0))[:2], [[4 / 6, 2 / 6, 0], [1 / 3] * 3]
+    )
+    assert_allclose(discrete.estimate(old, counts, np.full(1, 0.5))[2], [0.25, 0.75, 0])
+
+
+def test_draws_invert_the_distribution_function():
+    probabilities = np.array([[0, 0.2, 0, 0.8, 0], [0.1, 0.2, 0.3, 0.3, 0.1]])
+    rows = np.arange(2000) % 2
+    uniforms = np.random.default_rng(1).random(2000)
+    expected = (probabilities.cumsum(axis=1)[rows] <= uniforms[:, None]).sum(axis=1)
+    assert_array_equal(discrete.draw(probabilities, rows, np.random.default_rng(1)), expected)
