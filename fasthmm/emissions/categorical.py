@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm import checks, discrete
-from fasthmm.data import Dataset, Schema, read_dataset
+from fasthmm.data import Dataset, Schema
+from fasthmm.emissions import alphabet
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.symbol_frames import SymbolFrames
 from fasthmm.engine import Frames, Statistics
@@ -24,11 +25,16 @@ class Categorical(Emission):
 
     The alphabet has `n_symbols` symbols; by default as many as the data shows.
     `emissionprob_prior` is a Dirichlet prior.
+
+    With `min_count`, symbols that a fit sees fewer times share one last column with those that it
+    never sees. Otherwise `unknown_symbols` says what the latter are: an "error" or "missing".
     """
 
     emissionprob: Any = None
     n_symbols: int | None = None
     emissionprob_prior: Any = 1.0
+    min_count: int | None = field(default=None, kw_only=True)
+    unknown_symbols: str = field(default="error", kw_only=True)
 
     discrete = True
     _prior: Array = field(init=False, repr=False)
@@ -41,6 +47,14 @@ class Categorical(Emission):
         family = super().checked(n_states)
         if self.n_symbols is not None:
             checks.read_count(self.n_symbols, "n_features")
+        if self.min_count is not None:
+            checks.read_count(self.min_count, "min_count")
+        allowed = ("error", "missing") if self.min_count is None else ("error",)
+        if self.unknown_symbols not in allowed:
+            raise ValueError(
+                "unknown_symbols must be 'error' or, without min_count, 'missing', "
+                f"but is {self.unknown_symbols!r}"
+            )
         if (table := family.emissionprob) is not None:
             shape = (n_states, self.n_symbols or table.shape[-1])
             checks.require_shape(table, "emissionprob_", shape, "(n_components, n_features)")
@@ -50,7 +64,13 @@ class Categorical(Emission):
         return 1
 
     def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
-        return read_dataset(X, lengths, schema=schema, one_column=True)
+        size = self._alphabet_size()
+        if self.min_count is not None:
+            n_preset = None if self.emissionprob is None else size
+            return alphabet.read_pooled(X, lengths, schema, self.min_count, n_preset)
+        if self.unknown_symbols == "missing":
+            return alphabet.read_known(X, lengths, schema, self.emissionprob, size)
+        return alphabet.read_symbols(X, lengths, schema=schema)
 
     def _alphabet_size(self) -> int | None:
         return self.n_symbols if self.emissionprob is None else self.emissionprob.shape[1]
@@ -59,13 +79,14 @@ class Categorical(Emission):
         super().check_data(data)
         size = self._alphabet_size()
         if size is not None:
+            alphabet.require_size(data.schema, size, pooled=self.min_count is not None)
             data.require_counts(size, f"symbols from 0 to {size - 1}")
         else:
             limit = max(_LARGEST_UNASKED_ALPHABET, data.n_rows)
             data.require_counts(limit, f"symbols from 0 to {limit - 1} (more need n_features)")
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
-        n_named = len(data.schema.symbols.get(0, ()))
+        n_named = len(data.schema.symbols.get(0, ())) + (self.min_count is not None)
         size = self._alphabet_size() or max(n_named, int(max(data.high, 0)) + 1)
         what = f"emissionprob_ for {n_states:,} states and {size:,} symbols"
         checks.require_room(n_states * size, what, "Pool the rare symbols.")

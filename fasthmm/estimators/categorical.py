@@ -1,10 +1,12 @@
 """`CategoricalHMM`."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from fasthmm.base import BaseHMM
+from fasthmm.data.symbols import label_array
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.estimators.training import N_ITER, TOL, Training
 from fasthmm.kernels.jit import Array
@@ -31,10 +33,27 @@ class Alphabet(Training):
 
     @property
     def symbols_(self) -> Array:
-        """What each column of `emissionprob_` stands for."""
-        if self.n_features is None:
-            raise AttributeError("symbols_ exists only after a fit")
-        return self._schema.symbols[0] if self._schema.symbols else np.arange(self.n_features)
+        """What each column of `emissionprob_` stands for, but for a last, pooled column.
+
+        Assign it to name the columns of a preset `emissionprob_`, or None to go by number.
+        """
+        if self._schema.symbols:
+            return self._schema.symbols[0]
+        if not hasattr(self, "emissionprob_"):
+            raise AttributeError("symbols_ exists only once emissionprob_ does")
+        pooled = getattr(self, "min_count", None) is not None
+        return np.arange(np.shape(self.emissionprob_)[-1] - pooled)
+
+    @symbols_.setter
+    def symbols_(self, symbols: Any) -> None:
+        labels = {}
+        if symbols is not None:
+            items = np.array(list(symbols) if np.iterable(symbols) else symbols, object)
+            if items.ndim != 1 or not 0 < len(items) == len(set(items)):
+                raise ValueError(f"symbols_ must be a list of distinct labels, but is {symbols!r}")
+            if not all(isinstance(item, Integral) and item == at for at, item in enumerate(items)):
+                labels[0] = label_array(items.tolist())
+        self._schema = self._schema._replace(symbols=labels)
 
 
 class CategoricalHMM(Alphabet, BaseHMM):
@@ -42,10 +61,15 @@ class CategoricalHMM(Alphabet, BaseHMM):
 
     `emissionprob_` (letter "e") is `(n_components, n_features)`, under the Dirichlet prior
     `emissionprob_prior`. `n_features` is the size of the alphabet, by default that of the data.
+
+    With `min_count`, symbols that a fit sees fewer times share one last column with those that it
+    never sees. Otherwise `unknown_symbols` says what the latter are: an "error" or "missing".
     `BaseHMM` describes the other settings.
     """
 
     emissionprob_prior: Any
+    min_count: int | None
+    unknown_symbols: str
 
     def __init__(
         self,
@@ -66,9 +90,16 @@ class CategoricalHMM(Alphabet, BaseHMM):
         n_init: int | None = None,
         stationary: bool = False,
         n_jobs: int | None = None,
+        min_count: int | None = None,
+        unknown_symbols: str = "error",
     ) -> None:
         self._keep_settings(locals())
 
     def _emission(self) -> Categorical:
-        table = getattr(self, "emissionprob_", None)
-        return Categorical(table, self._n_features, self.emissionprob_prior)
+        return Categorical(
+            getattr(self, "emissionprob_", None),
+            self._n_features,
+            self.emissionprob_prior,
+            min_count=self.min_count,
+            unknown_symbols=self.unknown_symbols,
+        )
