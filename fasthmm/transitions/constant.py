@@ -70,10 +70,14 @@ class Transitions(Component):
         """The weights of a sequence's first state."""
         return self.startprob
 
-    def chain(self, covariates: Array | None) -> engine.Chain:
+    def matrices(self, covariates: Array | None) -> Any:
+        """The `(K, K)` matrix, dense or CSR, or the `(n, K, K)` moves into n rows of covariates."""
         if covariates is not None:
             raise ValueError("this model's transitions do not depend on covariates")
-        return engine.ConstantChain(self.transmat)
+        return self.transmat
+
+    def chain(self, covariates: Array | None) -> engine.Chain:
+        return engine.ConstantChain(self.matrices(covariates))
 
     def maximized(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
         start, matrix = self.startprob, self.transmat
@@ -91,8 +95,7 @@ class Transitions(Component):
         self, n_rows: int, first: int | None, covariates: Array | None, rng: np.random.Generator
     ) -> Array:
         """A path of at least one step, from the state `first` if that is given."""
-        self.chain(covariates)
-        matrix, path = self.transmat, np.zeros(n_rows, np.int64)
+        matrix, path = self.matrices(covariates), np.zeros(n_rows, np.int64)
         path[0] = discrete.draw(self.start(), path[:1], rng)[0] if first is None else first
         if isinstance(matrix, np.ndarray):
             offsets, targets = discrete.dense_offsets(matrix.size, len(matrix)), _DENSE
