@@ -2,5 +2,6 @@
 
 from fasthmm.estimators.categorical import CategoricalHMM
 from fasthmm.estimators.gaussian import GaussianHMM
+from fasthmm.estimators.mixture import GMMHMM
 
-__all__ = ["CategoricalHMM", "GaussianHMM"]
+__all__ = ["GMMHMM", "CategoricalHMM", "GaussianHMM"]

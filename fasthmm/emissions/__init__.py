@@ -3,5 +3,6 @@
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
+from fasthmm.emissions.mixture import GaussianMixture
 
-__all__ = ["Categorical", "Emission", "Gaussian"]
+__all__ = ["Categorical", "Emission", "Gaussian", "GaussianMixture"]

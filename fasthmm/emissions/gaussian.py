@@ -14,7 +14,7 @@ from fasthmm.emissions.normal import floors, shapes
 from fasthmm.emissions.normal.density import NormalFrames
 from fasthmm.emissions.normal.factors import whiten
 from fasthmm.emissions.normal.moments import Moments
-from fasthmm.engine import Frames, Statistics
+from fasthmm.engine import Statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
 
@@ -142,7 +142,11 @@ class Gaussian(Emission):
     def covars_by_state(self) -> Array:
         return shapes.by_state(self.covars, self.covariance_type, *self.means.shape)
 
-    def frames(self, data: Dataset) -> Frames:
+    def variances(self) -> Array:
+        covars = self.covars_by_state()
+        return covars.diagonal(0, 1, 2) if self.has_matrices else covars
+
+    def frames(self, data: Dataset) -> NormalFrames:
         return NormalFrames(self.means, self.covars_by_state(), data.values, data.has_missing)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
@@ -166,21 +170,24 @@ class Gaussian(Emission):
             count = count[:, :1, None]
         if prior is not None:
             scatter = scatter + self._squares(prior.weight, means - prior.means)
+        floor = floors.floor_at(means, self._floor)
         if kind == "tied":
-            scatter, count = scatter.sum(axis=0), count.sum(axis=0)
+            n_matrices = self.covars.size // scatter[0].size
+            scatter, count, floor = (
+                each.reshape(n_matrices, -1, *each.shape[1:]) for each in (scatter, count, floor)
+            )
+            scatter, count, floor = scatter.sum(axis=1), count.sum(axis=1), floor.min(axis=1)
         seen = count > 0
         if prior is not None:
             scatter, count = scatter + prior.scatter, count + prior.count
-        floor = floors.floor_at(means, self._floor)
         if kind == "spherical":
             scatter, count, seen = scatter.sum(axis=1), count.sum(axis=1), seen.any(axis=1)
             floor = floor.min(axis=1)
         covars = _ratio(scatter, count * seen, self.covars)
         if not self.has_matrices:
             return np.maximum(covars, floor)
-        if kind == "tied":
-            return floors.floor_matrices(covars[None], floor.min(axis=0))[0]
-        return floors.floor_matrices(covars, floor)
+        covars = floors.floor_matrices(covars, floor)
+        return covars.reshape(self.covars.shape) if kind == "tied" else covars
 
     def _squares(self, weight: Array, offsets: Array) -> Array:
         scaled = np.sqrt(weight) * offsets
@@ -214,13 +221,11 @@ class Gaussian(Emission):
     def cdf(self, values: Array) -> Array:
         from scipy.special import ndtr
 
-        covars = self.covars_by_state()
-        variances = covars.diagonal(0, 1, 2) if self.has_matrices else covars
-        return ndtr((values[:, None] - self.means) / np.sqrt(variances))
+        return ndtr((values[:, None] - self.means) / np.sqrt(self.variances()))
 
 
 def _ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:
-    if denominator.all():
+    if denominator.min() > 0:
         return numerator / denominator
     return np.where(
         denominator > 0, numerator / np.where(denominator > 0, denominator, 1), otherwise

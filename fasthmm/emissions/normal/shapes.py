@@ -28,10 +28,16 @@ def compact_shape(kind: str, n_states: int, size: int) -> tuple[int, ...]:
 
 
 def by_state(covars: Array, kind: str, n_states: int, size: int) -> Array:
-    """Compact covariances as `(K, D)` variances or `(K, D, D)` matrices."""
+    """Compact covariances as `(K, D)` variances or `(K, D, D)` matrices.
+
+    Several tied matrices stand for equal runs of states, such as the components of mixtures.
+    """
     if kind == "spherical":
         return covars.reshape(-1, 1).repeat(size, axis=1)
-    return covars[None].repeat(n_states, axis=0) if kind == "tied" else covars
+    if kind == "tied":
+        matrices = covars.reshape(-1, *covars.shape[-2:])
+        return matrices.repeat(n_states // len(matrices), axis=0)
+    return covars
 
 
 def as_matrices(covars: Array, kind: str, n_states: int, size: int) -> Array:

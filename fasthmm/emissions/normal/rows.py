@@ -1,0 +1,31 @@
+"""Small kernels on whole rows of `[step, column, lane]` buffers."""
+
+from fasthmm.engine import Window
+from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.vectors import load, splat, store, where
+
+
+def count_seen(window: Window, x: Array) -> Array:
+    """How many columns of each row are not missing, as a buffer of one column."""
+    counts = window.take(len(x), 1, x.shape[2])
+    _count_seen(x, counts)
+    return counts
+
+
+@kernel
+def _count_seen(x: Array, counts: Array) -> None:
+    for t in range(len(x)):
+        count = splat(0.0)
+        for d in range(x.shape[1]):
+            value = load(x, t, d)
+            count += where(value == value, splat(1.0), 0.0)
+        store(counts, count, t, 0)
+
+
+@kernel
+def keep_rows(wanted: Array, values: Array, out: Array) -> None:
+    """`values` in the rows where the one column of `wanted` is positive, and 0 in the others."""
+    for t in range(len(out)):
+        keep = load(wanted, t, 0) > 0.0
+        for k in range(out.shape[1]):
+            store(out, where(keep, load(values, t, k), 0.0), t, k)
