@@ -29,3 +29,24 @@ def keep_rows(wanted: Array, values: Array, out: Array) -> None:
         keep = load(wanted, t, 0) > 0.0
         for k in range(out.shape[1]):
             store(out, where(keep, load(values, t, k), 0.0), t, k)
+
+
+def past_lags(window: Window, n_lags: int) -> Array:
+    """A buffer of one column: 0 in the first `n_lags` rows of each sequence, and 1 after them."""
+    marks, origins = window.buffer(1), window.cuts[:-1] - window.begin
+    firsts = window.bounds.searchsorted(origins - n_lags, "right")
+    _mark_lags(window.bounds, origins, firsts, n_lags, marks)
+    return marks
+
+
+@kernel
+def _mark_lags(bounds: Array, origins: Array, firsts: Array, n_lags: int, marks: Array) -> None:
+    for t in range(len(marks)):
+        store(marks, splat(1.0), t, 0)
+    for lane in range(len(origins)):
+        for sequence in range(firsts[lane], len(bounds)):
+            start = bounds[sequence] - origins[lane]
+            if start >= len(marks):
+                break
+            for t in range(max(start, 0), min(start + n_lags, len(marks))):
+                marks[t, 0, lane] = 0.0

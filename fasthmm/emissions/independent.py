@@ -1,0 +1,219 @@
+"""A family for each column or group of columns."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm.data import Dataset, Schema, read_dataset
+from fasthmm.emissions.base import Emission
+from fasthmm.emissions.columns import Layout, locate, only_named, read_keys, split
+from fasthmm.emissions.product_frames import ProductFrames, sums_of_part
+from fasthmm.engine import Frames, Statistics
+from fasthmm.kernels.jit import Array
+from fasthmm.parameters import Parameter
+
+
+@dataclass(eq=False)
+class Independent(Emission):
+    """`parts` maps columns to families, which are independent given the state.
+
+    A key is a column's name, its position, or a tuple of those. `family[key]` is a part, and its
+    parameters are called "key.name". `columns` names the columns of samples, means and plain
+    arrays in order: a fit takes them from its data, and before that they follow the keys.
+    """
+
+    parts: Mapping[Any, Any]
+    columns: Sequence[str | int] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.parts[key]
+
+    @property
+    def closed_form(self) -> bool:  # type: ignore[override]
+        return all(part.closed_form for part in self.parts.values())
+
+    @property
+    def discrete(self) -> bool:  # type: ignore[override]
+        return all(part.discrete for part in self.parts.values())
+
+    @property
+    def n_lags(self) -> int:  # type: ignore[override]
+        return max(part.n_lags for part in self.parts.values())
+
+    def _prefixed(self) -> list[tuple[str, Any]]:
+        parts = self.parts
+        families = parts.values() if isinstance(parts, Mapping) else ()
+        if not families or not all(isinstance(part, Emission) for part in families):
+            raise ValueError(
+                f"Independent takes a dict from columns to families, such as "
+                f"{{'step': Gamma()}}, but has {parts!r}"
+            )
+        prefixes = [",".join(map(str, key)) + "." for key in read_keys(parts)]
+        if len(set(prefixes)) < len(prefixes):
+            raise ValueError(f"the keys of Independent must read differently: {list(parts)}")
+        return list(zip(prefixes, families, strict=True))
+
+    def _with_parts(self, parts: Iterable[Emission]) -> Self:
+        return self.replace(parts=dict(zip(self.parts, parts, strict=True)))
+
+    def layout(self, data: Dataset | None = None) -> Layout:
+        """The positions of each part's columns, in `data` or else in samples and means."""
+        names = data.schema.columns if data is not None else None
+        return locate(read_keys(self.parts), names or self.columns)
+
+    def _with_data(self, data: Dataset) -> Iterator[tuple[Any, Dataset]]:
+        return zip(self.parts.values(), split(data, self.layout(data)), strict=True)
+
+    def _with_positions(self) -> Iterator[tuple[Any, list[int]]]:
+        return zip(self.parts.values(), map(list, self.layout()), strict=True)
+
+    def _joined(self, pieces: Iterable[Array]) -> Array:
+        """The parts' results, side by side on the last axis in the order of the columns."""
+        order = np.argsort([position for group in self.layout() for position in group])
+        return np.concatenate(list(pieces), axis=-1).take(order, axis=-1)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(
+            parameter._replace(name=prefix + parameter.name)
+            for prefix, part in self._prefixed()
+            for parameter in part.parameters()
+        )
+
+    def values(self) -> dict[str, Any]:
+        return {
+            prefix + name: value
+            for prefix, part in self._prefixed()
+            for name, value in part.values().items()
+        }
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        return self._with_parts(
+            part.with_values({name: values[prefix + name] for name in _own(prefix, part, values)})
+            for prefix, part in self._prefixed()
+        )
+
+    def checked(self, n_states: int) -> Self:
+        parts = []
+        for (prefix, part), positions in zip(self._prefixed(), self.layout(), strict=True):
+            try:
+                parts.append(part.checked(n_states))
+                _require_fitting(parts[-1], len(positions))
+            except ValueError as error:
+                raise ValueError(f"in the part for {prefix[:-1]!r}: {error}") from None
+        return self._with_parts(parts)
+
+    def take_states(self, states: Array) -> Self:
+        return self._with_parts(part.take_states(states) for part in self.parts.values())
+
+    def count_free(self, free: Set[str]) -> dict[str, int]:
+        return {
+            prefix + name: count
+            for prefix, part in self._prefixed()
+            for name, count in part.count_free(_own(prefix, part, free)).items()
+        }
+
+    def states_are_alike(self) -> bool:
+        return all(part.states_are_alike() for part in self.parts.values())
+
+    def penalty(self) -> float:
+        return sum(part.penalty() for part in self.parts.values())
+
+    def n_columns(self) -> int:
+        return sum(map(len, read_keys(self.parts)))
+
+    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+        keys = read_keys(self.parts)
+        names = {column for key in keys for column in key if isinstance(column, str)}
+        if len(names) == self.n_columns():
+            X = only_named(X, names)
+        data = read_dataset(X, lengths, schema=schema)
+        shown = data.schema.columns or data.origin.columns
+        if shown is None and names and schema is None and self.columns is None:
+            raise ValueError(
+                f"Independent has the keys {list(self.parts)}, but X's columns have no names. "
+                "Pass a frame, use positions as keys, or give Independent the `columns` of X"
+            )
+        if shown is None or schema is None:
+            return data
+        found, own = (sum(layout, ()) for layout in (locate(keys, shown), self.layout()))
+        return data.select_columns(np.take(found, np.argsort(own)))
+
+    def check_data(self, data: Dataset) -> None:
+        self.layout(data)  # Its message names the column.
+        super().check_data(data)
+        for part, own in self._with_data(data):
+            part.check_data(own)
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        family = self._with_parts(p.adapted(n_states, own) for p, own in self._with_data(data))
+        return family.replace(columns=data.schema.columns or self.columns)
+
+    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        return self._with_parts(p.pooled(n_states, own, rng) for p, own in self._with_data(data))
+
+    def frames(self, data: Dataset) -> Frames:
+        frames = [part.frames(own) for part, own in self._with_data(data)]
+        values = self.values()
+        sizes = (values[p.name].shape[axis] for p in self.parameters() for axis in p.state_axes)
+        return ProductFrames(frames, next(sizes, 1), self.n_lags)
+
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        return self._with_parts(
+            part.maximized(sums_of_part(sums, index), _own(prefix, part, free))
+            for index, (prefix, part) in enumerate(self._prefixed())
+        )
+
+    def embed(self, data: Dataset) -> Array:
+        return np.hstack([part.embed(own) for part, own in self._with_data(data)])
+
+    def collapsed(self) -> Array | None:
+        known = [each for part in self.parts.values() if (each := part.collapsed()) is not None]
+        return np.any(known, axis=0) if known else None
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        return self._joined(part.sample(states, rng) for part in self.parts.values())
+
+    def mean(self) -> Array:
+        return self._joined(part.mean() for part in self.parts.values())
+
+    def cdf(self, values: Array) -> Array:
+        return self._joined(part.cdf(values[:, own]) for part, own in self._with_positions())
+
+    def given(self, history: Array) -> Self:
+        """The family of the row after `history`, the last `n_lags` rows with the oldest first."""
+        return self._with_parts(
+            part.given(history[-part.n_lags :, own]) if part.n_lags else part
+            for part, own in self._with_positions()
+        )
+
+    def simulate(self, states: Array, history: Array, rng: np.random.Generator) -> Array:
+        """`(n_paths, n_steps, D)` rows that follow `history`, along `(n_paths, n_steps)` states."""
+        return self._joined(
+            part.simulate(states, history[..., -part.n_lags :, own], rng)
+            if part.n_lags
+            else part.sample(states.ravel(), rng).reshape(*states.shape, len(own))
+            for part, own in self._with_positions()
+        )
+
+    def row_cdf(self, data: Dataset) -> Array:
+        """`cdf` of each row given those before it, as `(T, K, D)`; NaN where there is none."""
+        shares = self._joined(
+            part.row_cdf(own) if part.n_lags else part.cdf(own.values.astype(np.float64))
+            for part, own in self._with_data(data)
+        )
+        shares[data.bounds[:-1, None] + np.arange(self.n_lags)] = np.nan
+        return np.where(np.isnan(data.values)[:, None], np.nan, shares)
+
+
+def _own(prefix: str, part: Emission, names: Mapping[str, Any] | Set[str]) -> set[str]:
+    return {name for name in part.values() if prefix + name in names}
+
+
+def _require_fitting(part: Emission, n_columns: int) -> None:
+    if part.n_columns() not in (None, n_columns):
+        raise ValueError(f"the family takes {part.n_columns()} columns, but has {n_columns}")
+    # These settings act while a family reads X, which a part never does.
+    if getattr(part, "min_count", None) or getattr(part, "unknown_symbols", "error") != "error":
+        raise ValueError("min_count and unknown_symbols are not available within Independent")
