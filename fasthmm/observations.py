@@ -21,7 +21,7 @@ class Observations:
     of its own that weighs nothing, so that the start probabilities apply at the row after them.
     """
 
-    __slots__ = ("covariates", "data", "labels", "n_jobs", "n_lags", "weights")
+    __slots__ = ("covariates", "data", "labels", "n_jobs", "n_lags", "spans", "weights")
 
     def __init__(
         self,
@@ -35,6 +35,8 @@ class Observations:
     ) -> None:
         self.data, self.labels, self.weights, self.covariates = data, labels, weights, covariates
         self.n_lags, self.n_jobs = n_lags, n_jobs
+        # Of pieces: the shares of their sequences that lie before their beginnings and ends.
+        self.spans: Array | None = None
         if n_lags and data.lengths.min() <= n_lags:
             raise ValueError(
                 f"sequence {data.lengths.argmin()} has {data.lengths.min()} rows, but the model "
@@ -56,18 +58,21 @@ class Observations:
         return self.n_rows - n_blank - self.n_lags * self.data.n_sequences
 
     def problem(self, model: Model) -> engine.Problem:
-        frames, bounds = model.emission.frames(self.data), self.data.bounds
+        frames = model.emission.frames(self.data)
         if self.labels is not None:
             frames = Labelled(frames, self.labels)
+        chain = model.transitions.chain(self.covariates)
+        return self.posed(model.transitions.start(), chain, frames)
+
+    def posed(self, start: Array, chain: engine.Chain, frames: engine.Frames) -> engine.Problem:
+        """The engine's problem for these sequences and weights."""
+        bounds = self.data.bounds
         weights = UNWEIGHTED if self.weights is None else self.weights
         if self.n_lags:
             bounds = np.append(bounds[:-1, None] + np.arange(self.n_lags + 1), bounds[-1])
             weights = np.zeros(len(bounds) - 1)
             self.by_sequence(weights)[:] = 1.0 if self.weights is None else self.weights
-        chain = model.transitions.chain(self.covariates)
-        return engine.Problem(
-            model.transitions.start(), chain, frames, bounds, weights, self.n_jobs
-        )
+        return engine.Problem(start, chain, frames, bounds, weights, self.n_jobs)
 
     def by_sequence(self, values: Array) -> Array:
         """Of the engine's values for each of its sequences, those of the user's sequences."""
@@ -112,7 +117,7 @@ class Observations:
         data = self.data.take_ranges(starts, stops)
         rows = np.arange(data.n_rows) + np.repeat(starts - data.bounds[:-1], data.lengths)
         sequences = self.data.bounds.searchsorted(starts, "right") - 1
-        return Observations(
+        taken = Observations(
             data,
             labels=None if self.labels is None else self.labels[rows],
             weights=None if self.weights is None else self.weights[sequences],
@@ -120,3 +125,16 @@ class Observations:
             n_lags=self.n_lags,
             n_jobs=self.n_jobs,
         )
+        first, end = self.data.bounds[sequences], self.data.bounds[sequences + 1]
+        taken.spans = (np.array([starts, stops]) - first) / (end - first)
+        return taken
+
+    def progress(self) -> Array:
+        """How far through its sequence each row lies, from 0 to 1; for a piece, the uncut one."""
+        lengths = self.data.lengths
+        steps = np.arange(self.n_rows) - self.data.bounds[:-1].repeat(lengths)
+        within = (steps + 0.5) / lengths.repeat(lengths)
+        if self.spans is None:
+            return within
+        begin, end = self.spans.repeat(lengths, axis=1)
+        return begin + within * (end - begin)

@@ -1,0 +1,54 @@
+"""A family's statistics under given responsibilities, in place of those that an E-step finds."""
+
+from typing import Any
+
+import numpy as np
+
+from fasthmm import engine
+from fasthmm.emissions.base import Emission
+from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.jit import Array
+from fasthmm.observations import Observations
+
+
+def assigned_statistics(
+    emission: Emission, sample: Observations, responsibilities: Array, n_states: int
+) -> Statistics:
+    """`responsibilities` is a `(T, K)` table, or one state for each row, with -1 for none.
+
+    Each state also gets a faint copy of the whole sample, so that none starts on a single point.
+    """
+    frames = _Assigned(emission.frames(sample.data), responsibilities, n_states)
+    chain = engine.ConstantChain(np.ones((1, 1)))
+    return engine.expect(sample.posed(np.ones(1), chain, frames)).emission
+
+
+class _Assigned(Frames):
+    """To the engine a single state, whose weight is then shared out among the real ones."""
+
+    def __init__(self, frames: Frames, responsibilities: Array, n_states: int) -> None:
+        self.frames, self.n_states, self.is_table = frames, n_states, responsibilities.ndim == 2
+        self.shares = responsibilities.reshape(len(responsibilities), -1).astype(np.float64)
+        self.shares.flags.writeable = False
+        self.faint = 0.5 / len(responsibilities)
+        self.width, self.cost = frames.width + 3 * n_states + 1, frames.cost + 2 * n_states
+        self.n_statistics = frames.n_statistics
+
+    def read(self, window: Window) -> Any:
+        return self.frames.read(window)
+
+    def log_density(self, window: Window, observed: Any, out: Array) -> None:
+        out[:] = 0.0
+
+    def new_statistics(self) -> Statistics:
+        return self.frames.new_statistics()
+
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        own, shared = slice(window.begin, window.end), window.buffer(self.n_states)
+        self.frames.log_density(window, observed, shared)  # Mixtures keep a part of this work.
+        shares = window.gather(self.shares)[own]
+        if not self.is_table:
+            shares = shares == np.arange(self.n_states)[:, None]
+        np.add(shares, self.faint, out=shared[own])
+        shared[own] *= weights[own]
+        self.frames.accumulate(window, observed, shared, sums)

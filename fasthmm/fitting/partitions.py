@@ -1,0 +1,119 @@
+"""Guesses at the state of each row of a sample. Each kind suits other data."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from fasthmm.fitting.features import Features, moving_average
+from fasthmm.kernels.jit import Array
+
+Kind = Callable[[Features, int, np.random.Generator], Array]
+
+_CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
+_MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
+
+
+def by_level(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    return _k_means(features.plain, n_states, rng)
+
+
+def by_neighbourhood(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that last: averages over a few rows tell them apart where single rows do not."""
+    return _k_means(moving_average(features.rich, int(rng.integers(4, 16))), n_states, rng)
+
+
+def by_era(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that last long and differ little."""
+    longest = min(max(len(features.rich) / (8 * n_states), 4), 512)
+    width = round(longest * math.exp(-2 * rng.random())) + 1
+    return _k_means(moving_average(features.rich, width), n_states, rng)
+
+
+def by_dynamics(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that switch fast but in a pattern, as vowels and consonants do."""
+    return _k_means(features.predictable[:, : n_states - 1], n_states, rng)
+
+
+def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """Slices of random sizes across a random direction."""
+    scores = features.narrow @ rng.standard_normal(features.narrow.shape[1])
+    return _sliced(scores, n_states, rng)
+
+
+def by_spread(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that differ only in variance."""
+    sizes = np.einsum("td,td->t", features.plain, features.plain)
+    return _sliced(moving_average(sizes, int(rng.integers(1, 8))), n_states, rng)
+
+
+def by_chance(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """The nearest of some random rows, and for a third of the rows any state."""
+    points = features.narrow
+    labels = _nearest(points, points[rng.integers(len(points), size=n_states)])
+    anywhere = rng.integers(n_states, size=len(points))
+    return np.where(rng.random(len(points)) < 1 / 3, anywhere, labels)
+
+
+KINDS: tuple[Kind, ...] = (
+    by_level,
+    by_neighbourhood,
+    by_dynamics,
+    by_spread,
+    by_era,
+    by_quantile,
+    by_chance,
+)
+
+
+def by_progress(progress: Array, n_states: int, rng: np.random.Generator | None) -> Array:
+    """Segments of each sequence, for left-to-right models: equal ones, or else random ones."""
+    shares = np.full(n_states, 1 / n_states) if rng is None else rng.dirichlet([2] * n_states)
+    return shares.cumsum()[:-1].searchsorted(progress, "right")
+
+
+def by_example(features: Features, known: Array, n_states: int) -> Array:
+    """The state whose labelled rows lie nearest on average. Every state must have some."""
+    centres = np.zeros((n_states, features.plain.shape[1]))
+    np.add.at(centres, known[known >= 0], features.plain[known >= 0])
+    return _nearest(features.plain, centres / np.bincount(known[known >= 0])[:, None])
+
+
+def agreeing(labels: Array, known: Array, n_states: int) -> Array:
+    """`labels`, renamed to match the known states as well as they can, and then overruled."""
+    from scipy.optimize import linear_sum_assignment
+
+    seen = known >= 0
+    states, ranks = np.unique(known[seen], return_inverse=True)
+    votes = np.bincount(ranks * n_states + labels[seen], minlength=len(states) * n_states)
+    clusters = linear_sum_assignment(votes.reshape(-1, n_states), maximize=True)[1]
+    names, everything = np.empty(n_states, np.int64), np.arange(n_states)
+    names[clusters] = states
+    names[np.setdiff1d(everything, clusters)] = np.setdiff1d(everything, states)
+    return np.where(seen, known, names[labels])
+
+
+def _sliced(scores: Array, n_states: int, rng: np.random.Generator) -> Array:
+    ends = rng.dirichlet([4] * n_states).cumsum()[:-1] * (len(scores) - 1)
+    return np.sort(scores)[ends.astype(np.int64)].searchsorted(scores)
+
+
+def _nearest(points: Array, centres: Array) -> Array:
+    from scipy.cluster.vq import vq
+
+    return vq(points, centres, check_finite=False)[0].astype(np.int64)
+
+
+def _k_means(points: Array, n_states: int, rng: np.random.Generator) -> Array:
+    from sklearn.cluster import KMeans
+
+    if len(points) <= n_states or n_states == 1:
+        return np.arange(len(points)) % n_states
+    chosen = points[rng.permutation(len(points))[: _CLUSTERED_ROWS + _ROWS_PER_CLUSTER * n_states]]
+    seeding = "k-means++" if n_states <= _MOST_CAREFUL_SEEDS else "random"
+    clustering = KMeans(
+        n_states, init=seeding, n_init=1, max_iter=10, random_state=int(rng.integers(2**31))
+    )
+    with warnings.catch_warnings(action="ignore"):  # Of fewer distinct points than clusters.
+        return _nearest(points, clustering.fit(chosen).cluster_centers_)
