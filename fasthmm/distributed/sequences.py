@@ -1,0 +1,90 @@
+"""A partition's items as a list of sequences, and the few rows that show their schema."""
+
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fasthmm.data import read_dataset
+from fasthmm.data.dataset import row_slices
+from fasthmm.data.tables import as_column, as_table, is_nested
+from fasthmm.kernels.jit import Array
+
+
+class Excerpt(NamedTuple):
+    """Some rows of a sequence, of the type that the user holds it in."""
+
+    position: int  # Of the sequence.
+    rows: Array
+    values: Any
+
+
+def as_sequences(items: list[Any]) -> list[Any]:
+    """In a bag every item is a sequence, so one with a single dimension is one column."""
+    if set(map(type, items)) == {np.ndarray} and set(map(attrgetter("ndim"), items)) == {2}:
+        return items
+    return list(map(_as_sequence, items, range(len(items))))
+
+
+def _as_sequence(item: Any, position: int) -> Any:
+    if not is_nested(item):
+        advice = ". For one symbol a character, pass list(text)" * isinstance(item, str | bytes)
+        raise ValueError(
+            "each item of a bag must be an array, a list or a frame, but sequence "
+            f"{position} is of type {type(item).__name__}{advice}"
+        )
+    if isinstance(item, list | tuple | range):
+        if len(item) and not isinstance(item[0], list | tuple) and is_nested(item[0]):
+            item = list(map(list, item))
+        return as_table(list(item), f"sequence {position}").body
+    if isinstance(item, np.ndarray):
+        return item[:, None] if item.ndim == 1 and not item.dtype.names else item
+    column = as_column(item)
+    return item if column is None or column.categories is not None else column.values[:, None]
+
+
+def excerpts(items: list[Any], n_lags: int, min_count: int | None) -> list[Excerpt]:
+    """Rows from which a fit learns the same columns and symbols as from all of `items`.
+
+    They hold each symbol, as often as `min_count` asks, and each way of declaring categories.
+    """
+    items = as_sequences(items)
+    data = read_dataset(items, one_column=any(map(_is_flat, items)))
+    kinds = map(_kind, reversed(items))
+    firsts = dict(zip(kinds, reversed(range(len(items))), strict=True))
+    wanted = [data.bounds[list(firsts.values())]]
+    for position, column in enumerate(data.values.T):
+        if min_count or position in data.schema.symbols:
+            wanted.append(_first_occurrences(column, min_count or 1))
+        elif data.has_missing:
+            wanted.append(np.isnan(column).argmin(keepdims=True))
+    rows = np.unique(np.concatenate(wanted))
+    positions, cuts = np.unique(data.bounds.searchsorted(rows, "right") - 1, return_index=True)
+    found = []
+    for position, own in zip(positions.tolist(), np.split(rows, cuts[1:]), strict=True):
+        item = items[position]
+        own = np.union1d(own - data.bounds[position], np.arange(min(n_lags + 1, len(item))))
+        found.append(Excerpt(position, own, getattr(item, "iloc", item)[own]))
+    return found
+
+
+def _kind(item: Any) -> Any:
+    return item.dtype if hasattr(item.__class__, "dtype") else tuple(item.dtypes)
+
+
+def _first_occurrences(column: Array, count: int) -> Array:
+    """The rows at which each distinct value occurs for the first `count` times."""
+
+    def firsts(values: Array) -> Array:
+        order = values.argsort(kind="stable")
+        ranked = values[order]
+        early = np.arange(len(values)) - ranked.searchsorted(ranked) < count
+        return np.sort(order[early])
+
+    rows = np.concatenate([part.start + firsts(column[part]) for part in row_slices(len(column))])
+    return rows[firsts(column[rows])]
+
+
+def _is_flat(item: Any) -> bool:
+    """Whether it is a categorical series, the one kind that `as_sequences` leaves flat."""
+    return len(item.shape) == 1 and not isinstance(item, np.ndarray)
