@@ -1,0 +1,1 @@
+"""Questions to a model beyond scoring and decoding, one to a file."""

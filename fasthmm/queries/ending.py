@@ -1,0 +1,49 @@
+"""Filter, and keep the last row in logs, from which a stream or a forecast goes on."""
+
+import numpy as np
+
+from fasthmm.engine import Problem, Window
+from fasthmm.engine.job import Job, Share
+from fasthmm.engine.lattice import Lattice
+from fasthmm.engine.sweep import sweep
+from fasthmm.kernels import forward, frames
+from fasthmm.kernels.jit import Array
+
+
+def filter_to_end(problem: Problem, filtered: Array | None = None) -> tuple[Array, Array]:
+    """Each sequence's log-likelihood, and log p(last state | the rows before it)."""
+    job = _Ending(problem, filtered)
+    log_likelihood = sweep(job).log_likelihood
+    if problem.bounds[-1] - problem.bounds[-2] > 1:
+        return log_likelihood, job.log_predicted
+    with np.errstate(divide="ignore"):
+        return log_likelihood, np.log(problem.start)
+
+
+class _Ending(Job):
+    n_buffers, n_passes, needs_lanes = 3, 2, True
+    log_predicted: Array
+
+    def __init__(self, problem: Problem, filtered: Array | None) -> None:
+        self.problem, self.filtered, self.last = problem, filtered, problem.bounds.item(-1) - 1
+
+    def _owns_last(self, window: Window) -> bool:
+        return window.cuts.item(0) <= self.last < window.cuts.item(-1)
+
+    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
+        if self._owns_last(lattice.window):
+            lattice.predicted = lattice.window.buffer(lattice.n_numbers)
+        lattice.forward(entering)
+
+    def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
+        ring, window = lattice.ring, lattice.window
+        values = window.buffer(lattice.n_states)
+        if self.filtered is not None:
+            frames.normalise(ring, lattice.alpha[1:], values)
+            window.scatter(values, self.filtered)
+        if self._owns_last(window):
+            lane = window.cuts.searchsorted(self.last, "right") - 1
+            step = window.begin + self.last - window.cuts[lane]
+            inputs = (lattice.predicted[step:], lattice.mass[step:], frames.NO_SHIFTS)
+            forward.log_predictions(ring, *inputs, values[:1], window.buffer(1))
+            self.log_predicted = values[0, :, lane].copy()
