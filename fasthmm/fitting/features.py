@@ -9,6 +9,7 @@ import numpy as np
 from fasthmm.kernels.jit import Array
 
 _MOST_COLUMNS = 32  # Of views that cost the square of their width.
+_LEAST_CONTEXT = 8
 _CLIP = 6.0  # Standard deviations, so that no outlier gets a cluster to itself.
 
 
@@ -72,6 +73,16 @@ class Features:
         if not graded.any():  # The size of an indicator says nothing new.
             return narrow
         return np.hstack([narrow, standardised(np.sqrt(abs(narrow[:, graded])))])
+
+    @cached_property
+    def context(self) -> Array:
+        """`rich`, and where it has few columns some bent copies that tell more levels apart."""
+        n_bent = _LEAST_CONTEXT - self.rich.shape[1]
+        if n_bent <= 0:
+            return self.rich
+        n_columns = self.narrow.shape[1]
+        waves = self._rng.standard_normal((n_columns, n_bent)) * (3 / n_columns**0.5)
+        return np.hstack([self.rich, np.cos(self.narrow @ waves + np.arange(n_bent))])
 
     @cached_property
     def predictable(self) -> Array:

@@ -1,14 +1,27 @@
 """From a model with unset parameters to a fitted one."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fasthmm import checks
-from fasthmm.fitting.em import Run, Source
-from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm.fitting.em import Run, Source, em_step
+from fasthmm.fitting.monitor import ConvergenceMonitor, ProgressBar
+from fasthmm.fitting.order import in_order
+from fasthmm.fitting.search import Race, search
 from fasthmm.fitting.starts import Starts
 from fasthmm.model import Model
+from fasthmm.observations import Observations
+
+__all__ = ["Fit", "Source"]
+
+_SAMPLE_ROWS, _ROWS_PER_STATE, _MOST_SAMPLE_ROWS = 8192, 800, 32768
+_GROWTH = 8  # From one sample to the next.
+_LARGEST_SAMPLE_VALUES = 2**22
+_MOST_FINALISTS = 3
+_SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
 
 
 @dataclass
@@ -24,17 +37,95 @@ class Fit:
     random_state: Any
     best: Model | None = None
 
+    _bar: ProgressBar = field(init=False, repr=False)
+
     def run(self) -> Model:
-        model, automatic = self.template, bool(self.template.unset())
-        if automatic:
-            rng = checks.read_random_state(self.random_state)
-            starts = Starts(model, self.source.sample(16384, rng), rng)
-            model = next(iter(starts))
-        self.best = model
-        Run(model, self.source, self.free, accelerated=automatic).advance(self.n_iter, self._report)
+        with ProgressBar(self.monitor) as self._bar:
+            if self.template.unset():
+                self._fit_from_scratch()
+            elif self._can_count():
+                self._count(self.template, self.free)
+            else:
+                self._finish(Run(self.template, self.source, self.free, accelerated=False))
+        assert self.best is not None
         return self.best
 
-    def _report(self, run: Run) -> bool:
+    def _can_count(self) -> bool:
+        _, transitions, emission = self.template
+        is_closed = transitions.closed_form and emission.closed_form
+        return is_closed and self.n_iter > 0 and self.source.all_labelled
+
+    def _count(self, model: Model, names: Set[str]) -> None:
+        objective, self.best = em_step(model, self.source, names)
+        self.monitor.report(objective)
+        self.monitor._solved = True
+        self._bar.advance(objective)
+
+    def _fit_from_scratch(self) -> None:
+        template, rng = self.template, checks.read_random_state(self.random_state)
+        n_rows = int(np.clip(_ROWS_PER_STATE * template.n_states, _SAMPLE_ROWS, _MOST_SAMPLE_ROWS))
+        sample = self._sample(n_rows, rng)
+        starts = Starts(template, sample, rng)
+        self.best = starts.neutral
+        if self._can_count():
+            self._count(starts.neutral, self.free | starts.unset)
+            return
+        if self._search_may_matter(starts):
+            run = self._searched(starts, rng)
+        else:
+            run = Run(next(iter(starts)), self.source, self.free, accelerated=starts.sets_emission)
+        self._finish(run)
+        if starts.sets_emission and not starts.has_labels:
+            self.best = in_order(self.best, template)
+
+    def _sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
+        """All the data, if a sample would save little."""
+        return self.source.sample(2 * n_rows if self.source.n_rows <= 2 * n_rows else n_rows, rng)
+
+    def _search_may_matter(self, starts: Starts) -> bool:
+        if self.n_iter == 0 or self.n_init == 1 or starts.unset == {"startprob"}:
+            return False
+        states_are_known = starts.n_states == 1 or self.source.all_labelled
+        return not (states_are_known and self.template.emission.closed_form)
+
+    def _searched(self, starts: Starts, rng: np.random.Generator) -> Run:
+        """Search on a sample, then let the best few meet on ever larger ones."""
+
+        def watch(run: Run, leads: bool) -> None:
+            if leads:
+                self.best = run.model if run.source is self.source else carried(run.model)
+            self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
+
+        def carried(model: Model) -> Model:
+            return starts.carried(model, self.free)
+
+        race = Race(starts.sample, self.free, self.n_iter, watch)
+        search(race, starts, self.n_init)
+        most_rows = _LARGEST_SAMPLE_VALUES // starts.sample.data.n_columns
+        n_rows = race.sample.n_rows
+        while 2 * n_rows < self.source.n_rows and 2 * n_rows <= most_rows:
+            finalists = race.finalists(_SAMPLING_NOISE, _MOST_FINALISTS)
+            n_rows = min(n_rows * _GROWTH, most_rows)
+            race = Race(self._sample(n_rows, rng), self.free, self.n_iter, watch)
+            race.enter(map(carried, finalists))
+        winner = race.leader
+        if race.sample is not self.source:
+            return Run(carried(winner.model), self.source, self.free, accelerated=True)
+        if type(self.monitor) is not ConvergenceMonitor:  # Its own rule may stop the run sooner.
+            return Run(winner.start, self.source, self.free, accelerated=True)
+        return winner
+
+    def _finish(self, run: Run) -> None:
+        """Take a run on all the data to its end, in the monitor's sight."""
+
+        def is_done(run: Run) -> bool:
+            self.best = run.model
+            self.monitor.report(run.objective)
+            self._bar.advance(run.objective)
+            return self.monitor.converged
+
         self.best = run.model
-        self.monitor.report(run.objective)
-        return self.monitor.converged
+        for objective in run.history:
+            self.monitor.report(objective)
+        if not (run.history and self.monitor.converged):
+            run.advance(self.n_iter, is_done)

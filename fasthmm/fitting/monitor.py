@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import deque
+from typing import Any, Self
 
 
 class ConvergenceMonitor:
@@ -10,6 +11,9 @@ class ConvergenceMonitor:
 
     To stop by another rule, override `converged` and assign an instance to `monitor_`.
     """
+
+    _solved = False  # Whether the fit reached its maximum in closed form.
+    _has_bar = False
 
     def __init__(self, tol: float, n_iter: int, verbose: bool) -> None:
         self.tol, self.n_iter, self.verbose = tol, n_iter, verbose
@@ -21,17 +25,44 @@ class ConvergenceMonitor:
         return f"{type(self).__name__}({settings}, last={list(self.history)[-2:]})"
 
     def _reset(self) -> None:
-        self.history, self.iter = deque(), 0
+        self.history, self.iter, self._solved = deque(), 0, False
 
     def report(self, log_prob: float) -> None:
         """Record the log-likelihood of the parameters that an iteration started from."""
         gain = log_prob - self.history[-1] if self.history else math.nan
         self.history.append(log_prob)
         self.iter += 1
-        if self.verbose:
+        if self.verbose and not self._has_bar:
             print(f"step {self.iter}: log-likelihood {log_prob:.6f}, {gain:+.3g}", file=sys.stderr)
 
     @property
     def converged(self) -> bool:
         """Whether the last step changed the log-likelihood by less than `tol`."""
+        if self._solved:
+            return True
         return len(self.history) > 1 and abs(self.history[-1] - self.history[-2]) < self.tol
+
+
+class ProgressBar:
+    """Counts the steps of all candidates if `monitor` is verbose, in place of its printed lines."""
+
+    def __init__(self, monitor: ConvergenceMonitor) -> None:
+        self._monitor = monitor
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        if self._monitor.verbose:
+            from tqdm.auto import tqdm
+
+            self._bar, self._monitor._has_bar = tqdm(desc="fit", unit=" steps"), True
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._monitor._has_bar = False
+            self._bar.close()
+
+    def advance(self, log_likelihood: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"log-likelihood {log_likelihood:.4f}", refresh=False)
+            self._bar.update()

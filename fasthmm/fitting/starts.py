@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Set
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,12 @@ from fasthmm.fitting.features import Features, one_thread
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
+from fasthmm.parameters import Component
 
+Part = TypeVar("Part", bound=Component)
+
+_OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
+_LARGEST_TABLE = 2**23
 _SOFTNESS = 0.2  # Of a start. EM is slow to revive a probability that begins near zero.
 
 
@@ -26,6 +31,7 @@ class Starts:
         self.n_states, self.unset = template.n_states, set(template.unset())
         self.given = {name: x for name, x in template.values().items() if name not in self.unset}
         self.sets_emission = not self.unset.isdisjoint(template.emission.values())
+        self.has_labels = sample.labels is not None and bool(sample.labels.max() >= 0)
         self.neutral = self._completed(self._pooled(), None)
 
     @cached_property
@@ -37,14 +43,14 @@ class Starts:
         if not self.sets_emission:
             yield self.neutral
         elif self._presets_tell_states_apart():
-            yield self.from_responsibilities(self.posteriors(self.neutral))
+            yield self._from_presets()
         guesses = self._guesses()
         while True:
             with one_thread():
                 labels = next(guesses)
-            if self.sample.labels is not None and self.sample.labels.max() >= 0:
+            if self.has_labels and self.sample.labels is not None:
                 labels = partitions.agreeing(labels, self.sample.labels, self.n_states)
-            yield self.from_responsibilities(labels)
+            yield self.from_path(labels)
 
     def _guesses(self) -> Iterator[Array]:
         n_states, known = self.n_states, self.sample.labels
@@ -65,39 +71,37 @@ class Starts:
             if axes and name in self.given
         )
 
+    def _from_presets(self) -> Model:
+        """Emission parameters that suit those that are given."""
+        if self.sample.n_rows * self.n_states > _LARGEST_TABLE:
+            return self.neutral
+        table = self.posteriors(self.neutral)
+        return self.from_path(table.argmax(axis=1), table)
+
     def posteriors(self, model: Model) -> Array:
-        """Responsibilities under `model`; only each row's likeliest state if a table is large."""
-        n_rows, problem = self.sample.n_rows, self.sample.problem(model)
-        if n_rows * self.n_states > 2**23:
-            engine.smooth(problem, path=(path := np.zeros(n_rows, np.int64)))
-            return path.clip(0, self.n_states - 1)
-        engine.smooth(problem, table := np.zeros((n_rows, self.n_states)))
+        table = np.zeros((self.sample.n_rows, self.n_states))
+        engine.smooth(self.sample.problem(model), table)
         return np.nan_to_num(table, copy=False)  # Those of an impossible sequence.
 
-    def from_responsibilities(self, responsibilities: Array, softness: float = _SOFTNESS) -> Model:
-        """One M-step, from a `(T, K)` table or from one state for each row."""
+    def from_path(self, path: Array, table: Array | None = None) -> Model:
+        """The model that fits one state for each row; its emissions fit `table` if given."""
         emission = self.neutral.emission
         if self.sets_emission:
-            if hasattr(emission, "seeded"):
-                with one_thread():
-                    emission = emission.seeded(self.sample.data, responsibilities, self.rng)
-                emission = emission.with_values(self.given)
-            sums = assigned_statistics(emission, self.sample, responsibilities, self.n_states)
-            emission = emission.maximized(sums, self.unset)
-        path = responsibilities if responsibilities.ndim == 1 else responsibilities.argmax(axis=1)
-        return self.softened(self._completed(emission, path), self.unset, softness)
+            shares = path if table is None else table
+            if not emission.closed_form:
+                emission = self._pooled()  # A mixture draws new components.
+            for _ in range(1 if emission.closed_form else _OPEN_FORM_STEPS):
+                sums = assigned_statistics(emission, self.sample, shares, self.n_states)
+                emission = emission.maximized(sums, self.unset)
+            emission = _drawn_towards(emission, self.neutral.emission, self.unset, _SOFTNESS)
+        return self._completed(emission, path)
 
-    def softened(self, model: Model, names: Set[str], softness: float) -> Model:
-        """`model`, with its probabilities and rates drawn towards those of the neutral start.
-
-        A sample's own estimates rule out whatever the sample happens to lack.
-        """
-        values, neutral, changes = model.values(), self.neutral.values(), {}
-        for name, _, domain, _ in model.emission.parameters():
-            if name in names and domain in ("simplex", "probability", "non-negative"):
-                share = softness**4 if domain == "non-negative" else softness
-                changes[name] = values[name] + share * (neutral[name] - values[name])
-        return model.with_values(changes)
+    def carried(self, model: Model, free: Set[str]) -> Model:
+        """`model`, fit for other data: estimates rule out whatever their sample happens to lack."""
+        share, neutral = 1 / (self.sample.n_rows + 1), self.neutral
+        transitions = _drawn_towards(model.transitions, neutral.transitions, free, share)
+        emission = _drawn_towards(model.emission, neutral.emission, free, share)
+        return Model(self.n_states, transitions, emission)
 
     def _pooled(self) -> Any:
         emission = self.template.emission
@@ -132,3 +136,18 @@ def _renamed_by_time(labels: Array, progress: Array, n_states: int) -> Array:
     counts = np.maximum(np.bincount(labels, minlength=n_states), 1)
     times = np.bincount(labels, progress, n_states) / counts
     return times.argsort(kind="stable").argsort()[labels]
+
+
+def _drawn_towards(part: Part, neutral: Part, names: Set[str], share: float) -> Part:
+    """`part`, with its probabilities and rates mixed with a share of those of `neutral`."""
+    values, targets = part.values(), neutral.values()
+    for name, _, domain, _ in part.parameters():
+        if name not in names or domain not in ("simplex", "probability", "non-negative"):
+            continue
+        pull = share**4 if domain == "non-negative" else share  # Rates may lie orders apart.
+        if checks.is_sparse(values[name]):
+            values[name] = values[name].copy()
+            values[name].data += pull * (targets[name].data - values[name].data)
+        else:
+            values[name] = values[name] + pull * (targets[name] - values[name])
+    return part.with_values(values)

@@ -1,0 +1,96 @@
+"""Ways out of a local optimum, where two states share one job and another state has two."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fasthmm.fitting.features import moving_average, one_thread, whitening
+from fasthmm.fitting.starts import Starts
+from fasthmm.kernels.jit import Array
+from fasthmm.model import Model
+
+_LEAST_ROWS = 8  # Of a state that is worth splitting.
+
+
+class Moves:
+    """Starts that differ from `model` by one merge and one split, the most promising first."""
+
+    def __init__(self, model: Model, starts: Starts) -> None:
+        self.model, self.starts, self.rng = model, starts, starts.rng
+        self.posteriors = starts.posteriors(model)
+        # Drawn, not the likeliest: that would give overlapping states false edges.
+        chance = self.rng.random((len(self.posteriors), 1))
+        self.path = (self.posteriors.cumsum(axis=1)[:, :-1] < chance).sum(axis=1)
+        with one_thread():
+            self.merges = self._ranked_merges()
+            self.strains, self.sides = zip(*map(self._strain, range(model.n_states)), strict=True)
+
+    def __iter__(self) -> Iterator[Model]:
+        splits = np.argsort(self.strains, kind="stable")[::-1]
+        for depth in range(len(self.merges) + len(splits)):
+            for rank in range(max(depth - len(splits) + 1, 0), min(depth + 1, len(self.merges))):
+                yield self._moved(*self.merges[rank], splits[depth - rank], guided=True)
+        while True:
+            kept, freed = self.merges[self.rng.integers(len(self.merges))]
+            yield self._moved(kept, freed, self.rng.choice(splits), guided=False)
+
+    def _ranked_merges(self) -> list[tuple[int, int]]:
+        """Pairs (kept, freed): the most confused states first, and early on the least used."""
+        overlap = self.posteriors.T @ self.posteriors
+        usage = self.posteriors.sum(axis=0)
+        sizes = np.sqrt(overlap.diagonal()) + 1e-9
+        likeness = overlap / sizes / sizes[:, None]
+        np.fill_diagonal(likeness, -1)
+        first, second = np.triu_indices(len(usage), 1)
+        order = np.argsort(-likeness[first, second], kind="stable")[: len(usage)]
+        pairs = list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+        rarest = int(usage.argmin())
+        pair = (int(likeness[rarest].argmax()), rarest)
+        pairs = [other for other in pairs if set(other) != set(pair)]
+        pairs.insert(0 if usage[rarest] < 0.1 * usage.mean() else 1, pair)
+        return pairs
+
+    def _strain(self, state: int) -> tuple[float, Array]:
+        """How strongly the state's rows depend on their neighbours, and along which direction.
+
+        Given its state, a row is independent of the others. Where it is not, the state hides two.
+        """
+        rich = self.starts.features.rich
+        rows = np.flatnonzero(self.path[1:-1] == state) + 1
+        if len(rows) < _LEAST_ROWS:
+            return -np.inf, np.zeros(rich.shape[1])
+        context = self.starts.features.context
+        own, around = rich[rows], np.hstack([context[rows - 1], context[rows + 1]])
+        own, around = own - own.mean(axis=0), around - around.mean(axis=0)
+        own_white = whitening(own.T @ own / len(rows))
+        link = own_white.T @ (own.T @ around) @ whitening(around.T @ around / len(rows))
+        if not link.size:
+            return -np.inf, np.zeros(rich.shape[1])
+        axes, strengths, _ = np.linalg.svd(link / len(rows) ** 0.5, full_matrices=False)
+        by_chance = np.sqrt(link.shape).sum()
+        direction = own_white @ axes[:, 0]
+        return float(strengths[0] - by_chance), direction * np.sign(direction.sum())
+
+    def _moved(self, kept: int, freed: int, split: int, *, guided: bool) -> Model:
+        """If `split` is one of the merged pair, their rows are divided anew."""
+        split = kept if split == freed else split
+        path = np.where(self.path == freed, kept, self.path)
+        rows, rich = np.flatnonzero(path == split), self.starts.features.rich
+        direction = self.sides[split] if guided else self.rng.standard_normal(rich.shape[1])
+        scores = np.einsum("td,d->t", rich[rows], direction)
+        if len(rows):
+            if not guided and self.rng.random() < 0.5:
+                scores = moving_average(scores, int(self.rng.integers(2, 32)))
+            path[rows[scores > scores.mean()]] = freed
+        changed = np.isin(np.arange(self.model.n_states), (kept, freed, split))
+        return _spliced(self.starts.from_path(path), self.model, changed)
+
+
+def _spliced(new: Model, old: Model, changed: Array) -> Model:
+    """`new`, with the emissions of `old` in the states that have not changed."""
+    values, old_values = new.emission.values(), old.emission.values()
+    for name, _, _, axes in new.emission.parameters():
+        if axes == (0,):
+            mask = changed.reshape((-1,) + (1,) * (values[name].ndim - 1))
+            values[name] = np.where(mask, values[name], old_values[name])
+    return new.with_values(values)
