@@ -93,7 +93,7 @@ def test_a_huge_sparse_chain_is_never_dense():
     assert model.decode_nbest(X, n=2)[1][0].tolist() == [0, 1, 1, 2]
     assert model.sample_posterior(X, random_state=0).tolist() == [[0, 1, 1, 2]]
     assert_allclose(model.forecast(X, steps=1, quantiles=None).mean, [[2.5]])
-    assert_allclose(model.pseudo_residuals(X, kind="ordinary")[1], 0, atol=1e-9)
+    assert_allclose(model.pseudo_residuals(X, kind="ordinary")[1], stats.norm.ppf(0.75))
     assert model.stream().update(X).argmax(axis=1).tolist() == [0, 1, 1, 2]
 
 
