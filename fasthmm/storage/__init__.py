@@ -1,0 +1,45 @@
+"""Saving a model to a file, and loading it. Nothing that a file names is imported or run."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fasthmm.estimators.training import Training
+from fasthmm.storage import container
+from fasthmm.storage.registry import Registry, UnknownNameError
+from fasthmm.storage.values import Decoder, Encoder
+
+# What values of the wrong type, size or depth set off.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+def save(model: Training, path: str | os.PathLike[str]) -> None:
+    encoder = Encoder()
+    try:
+        document = json.dumps(encoder.encode(model, "model"), allow_nan=False).encode()
+    except RecursionError:
+        raise ValueError("cannot save a model that contains itself") from None
+    _rebuild(document, encoder.arrays, encoder.registry)  # Never write what would not load.
+    container.write(Path(path), document, encoder.arrays)
+
+
+def load(path: str | os.PathLike[str], *, classes: Iterable[type] = ()) -> Any:
+    """The model that `save` wrote. `classes` lists the classes of your own that it uses."""
+    registry = Registry(classes)
+    document, arrays = container.read(Path(path))
+    try:
+        return _rebuild(document, arrays, registry)
+    except UnknownNameError as error:
+        raise ValueError(f"{path} {error}") from None
+    except _MALFORMED as error:
+        raise ValueError(f"{path} is corrupt: {error}") from error
+
+
+def _rebuild(document: bytes, arrays: bytes | bytearray, registry: Registry) -> Training:
+    model = Decoder(arrays, registry).decode(json.loads(document))
+    if not isinstance(model, Training):
+        raise ValueError("it holds no model")
+    model._unchecked_model().checked()
+    return model

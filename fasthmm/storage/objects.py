@@ -1,0 +1,114 @@
+"""Estimators, families and monitors as named values. Private names never become the format's."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from fasthmm.data import Schema
+from fasthmm.data.tables import is_instance
+from fasthmm.emissions.base import Emission
+from fasthmm.estimators.training import Training
+from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm.storage.registry import is_built_in, newer
+
+KINDS = (Training, Emission, ConvergenceMonitor)
+
+# Private attributes that hold the value of a public property.
+_BEHIND_PROPERTIES = {"covars_": "_covars_", "n_features": "_n_features", "monitor_": "_monitor"}
+# What a model remembers of its fits, by its name in a file.
+_MEMORY = {
+    "input": "_schema",
+    "free_counts": "_n_free",
+    "fitted_trials": "_fitted_trials",
+}
+_SCHEMAS = ("input",)
+
+
+def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
+    """Every attribute, as a setting, a remembered value, or else under its own name."""
+    kind = type(thing)
+    if isinstance(object.__getstate__(thing), tuple):
+        raise ValueError(f"cannot save a {kind.__name__}, which keeps values in __slots__")
+    held = dict(vars(thing))
+    if isinstance(thing, Training) and "_monitor" in held:
+        held["_monitor"] = thing.monitor_  # Brings its settings up to date.
+        del held["_monitored"]
+    memory = {name: held.pop(private) for name, private in _MEMORY.items() if private in held}
+    for name in memory.keys() & _SCHEMAS:
+        memory[name] = None if memory[name] is None else memory[name]._asdict()
+    for name in _worked_out_by_each_fit(kind):
+        held.pop(name, None)
+    public = {private: name for name, private in _properties(kind).items()}
+    held = {public.get(name, name): value for name, value in held.items()}
+    settings = {name: held.pop(name) for name in _settings(kind) if name in held}
+    if is_built_in(kind):
+        settings = {name: _as_read(value) for name, value in settings.items()}
+        held |= {name: _as_read(value) for name, value in held.items() if name.endswith("_")}
+    return {"settings": settings, "attributes": held, "memory": memory}
+
+
+def put_together(
+    kind: type, settings: dict[str, Any], attributes: dict[str, Any], memory: dict[str, Any]
+) -> Any:
+    """No constructor runs, since that of a subclass need not store its arguments unchanged."""
+    if not issubclass(kind, KINDS):
+        raise ValueError(f"{kind.__name__} is no estimator, family or monitor")
+    known = _settings(kind)
+    unknown = memory.keys() - _MEMORY.keys()
+    if unknown := unknown | (settings.keys() - known.keys() if is_built_in(kind) else set()):
+        raise newer(f"{min(unknown)!r:.100} of {kind.__name__}")
+    # A setting that is younger than the file takes its default.
+    base = next((base for base in kind.__mro__ if base.__module__.startswith("fasthmm.")), kind)
+    defaults = {
+        name: default
+        for name, default in _signature(base).items()
+        if default is not inspect.Parameter.empty and not hasattr(kind, name)
+    }
+    private = _properties(kind)
+    thing: Any = object.__new__(kind)
+    for name, value in (defaults | settings | attributes).items():
+        vars(thing)[private.get(name, name)] = value
+    for name, value in memory.items():
+        is_schema = name in _SCHEMAS and value is not None
+        vars(thing)[_MEMORY[name]] = Schema(**value) if is_schema else value
+    if isinstance(thing, Training) and "monitor_" in attributes:
+        thing.monitor_ = attributes["monitor_"]
+    return thing
+
+
+def _signature(kind: type) -> dict[str, Any]:
+    arguments = list(inspect.signature(kind.__init__).parameters.values())  # type: ignore[misc]
+    return {
+        argument.name: argument.default
+        for argument in arguments[1:]
+        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+    }
+
+
+def _settings(kind: type) -> dict[str, Any]:
+    """The arguments of its constructor and those of its bases, to which it may pass some on."""
+    return {name: None for base in kind.__mro__ for name in _signature(base)}
+
+
+def _properties(kind: type) -> dict[str, str]:
+    return {
+        name: private
+        for name, private in _BEHIND_PROPERTIES.items()
+        if isinstance(getattr(kind, name, None), property)
+    }
+
+
+def _worked_out_by_each_fit(kind: type) -> list[str]:
+    """The private fields of fasthmm's families: priors and floors, which `adapted` sets."""
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("fasthmm."))
+    fields = (name for base in bases for name in vars(base).get("__dataclass_fields__", ()))
+    return [name for name in fields if name.startswith("_")]
+
+
+def _as_read(value: Any) -> Any:
+    """A frame given for a parameter or a setting counts only as its array."""
+    if is_instance(value, "pandas", "Index"):
+        return value.tolist()
+    is_frame = any(is_instance(value, home, "DataFrame", "Series") for home in ("pandas", "polars"))
+    return np.asarray(value) if is_frame else value

@@ -1,0 +1,134 @@
+"""A model in words and small tables, of bounded size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.data import Schema
+from fasthmm.emissions.base import Emission
+from fasthmm.emissions.categorical import Categorical
+from fasthmm.emissions.independent import Independent
+from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm.kernels.jit import Array
+from fasthmm.parameters import Parameter
+from fasthmm.transitions.stationary_distribution import stationary_distribution
+
+_MOST_STATES, _MOST_COLUMNS, _MOST_LIKELY, _LONGEST_NAME = 20, 8, 5, 20
+
+
+class Summary(str):
+    """Text that a REPL shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe_fit(monitor: ConvergenceMonitor, objective: str) -> str:
+    if not monitor.history:
+        return "No iterations are on record."
+    outcome = "Converged" if monitor.converged else "Not converged"
+    last = f"the last {objective} was {monitor.history[-1]:.4f}"
+    return f"{outcome} after {counted(monitor.iter, 'iteration')}; {last}."
+
+
+def describe_chain(start: Array, matrix: Any) -> Iterator[str]:
+    n_states, staying = len(start), matrix.diagonal()
+    with np.errstate(divide="ignore"):
+        dwell = 1 / np.maximum(1 - staying, 0)
+    columns = np.column_stack([start, dwell, stationary_distribution(matrix, start)])
+    yield _table("States", ["start", "expected dwell", "stationary share"], columns)
+    rows = matrix[:_MOST_STATES]
+    rows = rows.toarray() if checks.is_sparse(rows) else rows
+    if n_states <= _MOST_COLUMNS:
+        yield _table("Transitions", (f"to {state}" for state in range(n_states)), rows)
+    else:
+        yield _likeliest("Likeliest next states", rows, n_states, range(n_states))
+
+
+def describe_emission(family: Emission, schema: Schema, of: str = "") -> Iterator[str]:
+    title = type(family).__name__ + of
+    if isinstance(family, Independent):
+        parts = list(zip(family.parts.items(), family.layout(), strict=True))
+        names = family.columns or schema.columns
+        for (key, part), own in parts[:_MOST_COLUMNS]:
+            symbols = {
+                at: schema.symbols[old] for at, old in enumerate(own) if old in schema.symbols
+            }
+            shown = tuple(names[old] for old in own) if names else tuple(own)
+            yield from describe_emission(part, Schema(shown, symbols), f" of {_name(key)}")
+        if len(parts) > _MOST_COLUMNS:
+            yield f"... and {counted(len(parts) - _MOST_COLUMNS, 'more part')}"
+    elif isinstance(family, Categorical):
+        table = family.emissionprob
+        n_named = table.shape[1] - (family.min_count is not None)
+        labels = schema.symbols.get(0, range(n_named))
+        yield _likeliest(
+            f"{title}: likeliest of {table.shape[1]:,} symbols", table, len(table), labels
+        )
+    else:
+        values, columns = family.values(), schema.columns or range(family.n_columns() or 0)
+        for parameter in family.parameters():
+            yield describe_parameter(title, parameter, values[parameter.name], columns)
+
+
+def describe_parameter(
+    title: str, parameter: Parameter, value: Array, columns: Sequence[Any] = ()
+) -> str:
+    """A row for each state. If the last axis is as long as `columns`, they name it."""
+    title = f"{title}: {parameter.name}"
+    if parameter.domain == "covariance":
+        title, value = f"{title} (diagonals)", np.diagonal(value, axis1=-2, axis2=-1)
+    by_state = (
+        np.moveaxis(value, parameter.state_axes[0], 0) if parameter.state_axes else value[None]
+    )
+    shape = by_state.shape[1:]
+    headings = []
+    for flat in range(min(by_state[0].size, _MOST_COLUMNS)):
+        place: list[Any] = list(np.unravel_index(flat, shape)) if shape else []
+        if shape == (len(columns),):
+            place = [columns[flat]]
+        headings.append(",".join(map(_name, place)))
+    rows = by_state.reshape(len(by_state), -1)
+    return _table(title, headings, rows, shared=not parameter.state_axes)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _name(label: Any) -> str:
+    """Users' text on one short line, without control characters."""
+    text = str(label)
+    if not text.isprintable() or text != text.strip() or not text:
+        text = repr(text)
+    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
+
+
+def _table(title: str, headings: Iterable[str], rows: Array, shared: bool = False) -> str:
+    cells = [["state", *headings]]
+    for state, row in enumerate(rows[:_MOST_STATES, :_MOST_COLUMNS]):
+        cells.append(["all" if shared else str(state), *(f"{value:.4g}" for value in row)])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in cells]
+    if rows.shape[1] > _MOST_COLUMNS:
+        title += f" (the first {_MOST_COLUMNS} of {rows.shape[1]:,} columns)"
+    return _section(title, lines, len(rows))
+
+
+def _likeliest(title: str, rows: Array, n_states: int, labels: Any) -> str:
+    """The largest entries of each row. A column past the labels is that of pooled symbols."""
+    lines = ["state"]
+    for state, row in enumerate(rows[:_MOST_STATES]):
+        best = [at for at in np.argsort(-row, kind="stable")[:_MOST_LIKELY] if row[at]]
+        names = [_name(labels[at]) if at < len(labels) else "(pooled)" for at in best]
+        entries = (f"{name}: {row[at]:.3g}" for name, at in zip(names, best, strict=True))
+        lines.append(f"{state:5}  " + "   ".join(entries))
+    return _section(title, lines, n_states)
+
+
+def _section(title: str, lines: list[str], n_states: int) -> str:
+    if n_states > _MOST_STATES:
+        lines.append(f"... and {counted(n_states - _MOST_STATES, 'more state')}")
+    return "\n  ".join([title, *lines])
