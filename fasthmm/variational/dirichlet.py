@@ -101,8 +101,8 @@ class DirichletTransitions(Transitions):
     def start(self) -> Array:
         return self._starts.weights()
 
-    def chain(self, covariates: Array | None) -> engine.Chain:
-        return engine.ConstantChain(self._moves.weights())
+    def matrices(self, covariates: Array | None) -> Array:
+        return self._moves.weights()
 
     def penalty(self) -> float:
         starts, moves = self._starts, self._moves

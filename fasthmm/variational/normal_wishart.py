@@ -155,8 +155,10 @@ class NormalWishart(Gaussian):
         moments = self._completed(sums)
         count = moments.count[:, 0]
         if "means" in free:
+            share = count / (prior.beta + count)
+            new.means = prior.means + share[:, None] * (moments.mean - prior.means)
+        if "beta" in free:
             new.beta = prior.beta + count
-            new.means = prior.means + (count / new.beta)[:, None] * (moments.mean - prior.means)
         if "covars" not in free:
             return new
         scatter = moments.scatter if self.has_matrices else moments.scatter[:, :, 0]
@@ -167,8 +169,8 @@ class NormalWishart(Gaussian):
         if kind == "tied":
             scatter, count = scatter.sum(axis=0), count.sum()
         scale = prior.scale + (scatter.mean(axis=1) if kind == "spherical" else scatter)
-        new.dof = np.array(prior.dof + count)
-        new.covars = scale / per_entry(new.dof, scale)
+        dof = np.array(prior.dof + count)
+        new.covars, new.dof = scale / per_entry(dof, scale), dof if "dof" in free else self.dof
         if self.has_matrices:  # Rounding may swallow a prior that is tiny beside collinear data.
             matrices = new.covars.reshape(-1, *scale.shape[-2:])
             new.covars = floors.floor_matrices(matrices, np.zeros(1)).reshape(scale.shape)
