@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from dask.bag import Bag
 
+from fasthmm import checks
 from fasthmm.data import Schema
 from fasthmm.distributed.outcomes import relocated
 from fasthmm.distributed.partitions import Partitions
@@ -42,8 +43,8 @@ def read(
     items, reader = Partitions.of(X).persist(), _for_workers(estimator)
     reader._schema = _learn_schema(estimator, model, items)
     shards = items.map("read", partial(_observe, reader, model)).persist()
-    source = BagSource(shards, estimator.n_jobs)
-    return source, source.stand_in()
+    source = BagSource(shards, model.emission.n_lags, checks.read_n_jobs(estimator.n_jobs))
+    return source, Observations(source.rows.stand_in())
 
 
 def _refuse(**arguments: Any) -> None:
@@ -69,8 +70,7 @@ def _for_workers(estimator: Any) -> Any:
 
 def _learn_schema(estimator: "Attributes", model: Model, items: Partitions) -> Schema:
     """The columns and symbols that a local fit would find, learnt from excerpts."""
-    emission = model.emission
-    survey = partial(_survey, emission.n_lags, getattr(emission, "min_count", None))
+    survey = partial(_survey, model)
     parts: list[Excerpt] = []
     n_before = 0
     for n_sequences, found in filter(None, items.map("survey", survey).gather()):
@@ -83,8 +83,8 @@ def _learn_schema(estimator: "Attributes", model: Model, items: Partitions) -> S
         raise relocated(error, lambda i, row: (parts[i].position, parts[i].rows[row])) from None
 
 
-def _survey(n_lags: int, min_count: int | None, items: list[Any]) -> tuple[int, list[Excerpt]]:
-    return len(items), excerpts(items, n_lags, min_count)
+def _survey(model: Model, items: list[Any]) -> tuple[int, list[Excerpt]]:
+    return len(items), excerpts(items, model.emission)
 
 
 def _observe(reader: "Attributes", model: Model, items: list[Any]) -> Observations:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fasthmm.data import read_dataset
 from fasthmm.data.dataset import row_slices
 from fasthmm.data.tables import as_column, as_table, is_nested
+from fasthmm.emissions.base import Emission
 from fasthmm.kernels.jit import Array
 
 
@@ -43,13 +43,13 @@ def _as_sequence(item: Any, position: int) -> Any:
     return item if column is None or column.categories is not None else column.values[:, None]
 
 
-def excerpts(items: list[Any], n_lags: int, min_count: int | None) -> list[Excerpt]:
+def excerpts(items: list[Any], emission: Emission) -> list[Excerpt]:
     """Rows from which a fit learns the same columns and symbols as from all of `items`.
 
     They hold each symbol, as often as `min_count` asks, and each way of declaring categories.
     """
-    items = as_sequences(items)
-    data = read_dataset(items, one_column=any(map(_is_flat, items)))
+    items, min_count = as_sequences(items), getattr(emission, "min_count", None)
+    data = emission.replace(min_count=None, unknown_symbols="error").read(items, None, None)
     kinds = map(_kind, reversed(items))
     firsts = dict(zip(kinds, reversed(range(len(items))), strict=True))
     wanted = [data.bounds[list(firsts.values())]]
@@ -63,7 +63,9 @@ def excerpts(items: list[Any], n_lags: int, min_count: int | None) -> list[Excer
     found = []
     for position, own in zip(positions.tolist(), np.split(rows, cuts[1:]), strict=True):
         item = items[position]
-        own = np.union1d(own - data.bounds[position], np.arange(min(n_lags + 1, len(item))))
+        own = np.union1d(
+            own - data.bounds[position], np.arange(min(emission.n_lags + 1, len(item)))
+        )
         found.append(Excerpt(position, own, getattr(item, "iloc", item)[own]))
     return found
 
@@ -83,8 +85,3 @@ def _first_occurrences(column: Array, count: int) -> Array:
 
     rows = np.concatenate([part.start + firsts(column[part]) for part in row_slices(len(column))])
     return rows[firsts(column[rows])]
-
-
-def _is_flat(item: Any) -> bool:
-    """Whether it is a categorical series, the one kind that `as_sequences` leaves flat."""
-    return len(item.shape) == 1 and not isinstance(item, np.ndarray)

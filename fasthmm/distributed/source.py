@@ -2,90 +2,82 @@
 
 import copy
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from dask.sizeof import sizeof
 
 from fasthmm.data import Dataset
-from fasthmm.data.dataset import Origin, bounds_of
+from fasthmm.data.dataset import bounds_of
 from fasthmm.distributed.partitions import Partitions, Work
-from fasthmm.emissions.normal.floors import SAMPLE_ROWS
+from fasthmm.distributed.stand_in import (
+    Records,
+    Scattered,
+    best_records,
+    find_records,
+    stand_in_rows,
+)
 from fasthmm.engine import add_statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model, Sums
 from fasthmm.observations import Observations
 
 
-class _Outline(NamedTuple):
-    """What the client knows of the data."""
+class RemoteRows:
+    """As much of a `Dataset` as sampling needs. Rows are numbered through the whole bag."""
 
-    bounds: Array
-
-    @property
-    def n_sequences(self) -> int:
-        return len(self.bounds) - 1
-
-
-class _Somewhere(Origin):
-    def place(self, bounds: Array, row: int, column: int) -> str:
-        return f"column {self.columns[column] if self.columns else column!r} of the bag"
-
-
-class BagSource:
-    """Rows are numbered through the whole bag. Only parameters, sums and samples travel."""
-
-    all_labelled = False
-
-    def __init__(self, shards: Partitions, n_jobs: int | None) -> None:
+    def __init__(self, shards: Partitions) -> None:
         self._shards = shards
-        self.n_jobs = n_jobs  # For samples, on which the client works.
         outlines = shards.map("outline", _outline).gather()
         self._indices = [index for index, outline in enumerate(outlines) if outline]
-        lengths, extremes, n_lags = zip(*filter(None, outlines), strict=True)
-        self._extremes, self.n_lags = _extremes(np.concatenate(extremes)), n_lags[0]
+        lengths, records, dtypes = zip(*filter(None, outlines), strict=True)
+        self._dtype = np.result_type(*set(dtypes))
         self._first_rows = bounds_of([part.sum() for part in lengths])
-        self.data = _Outline(bounds_of(np.concatenate(lengths)))
-        self.n_rows = self._first_rows.item(-1)
+        self._records = best_records(records, self._first_rows[:-1])
+        self.lengths = np.concatenate(lengths)
+        self.bounds, self.n_sequences = bounds_of(self.lengths), len(self.lengths)
+        self.n_rows = self.bounds.item(-1)
+
+    def take_ranges(self, starts: Array, stops: Array) -> Dataset:
+        """The rows `starts[i]:stops[i]`, in ascending order, each range as one sequence."""
+        cuts, works = starts.searchsorted(self._first_rows), dict[int, Work]()
+        for rank, index in enumerate(self._indices):
+            own, first = slice(*cuts[rank : rank + 2]), self._first_rows[rank]
+            if own.start < own.stop:
+                works[index] = partial(_take, starts[own] - first, stops[own] - first)
+        parts = self._shards.map_each("take", works).gather()
+        values = np.concatenate([part.values for part in parts], dtype=self._dtype)
+        return Dataset(values, bounds_of(stops - starts), parts[0].schema, parts[0].origin)
+
+    def stand_in(self) -> Dataset:
+        """A few rows, to which a family adapts as it would to the whole."""
+        rows = stand_in_rows(self.n_rows, self._records)
+        distinct, positions = np.unique(rows, return_inverse=True)
+        data = self.take_ranges(distinct, distinct + 1)
+        origin = Scattered(data.origin, rows, self.bounds)
+        return Dataset(data.values[positions], np.array([0, len(rows)]), data.schema, origin)
+
+
+class BagSource(Observations):
+    """Only parameters, sums and samples travel. A sample has the rows that a local one has."""
+
+    def __init__(self, shards: Partitions, n_lags: int, n_jobs: int | None) -> None:
+        self._shards, self.rows = shards, RemoteRows(shards)
+        super().__init__(cast(Dataset, self.rows), n_lags=n_lags, n_jobs=n_jobs)
+
+    @property
+    def _is_here(self) -> bool:
+        return isinstance(self.data, Dataset)
 
     def expect(self, model: Model) -> Sums:
+        if self._is_here:
+            return super().expect(model)
         return self._shards.map("expect", partial(_expect, model)).reduce(_add_sums)
 
     def sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
-        """The rows that `Observations.sample` takes from the same sequences."""
-        if self.n_rows <= n_rows:
-            return self.take_ranges(self.data.bounds[:-1], self.data.bounds[1:])
-        return Observations.sample(self, n_rows, rng)  # type: ignore[arg-type]
-
-    def take_ranges(self, starts: Array, stops: Array) -> Observations:
-        return Observations(self._fetch(starts, stops), n_lags=self.n_lags, n_jobs=self.n_jobs)
-
-    def stand_in(self) -> Observations:
-        """A few rows, to which a family adapts as it would to the whole.
-
-        Families read evenly spaced rows and the range of each column. Here the same rows are
-        every second one, which is the spacing that families then choose; the range lies between.
-        """
-        rows = np.arange(0, self.n_rows, -(-self.n_rows // SAMPLE_ROWS))
-        data = self._fetch(rows, rows + 1)
-        values = data.values
-        if len(rows) < self.n_rows:
-            values = values.repeat(2, axis=0)
-            values[1:6:2] = self._extremes
-        bounds = np.array([0, len(values)])
-        return Observations(Dataset(values, bounds, data.schema, _Somewhere(*data.origin)))
-
-    def _fetch(self, starts: Array, stops: Array) -> Dataset:
-        """The rows `starts[i]:stops[i]`, in ascending order, each range as one sequence."""
-        cuts, works = starts.searchsorted(self._first_rows), dict[int, Work]()
-        for index, first, begin, end in zip(
-            self._indices, self._first_rows, cuts, cuts[1:], strict=False
-        ):
-            if begin < end:
-                works[index] = partial(_take, starts[begin:end] - first, stops[begin:end] - first)
-        parts = self._shards.map_each("take", works).gather()
-        values = np.concatenate([part.values for part in parts]).astype(self._extremes.dtype)
-        return Dataset(values, bounds_of(stops - starts), parts[0].schema, parts[0].origin)
+        if self.n_rows <= n_rows and not self._is_here:  # The sample is all that there is.
+            self.data = self.rows.take_ranges(self.rows.bounds[:-1], self.rows.bounds[1:])
+        return super().sample(n_rows, rng)
 
 
 @sizeof.register(Observations)
@@ -93,13 +85,8 @@ def _count_bytes(shard: Observations) -> int:
     return shard.data.values.nbytes + shard.data.bounds.nbytes
 
 
-def _outline(shard: Observations) -> tuple[Array, Array, int]:
-    return shard.data.lengths, _extremes(shard.data.values), shard.n_lags
-
-
-def _extremes(values: Array) -> Array:
-    """The least and greatest value of each column, and a row with NaN where any is missing."""
-    return np.stack([each.reduce(values, axis=0) for each in (np.fmin, np.fmax, np.minimum)])
+def _outline(shard: Observations) -> tuple[Array, Records, np.dtype]:
+    return shard.data.lengths, find_records(shard.data), shard.data.values.dtype
 
 
 def _take(starts: Array, stops: Array, shard: Observations) -> Dataset:

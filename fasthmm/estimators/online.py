@@ -1,7 +1,71 @@
-"""."""
+"""`partial_fit`."""
 
+import copy
+import warnings
+from typing import Any, Self
+
+from sklearn.exceptions import ConvergenceWarning
+
+from fasthmm.estimators.attributes import is_bag
 from fasthmm.estimators.training import Training
+from fasthmm.fitting.fit import Fit
+from fasthmm.fitting.online import PRESET_ROWS, Running
+from fasthmm.model import Model
 
 
 class Online(Training):
-    pass
+    _running: Running | None = None
+
+    def partial_fit(
+        self,
+        X: Any,
+        lengths: Any = None,
+        *,
+        states: Any = None,
+        sample_weight: Any = None,
+        covariates: Any = None,
+    ) -> Self:
+        """Learn from one more batch of sequences, by a step of online EM.
+
+        While any parameter is unset, this is `fit`. Otherwise it goes on from the parameters as
+        they are, whatever `init_params` says. An error leaves the model as it was.
+        """
+        if is_bag(X):
+            raise ValueError("only fit, score and predict take a Dask bag")
+        known = {"states": states, "sample_weight": sample_weight}
+        if self._unchecked_model().unset():
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                self.fit(X, lengths, covariates=covariates, **known)
+            self._open_unseen()
+            return self
+        fit, batch = self._continuing()._prepare(X, lengths, covariates, **known)
+        model, running = fit.template, self._running
+        if model.unset():
+            names = ", ".join(model.unset())
+            raise ValueError(f"partial_fit cannot go on without {names}: call fit first")
+        if running is None:
+            running = Running.starting_at(model, model, PRESET_ROWS * model.n_states)
+        model, running = running.step(model, batch, fit.free)
+        self._store(model.checked())
+        self._schema, self._running = batch.data.schema, running
+        return self
+
+    def _continuing(self) -> Self:
+        """A twin whose fit starts from the parameters as they are."""
+        twin = copy.copy(self)
+        twin.init_params = ""
+        return twin
+
+    def _open_unseen(self) -> None:
+        """Make possible what the first batch happened to lack."""
+        assert self._running is not None
+        model = self._unchecked_model()
+        if any(where.any() for where in self._running.unseen.values()):
+            free = self._named(model, "params")
+            self._store(self._running.opened(model, free, self._running.n_rows))
+
+    def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
+        super()._keep(fit, model, observed)
+        weights = observed.weights
+        n_rows = fit.source.n_rows if weights is None else (weights * observed.data.lengths).sum()
+        self._running = Running.starting_at(model, fit.template, float(n_rows))

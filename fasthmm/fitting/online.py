@@ -1,0 +1,194 @@
+"""Stepwise EM: the usual M-step, on a running sum of statistics in which old batches fade.
+
+A fit, a preset or an edit leaves parameters without statistics. They serve as an anchor, which
+counts as so many rows and fades like the rest.
+"""
+
+import copy
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.emissions.base import Emission
+from fasthmm.engine import Frames, Statistics, Window, add_statistics
+from fasthmm.fitting.blending import blended, entries, lifted
+from fasthmm.kernels.jit import Array
+from fasthmm.model import Model, Sums
+from fasthmm.observations import Observations
+
+DECAY = 0.6  # Of equal batches, number k makes a step of k ** -DECAY.
+PRESET_ROWS = 10  # What preset parameters count as, for each state.
+_INERTIA = 1.0  # Rows that hold a state where it is, so that one without evidence stays there.
+_RESERVE = 0.01  # Rows' worth of probability that is kept for what has not been seen.
+_OCCUPANCY = "online occupancy"
+
+
+@dataclass(frozen=True)
+class Running:
+    """All that one batch leaves for the next. It holds no observations."""
+
+    values: dict[str, Any]  # A copy of the last result, by which edits are noticed.
+    unseen: dict[str, Array]  # Where it has zeros that are estimates, not structure.
+    floors: list[Array | None]
+    n_batches: int
+    n_rows: float  # Weighted, like all rows here.
+    anchor: dict[str, Any]
+    anchor_rows: float
+    sums: Sums | None = None
+    occupancy: Any = 0.0  # The rows of each state in `sums`.
+
+    @classmethod
+    def starting_at(cls, model: Model, origin: Model, n_rows: float) -> Self:
+        """After `n_rows` rows have led from `origin` to `model`."""
+        values, given = _copied(model), origin.values()
+        unseen = {}
+        for name, _, domain, _ in model.parameters():
+            if (at_edge := _at_edge(values[name], domain)) is not None and at_edge.any():
+                preset = given[name] is not None and _at_edge(given[name], domain)
+                unseen[name] = at_edge & ~np.asarray(preset)
+        floors = list(map(_default_floor, _families(origin.emission)))
+        return cls(values, unseen, floors, 1, n_rows, values, n_rows)
+
+    def opened(self, model: Model, free: Set[str], n_rows: float) -> Model:
+        """`model` with room for whatever is not ruled out by a preset or an edit."""
+        values = model.values()
+        for name, _, domain, _ in model.parameters():
+            if name in free and (fixed := _at_edge(values[name], domain)) is not None:
+                if name in self.unseen and _are_alike(values[name], self.values[name]):
+                    fixed &= ~self.unseen[name]
+                values[name] = lifted(values[name], domain, fixed, _RESERVE / max(n_rows, 1))
+        return model.with_values(values)
+
+    def step(self, model: Model, batch: Observations, free: Set[str]) -> tuple[Model, Self]:
+        """Learn from a batch, to which `model` is freshly adapted. `self` does not change."""
+        edited = self._is_edited(model)
+        floors = _keep_least_floors(model.emission, self.floors)
+        model = self.opened(model, free, self.n_rows)
+        past = replace(self, unseen={})
+        if edited:
+            held = self.anchor_rows + float(np.sum(self.occupancy))
+            past = replace(past, anchor=_copied(model), anchor_rows=held, sums=None, occupancy=0.0)
+        now = past._with_batch(*_expect(model, batch))
+        assert now.sums is not None
+
+        # Priors weigh against every row so far, not just against those that have not faded.
+        target = model.maximized(_scaled(now.sums, now.n_rows / now.occupancy.sum()), free)
+        anchored = np.full(model.n_states, now.anchor_rows / model.n_states)
+        held_back = blended(model, now.anchor, anchored, _INERTIA, free)
+        result = blended(held_back, target.values(), now.occupancy, anchored + _INERTIA, free)
+        result = now._as_open_as(model, target.with_values(result.values()), free)
+        return result, replace(now, values=_copied(result), floors=floors)
+
+    def _as_open_as(self, origin: Model, model: Model, free: Set[str]) -> Model:
+        return self.starting_at(model, origin, self.n_rows).opened(model, free, self.n_rows)
+
+    def _with_batch(self, sums: Sums, occupancy: Array) -> Self:
+        """Each row weighs the same on arrival, and the past shrinks to a window that grows."""
+        n_batches, n_rows = self.n_batches + 1, self.n_rows + float(occupancy.sum())
+        room = n_rows / n_batches * (n_batches**DECAY - 1)
+        kept = min(room / (self.anchor_rows + float(np.sum(self.occupancy))), 1.0)
+        if self.sums is not None:
+            past = _scaled(self.sums, kept)
+            add_statistics(sums.transitions, past.transitions)
+            add_statistics(sums.emission, past.emission)
+            sums = sums._replace(starts=sums.starts + past.starts)
+        return replace(
+            self,
+            n_batches=n_batches,
+            n_rows=n_rows,
+            anchor_rows=kept * self.anchor_rows,
+            sums=sums,
+            occupancy=occupancy + kept * self.occupancy,
+        )
+
+    def _is_edited(self, model: Model) -> bool:
+        values = model.values()
+        return values.keys() != self.values.keys() or not all(
+            _are_alike(value, self.values[name])
+            # Some estimators keep their parameters in a form that rounds.
+            and np.allclose(entries(value), entries(self.values[name]), rtol=1e-14, atol=0)
+            for name, value in values.items()
+        )
+
+
+def _copied(model: Model) -> dict[str, Any]:
+    return {name: value.copy() for name, value in model.values().items()}
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """Whether their entries stand for the same things."""
+    if np.shape(one) != np.shape(other) or checks.is_sparse(one) != checks.is_sparse(other):
+        return False
+    return not checks.is_sparse(one) or (
+        np.array_equal(one.indptr, other.indptr) and np.array_equal(one.indices, other.indices)
+    )
+
+
+def _at_edge(value: Any, domain: str) -> Array | None:
+    """Which entries make something impossible, if the domain has such values."""
+    if domain == "probability":
+        return np.asarray((value == 0) | (value == 1))
+    return np.asarray(entries(value) == 0) if domain in ("simplex", "non-negative") else None
+
+
+def _scaled(sums: Sums, weight: float) -> Sums:
+    sums = copy.deepcopy(sums)
+    for statistics in (sums.transitions, sums.emission):
+        for name in statistics:
+            statistics[name] *= weight
+    return sums._replace(starts=sums.starts * weight)
+
+
+def _families(emission: Any) -> Iterator[Emission]:
+    yield emission
+    for part in getattr(emission, "parts", {}).values():
+        yield from _families(part)
+
+
+def _default_floor(family: Emission) -> Array | None:
+    return None if getattr(family, "min_covar", None) else getattr(family, "_floor", None)
+
+
+def _keep_least_floors(emission: Emission, earlier: list[Array | None]) -> list[Array | None]:
+    """A small batch hides the data's resolution, so it must not raise the floor on variances."""
+    families: list[Any] = list(_families(emission))
+    for family, floor in zip(families, earlier, strict=False):
+        own = _default_floor(family)
+        if own is not None and floor is not None and np.shape(own) == np.shape(floor):
+            family._floor = np.minimum(own, floor)
+    return list(map(_default_floor, families))
+
+
+def _expect(model: Model, batch: Observations) -> tuple[Sums, Array]:
+    """The E-step, and the expected number of rows in each state."""
+    family = model.emission
+    counting = family.replace(frames=lambda data: _Counting(family.frames(data), model.n_states))
+    sums = batch.expect(model._replace(emission=counting))
+    return sums, sums.emission.pop(_OCCUPANCY)
+
+
+class _Counting(Frames):
+    """`frames`, with one more statistic."""
+
+    def __init__(self, frames: Frames, n_states: int) -> None:
+        self.frames, self.n_states = frames, n_states
+        self.width, self.cost, self.n_statistics = frames.width, frames.cost, frames.n_statistics
+
+    def read(self, window: Window) -> Any:
+        return self.frames.read(window)
+
+    def probability(self, window: Window, observed: Any, out: Array) -> bool:
+        return self.frames.probability(window, observed, out)
+
+    def log_density(self, window: Window, observed: Any, out: Array) -> None:
+        self.frames.log_density(window, observed, out)
+
+    def new_statistics(self) -> Statistics:
+        return self.frames.new_statistics() | {_OCCUPANCY: np.zeros(self.n_states)}
+
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        sums[_OCCUPANCY] += weights[window.begin : window.end].sum(axis=0).sum(axis=1)
+        self.frames.accumulate(window, observed, weights, sums)
