@@ -9,6 +9,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Dataset
+from fasthmm.data.symbols import preview
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.normal import floors, shapes
 from fasthmm.emissions.normal.density import NormalFrames
@@ -82,17 +83,24 @@ class Gaussian(Emission):
 
     def n_columns(self) -> int | None:
         if self.means is not None:
-            return self.means.shape[1]
+            return self.means.shape[-1]
         known = self.covars is not None and self.covariance_type != "spherical"
         return self.covars.shape[-1] if known else None
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        _require_numbers(data)
+
+    def _variance_floor(self, data: Dataset) -> Array:
         if max(data.high, -data.low) > floors.LARGEST_VALUE:
             data.require(lambda x: abs(x) <= floors.LARGEST_VALUE, "numbers of size 1e150 at most")
+        return floors.variance_floor(data.values, self.min_covar)
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
         size = data.n_columns
         what = f"the covariances of {n_states:,} states and {size:,} columns"
         checks.require_room(n_states * size ** (1 + self.has_matrices), what, "Try 'diag'.")
-        floor = floors.variance_floor(data.values, self.min_covar)
+        floor = self._variance_floor(data)
         return self.replace(_floor=floor, _prior=self._read_prior(n_states, size))
 
     def _read_prior(self, n_states: int, size: int) -> Prior | None:
@@ -163,11 +171,11 @@ class Gaussian(Emission):
 
     def _covars(self, moments: Moments, means: Array, about_own_means: bool) -> Array:
         kind, prior, count = self.covariance_type, self._prior, moments.count
-        scatter = moments.scatter if self.has_matrices else moments.scatter[:, :, 0]
-        if not about_own_means:
-            scatter = scatter + self._squares(count, moments.mean - means)
+        scatter = moments.scatter if about_own_means else moments.scatter_about(means)
         if self.has_matrices:
             count = count[:, :1, None]
+        else:
+            scatter = scatter[:, :, 0]
         if prior is not None:
             scatter = scatter + self._squares(prior.weight, means - prior.means)
         floor = floors.floor_at(means, self._floor)
@@ -222,6 +230,44 @@ class Gaussian(Emission):
         from scipy.special import ndtr
 
         return ndtr((values[:, None] - self.means) / np.sqrt(self.variances()))
+
+
+class AroundGaussian(Emission):
+    """A family that leaves its floors, and the checks of its data, to a `Gaussian` within it."""
+
+    covariance_type: str
+    min_covar: float | None
+    _floor: Any = None
+
+    def _means_and_covars(self) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _normal(self) -> Gaussian:
+        normal = Gaussian(*self._means_and_covars(), self.covariance_type, self.min_covar)
+        normal._floor, normal._prior = self._floor, None
+        return normal
+
+    def n_columns(self) -> int | None:
+        return self._normal().n_columns()
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        _require_numbers(data)
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        return self.replace(_floor=self._normal().adapted(n_states, data)._floor)
+
+    def collapsed(self) -> Array | None:
+        return self._normal().collapsed()
+
+
+def _require_numbers(data: Dataset) -> None:
+    for position, labels in data.schema.symbols.items():
+        column = data.origin.columns[position] if data.origin.columns else position
+        raise ValueError(
+            f"{data.origin.name} must hold numbers, but column {column!r} has the labels "
+            f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
+        )
 
 
 def _ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:

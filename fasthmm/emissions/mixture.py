@@ -8,8 +8,7 @@ import numpy as np
 
 from fasthmm import checks, discrete
 from fasthmm.data import Dataset
-from fasthmm.emissions.base import Emission
-from fasthmm.emissions.gaussian import Gaussian, Prior
+from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, Prior
 from fasthmm.emissions.normal import shapes
 from fasthmm.emissions.normal.factors import whiten
 from fasthmm.emissions.normal.mixing import MixtureFrames
@@ -31,7 +30,7 @@ _SPREAD = 0.8  # Of new components about their state's mean, in its standard dev
 
 
 @dataclass(eq=False)
-class GaussianMixture(Emission):
+class GaussianMixture(AroundGaussian):
     """`weights` is `(K, M)` and `means` is `(K, M, D)`, for `n_mix` = M components in a state.
 
     `covars` is `(K, M)` if "spherical", `(K, M, D)` if "diag", `(K, M, D, D)` if "full", and
@@ -52,7 +51,6 @@ class GaussianMixture(Emission):
     covars_weight: Any = None
 
     closed_form = False
-    _floor: Any = field(default=None, init=False, repr=False)
     _prior: Prior | None = field(default=None, init=False, repr=False)
     _weights_prior: Any = field(default=None, init=False, repr=False)
     _drawn: Any = field(default=None, init=False, repr=False)  # The means that `pooled` drew.
@@ -84,25 +82,18 @@ class GaussianMixture(Emission):
                 whiten(family.covars)
         return family
 
-    def n_columns(self) -> int | None:
-        if self.means is not None:
-            return self.means.shape[-1]
-        known = self.covars is not None and self.covariance_type != "spherical"
-        return self.covars.shape[-1] if known else None
-
-    def _blank(self) -> Gaussian:
-        family = Gaussian(covariance_type=self.covariance_type, min_covar=self.min_covar)
-        return family.replace(_floor=self._floor, _prior=self._prior)
+    def _means_and_covars(self) -> tuple[Any, Any]:
+        return self.means, self.covars
 
     def _components(self) -> Gaussian:
         """One family whose states are all the K · M components."""
         covars = self.covars if self.covariance_type == "tied" else _flat(self.covars)
-        return self._blank().replace(means=_flat(self.means), covars=covars)
+        return self._normal().replace(means=_flat(self.means), covars=covars, _prior=self._prior)
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         shape = (n_states, self._count_components())
-        return self.replace(
-            _floor=self._blank().adapted(n_states * shape[1], data)._floor,
+        family = super().adapted(n_states * shape[1], data)
+        return family.replace(
             _prior=self._read_prior((*shape, data.n_columns)),
             _weights_prior=discrete.read_prior(self.weights_prior, "weights_prior", shape),
         )
@@ -148,7 +139,7 @@ class GaussianMixture(Emission):
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         n_mix, size = self._count_components(), data.n_columns
-        normal = self._blank().pooled(n_mix, data, rng)
+        normal = self._normal().pooled(n_mix, data, rng)
         offsets = _standardised(rng.standard_normal((n_states, n_mix, size))) / np.sqrt(size)
         means = normal.means + _SPREAD * offsets * np.sqrt(normal.variances())
         covars = normal.covars[None].repeat(n_states, axis=0)

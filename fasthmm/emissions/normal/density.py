@@ -14,6 +14,11 @@ from fasthmm.kernels.vectors import LANES, load, maximum, splat, store, where
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
+def log_peaks(whiteners: Array) -> Array:
+    """The log-density of each normal distribution at its mean."""
+    return np.log(whiteners.diagonal(0, 1, 2)).sum(axis=1) - whiteners.shape[1] * _LOG_ROOT_TWO_PI
+
+
 class NormalFrames(Frames):
     """`means` is `(K, D)`, and `covars` is `(K, D)` variances or `(K, D, D)` matrices.
 
@@ -29,11 +34,14 @@ class NormalFrames(Frames):
         self.cost = 0.8 * len(means) + 0.6 * self.width + 0.15 * means.size + 0.04 * covars.size
         if self.full:
             self.whiteners = whiten(covars)
-            self.constants = np.log(self.whiteners.diagonal(0, 1, 2)).sum(axis=1)
-            self.constants -= self.width * _LOG_ROOT_TWO_PI
+            self.constants = log_peaks(self.whiteners)
         else:
             self.terms = np.empty((3, *means.shape))
             _diagonal_terms(self.covars, self.terms)
+
+    def peaks(self) -> Array:
+        """The log-density of each state at its mean."""
+        return self.constants if self.full else self.terms[2, :, 0].copy()
 
     def read(self, window: Window) -> Array:
         return window.gather(self.values)

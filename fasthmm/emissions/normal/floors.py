@@ -11,6 +11,7 @@ from fasthmm.emissions.normal.factors import try_whiten
 from fasthmm.kernels.jit import Array, kernel
 
 SAMPLE_ROWS = 512
+_SEARCHED = 256  # Times as many rows are searched where the sample shows few distinct values.
 LARGEST_VALUE = 1e150  # Past this, sums of squares overflow.
 _SHARE_OF_SPACING = 0.01
 _RUN = 8  # Neighbouring values over which the spacing is averaged, so that one near tie is no sign.
@@ -27,16 +28,37 @@ def _finest_spacings(columns: Array, spacings: Array) -> None:
             if values[i] > values[n_distinct - 1]:
                 values[n_distinct] = values[i]
                 n_distinct += 1
-        run, span = min(_RUN, n_distinct - 1), math.inf
+        # Among few values, a long run would reach from one cluster into the next.
+        run, span = min(_RUN, n_distinct // 16 + 1, n_distinct - 1), math.inf
         for i in range(run, n_distinct):
             span = min(span, values[i] - values[i - run])
         spacings[d] = span / run if run else 0.0
 
 
+def sample_stride(n_rows: int) -> int:
+    return -(-n_rows // SAMPLE_ROWS)
+
+
+def telling_rows(values: Array) -> Array:
+    """At most `SAMPLE_ROWS` values of each column, sorted, with NaN for the rest.
+
+    A column that is mostly missing or mostly one value is searched for the other values.
+    """
+    stride = sample_stride(len(values))
+    sample = np.sort(values[::stride].astype(np.float64), axis=0)
+    if stride > 1:
+        for d in np.flatnonzero((sample[1:] > sample[:-1]).sum(axis=0) < _RUN):
+            column = values[:: sample_stride(len(values) // _SEARCHED + 1), d]
+            found = np.union1d(sample[:, d], column[column == column])
+            found = found[:: -(-len(found) // len(sample))]
+            sample[:, d] = np.nan
+            sample[: len(found), d] = found
+    return sample
+
+
 def resolution(values: Array) -> Array:
     """For each column, a distance well below the spread of even its tightest cluster."""
-    columns = np.array(values[:: -(-len(values) // SAMPLE_ROWS)].T, np.float64, order="C")
-    columns.sort()
+    columns = telling_rows(values).T.copy()
     spacings = np.empty(len(columns))
     _finest_spacings(columns, spacings)
     if not spacings.all():

@@ -52,22 +52,29 @@ def marginal_log_densities(
 
 
 def add_rows_with_gaps(
-    window: Window, x: Array, weights: Array, means: Array, covars: Array, moments: Moments
+    window: Window,
+    x: Array,
+    weights: Array,
+    means: Array,
+    covars: Array,
+    moments: Moments,
+    spread_weights: Array | None = None,
 ) -> None:
-    """Add all of a window's own rows, each gap by its expectation given the rest of its row."""
+    """Add all of a window's own rows, each gap by its expectation given the rest of its row.
+
+    The gaps' covariances count by `spread_weights`, where those differ from `weights`.
+    """
+    spread_weights = weights if spread_weights is None else spread_weights
     gaps = np.isnan(x)
     complete_weights = np.where(gaps.any(axis=1, keepdims=True), 0.0, weights)
     moments.add_window(window, np.where(gaps, 0.0, x), complete_weights, means)
     own = slice(window.begin, window.end)
     for steps, lanes, rows in _batches(window, x[own], len(means)):
-        shares = weights[own][steps, :, lanes] * ~np.isnan(rows).all(axis=1, keepdims=True)
+        seen = ~np.isnan(rows).all(axis=1, keepdims=True)
+        shares = spread_weights[own][steps, :, lanes] * seen
         _, filled, spread = condition(rows, means, covars, shares)
-        batch, count = Moments(*means.shape, full=True), shares.sum(axis=0)[:, None]
-        batch.count += count
-        # einsum, since the bits of a BLAS product may depend on its threads.
-        batch.mean += np.einsum("nk,knd->kd", shares, filled) / np.where(count > 0, count, 1)
-        offsets = (filled - batch.mean[:, None]) * np.sqrt(shares.T)[:, :, None]
-        batch.scatter += spread + np.einsum("kni,knj->kij", offsets, offsets)
+        batch = Moments.of_rows(filled, weights[own][steps, :, lanes] * seen)
+        batch.scatter += spread
         moments += batch
 
 

@@ -36,6 +36,31 @@ class Moments:
         self.count, self.mean = np.zeros((n_states, n_columns)), np.zeros((n_states, n_columns))
         self.scatter = np.zeros((n_states, n_columns, n_columns if full else 1))
 
+    @classmethod
+    def of(cls, count: Array, mean: Array, scatter: Array) -> Self:
+        moments = object.__new__(cls)
+        moments.count, moments.mean, moments.scatter = count, mean, scatter
+        return moments
+
+    @classmethod
+    def of_rows(cls, rows: Array, weights: Array) -> Self:
+        """Full moments of each state's own `(K, n, D)` rows, under `(n, K)` weights."""
+        count = weights.sum(axis=0)[:, None]
+        count[count <= NO_WEIGHT] = 0.0
+        shares, mean = weights / np.where(count > 0, count, np.inf).T, np.zeros(rows.shape[::2])
+        for _ in range(2):  # The second pass mends the rounding of the first.
+            # einsum, since the bits of a BLAS product may depend on its threads.
+            mean += np.einsum("nk,knd->kd", shares, rows - mean[:, None])
+        offsets = (rows - mean[:, None]) * np.sqrt(weights.T)[:, :, None]
+        scatter = np.einsum("kni,knj->kij", offsets, offsets, order="C")
+        return cls.of(count.repeat(rows.shape[2], axis=1), mean, scatter)
+
+    def scatter_about(self, centres: Array) -> Array:
+        """Σ weight (x - centre)(x - centre)ᵀ, in the shape of `scatter`."""
+        offsets = (np.sqrt(self.count) * (self.mean - centres))[:, :, None]
+        full = self.scatter.shape[2] > 1
+        return self.scatter + offsets * (offsets.transpose(0, 2, 1) if full else offsets)
+
     def __iadd__(self, other: Self) -> Self:
         _merge(other.count, other.mean, other.scatter, self.count, self.mean, self.scatter)
         return self
@@ -46,24 +71,33 @@ class Moments:
         return self
 
     def add_window(
-        self, window: Window, x: Array, weights: Array, centres: Array, has_missing: bool = False
+        self,
+        window: Window,
+        x: Array,
+        weights: Array,
+        centres: Array,
+        has_missing: bool = False,
+        *,
+        slopes: Array | None = None,
     ) -> None:
-        """Add a window's own steps. `centres` guess the means. Only diagonal moments skip NaN."""
-        (n_states, size), own = centres.shape, slice(window.begin, window.end)
-        x, weights, mean = x[own], weights[own], centres.copy()
+        """Add a window's own steps. `centres` guess the means. Only diagonal moments skip NaN.
+
+        With `slopes`, the rows are those of a `Regression`, and `x` begins early by its order.
+        """
+        (n_states, size), mean = centres.shape, centres.copy()
+        x, weights = x[window.begin :], weights[window.begin : window.end]
         count, first = window.take(n_states, size), window.take(n_states, size)
         scatter = window.take(*self.scatter.shape)
+        scratch: tuple[Any, ...]
         if scatter.shape[2] == 1:
-            kernel, scratch = (
-                _sum_diagonal,
-                (has_missing or None, window.take(n_states, size, 3, LANES)),
-            )
+            sums = window.take(n_states, size, 3, LANES)
+            add, scratch = _sum_diagonal, (has_missing or None, sums)
         else:
             tiles, sums = window.take(2, _STEPS, size + 1, LANES), window.take(size + 1, size + 1)
-            kernel, scratch = _sum_full, (tiles, sums)  # type: ignore[assignment]
+            add, scratch = _sum_full, (slopes, tiles, sums)
         for _ in range(_MOST_ROUNDS):
             window.poll()
-            kernel(x, weights, mean, *scratch, count, first, scatter)
+            add(x, weights, mean, *scratch, count, first, scatter)
             if _centre(count, first, mean, scatter):
                 break
         _merge(count, mean, scatter, self.count, self.mean, self.scatter)
@@ -89,8 +123,8 @@ def _sum_diagonal(
 ) -> None:
     mode = flush_subnormals()
     n_states, size = centres.shape
-    for begin in range(0, len(x), _STEPS):
-        steps = range(begin, min(begin + _STEPS, len(x)))
+    for begin in range(0, len(weights), _STEPS):
+        steps = range(begin, min(begin + _STEPS, len(weights)))
         for k in range(n_states):
             for d in range(0, size, 2):  # Two columns at a time share the loads of the weights.
                 e = min(d + 1, size - 1)
@@ -115,11 +149,33 @@ def _sum_diagonal(
     restore_mode(mode)
 
 
+@inline
+def _lag_offsets(x: Array, step: int, centres: Array, slopes: Array, out: Array) -> None:
+    """The lags from `step` on and the residual of the row after them, less their centres."""
+    size, n_lags = slopes.shape
+    order = n_lags // size
+    for lag in range(order):
+        for d in range(size):
+            store(out, load(x, step + lag, d) - load(centres, lag * size + d), lag * size + d)
+    for i in range(0, size, 2):
+        j = min(i + 1, size - 1)
+        a = load(x, step + order, i) - load(centres, n_lags + i)
+        b = load(x, step + order, j) - load(centres, n_lags + j)
+        for lag in range(order):
+            for d in range(size):
+                value = load(x, step + lag, d)
+                a -= value * load(slopes, i, lag * size + d)
+                b -= value * load(slopes, j, lag * size + d)
+        store(out, b, n_lags + j)
+        store(out, a, n_lags + i)
+
+
 @kernel
 def _sum_full(
     x: Array,
     weights: Array,
     centres: Array,
+    slopes: Array | None,
     tiles: Array,
     sums: Array,
     count: Array,
@@ -134,13 +190,16 @@ def _sum_full(
         for i in range(size + 1):
             for j in range(size + 1):
                 store(sums, 0.0, i, j)
-        for begin in range(0, len(x), _STEPS):
-            n_steps = min(_STEPS, len(x) - begin)
+        for begin in range(0, len(weights), _STEPS):
+            n_steps = min(_STEPS, len(weights) - begin)
             for t in range(n_steps):
                 weight = load(weights, begin + t, k)
+                if slopes is not None:
+                    _lag_offsets(x, begin + t, centres[k], slopes[k], plain[t])
                 for d in range(size):
-                    offset = load(x, begin + t, d) - load(centres, k, d)
-                    store(plain, offset, t, d)
+                    if slopes is None:
+                        store(plain, load(x, begin + t, d) - load(centres, k, d), t, d)
+                    offset = load(plain, t, d)
                     store(weighted, weight * offset, t, d)
                 store(plain, splat(1.0), t, size)
                 store(weighted, weight, t, size)
