@@ -1,0 +1,1 @@
+"""What the families of counts, sizes and angles share."""

@@ -1,0 +1,83 @@
+"""Families with one value of each parameter for each state and column."""
+
+import math
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.data import Dataset
+from fasthmm.emissions.base import Emission
+from fasthmm.kernels.jit import Array
+
+COUNT_LIMIT = 2**53  # From here on, float64 skips whole numbers.
+LINEAR_COUNTS = 2**18  # Below this, x log(rate) - log x! is good to about 1e-9.
+
+
+class ByColumn(Emission):
+    """Parameters are `(K, D)`. A `(K,)` stands for one column if `takes_vectors`."""
+
+    takes_vectors = True
+
+    def checked(self, n_states: int) -> Self:
+        family = super().checked(n_states)
+        shape = None
+        for name, value in family.values().items():
+            if value is not None:
+                if value.ndim == 1 and self.takes_vectors:
+                    setattr(family, name, value := value[:, None])
+                shape = shape or (n_states, value.shape[1] if value.ndim > 1 else 1)
+                checks.require_shape(value, name + "_", shape, "(n_components, n_features)")
+        return family
+
+    def n_columns(self) -> int | None:
+        return next((value.shape[1] for value in self.values().values() if value is not None), None)
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        for column, labels in data.schema.symbols.items():
+            name = data.origin.columns[column] if data.origin.columns else column
+            raise ValueError(
+                f"{type(self).__name__} emissions need numbers, but column {name!r} of "
+                f"{data.origin.name} holds labels such as {labels[:1].tolist()}"
+            )
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        what = f"the parameters of {n_states:,} states and {data.n_columns:,} columns"
+        checks.require_room(n_states * data.n_columns, what, "Use fewer of either.")
+        return self
+
+
+def require_counts(data: Dataset) -> None:
+    data.require_counts(COUNT_LIMIT, "counts (whole numbers from 0 to below 2**53)")
+
+
+def column_means(values: Array, imagined: float) -> Array:
+    """The mean of what is seen in each column, and of one more row that holds `imagined`."""
+    total = np.nansum(values, axis=0, dtype=np.float64)
+    return (total + imagined) / ((values == values).sum(axis=0) + 1)
+
+
+def ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:
+    """`otherwise` where the denominator is no weight to speak of."""
+    weighty = denominator > 1e-290
+    if weighty.all():
+        return numerator / denominator
+    return np.where(weighty, numerator / np.where(weighty, denominator, 1), otherwise)
+
+
+def log_or_never(values: Array) -> Array:
+    """The logarithm, with no warning at zero."""
+    return np.log(values, out=np.full(values.shape, -math.inf), where=values > 0)
+
+
+@cache
+def log_factorials() -> Array:
+    """The table that `special.log_factorial` takes."""
+    return np.array([[math.lgamma(count + 1)] for count in range(1024)])
+
+
+def count_cdf(counts: Array, of_valid_counts: Array) -> Array:
+    """A distribution function, completed for negative and missing `counts`."""
+    return np.where(counts >= 0, of_valid_counts, np.where(counts < 0, 0.0, np.nan))

@@ -1,0 +1,137 @@
+"""Counts of events that come at a steady rate in each state."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm import checks, discrete
+from fasthmm.data import Dataset
+from fasthmm.emissions.exponential import columns
+from fasthmm.emissions.exponential.linear import LinearFrames, Observed
+from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.special import deviance, log_factorial, log_peak
+from fasthmm.kernels.vectors import load, maximum, splat, store, where
+from fasthmm.parameters import Parameter
+
+_PARAMETERS = (Parameter("lambdas", "l", "non-negative"),)
+
+
+@dataclass(eq=False)
+class Poisson(columns.ByColumn):
+    """`lambdas[k, d]` is the mean count of column d in state k.
+
+    A fit imagines `lambdas_prior` more events in `lambdas_weight` more rows, for each state.
+    """
+
+    lambdas: Any = None
+    lambdas_prior: Any = 0.0
+    lambdas_weight: Any = 0.0
+
+    discrete = True
+    _prior: tuple[Array, ...] = field(init=False, repr=False)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return _PARAMETERS
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        columns.require_counts(data)
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        def by_state(name: str) -> Array:
+            value = checks.as_floats(getattr(self, name), name)
+            checks.require_non_negative(value, name)
+            value = value[:, None] if value.shape == (n_states,) else value
+            return checks.broadcast(value, name, (n_states, data.n_columns))
+
+        family = super().adapted(n_states, data)
+        return family.replace(_prior=(by_state("lambdas_prior"), by_state("lambdas_weight")))
+
+    def states_are_alike(self) -> bool:
+        return not np.ptp(self._prior, axis=1).any()
+
+    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        return self.replace(lambdas=np.tile(columns.column_means(data.values, 0.5), (n_states, 1)))
+
+    def frames(self, data: Dataset) -> Frames:
+        return _PoissonFrames(self.lambdas, data)
+
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        if "lambdas" not in free:
+            return self
+        events, rows = sums["features"].transpose(1, 0, 2)
+        more_events, more_rows = self._prior
+        rates = columns.ratio(events + more_events, (rows + more_rows) * (rows > 0), self.lambdas)
+        # Imagined events in no imagined rows would send a state that is dying out to infinity.
+        return self.replace(lambdas=np.minimum(rates, columns.COUNT_LIMIT))
+
+    def embed(self, data: Dataset) -> Array:
+        """Square roots, whose spread is the same at any rate."""
+        return np.sqrt(data.values, dtype=np.float64)
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        top = self.lambdas.max()
+        size = int(top + 10 * np.sqrt(top)) + 20  # The tail beyond is below 2**-53.
+        if size > len(columns.log_factorials()) or size * len(self.lambdas) > len(states):
+            return rng.poisson(self.lambdas.take(states, axis=0))
+        out = np.empty((len(states), self.lambdas.shape[1]), np.int64)
+        for d, rates in enumerate(self.lambdas.T[:, :, None]):
+            logs = np.arange(size) * np.log(np.maximum(rates, 5e-324)) - rates
+            out[:, d] = discrete.draw(
+                np.exp(logs - columns.log_factorials()[:size, 0]), states, rng
+            )
+        return out
+
+    def mean(self) -> Array:
+        return self.lambdas
+
+    def cdf(self, values: Array) -> Array:
+        from scipy.special import gammaincc
+
+        counts = np.floor(values[:, None])
+        return columns.count_cdf(counts, gammaincc(np.maximum(counts, 0) + 1, self.lambdas))
+
+
+class _PoissonFrames(LinearFrames):
+    def __init__(self, lambdas: Array, data: Dataset) -> None:
+        super().__init__(columns.log_or_never(lambdas)[:, None], -lambdas, data)
+        self.lambdas, self.linear = lambdas, data.high < columns.LINEAR_COUNTS
+        self.cost += 0 if self.linear else 3 * lambdas.size
+
+    def fill(self, values: Array, features: Array) -> None:
+        _fill(values, columns.log_factorials(), features)
+
+    def log_density(self, window: Window, observed: Observed, out: Array) -> None:
+        if self.linear:
+            super().log_density(window, observed, out)
+            return
+        for begin, end in window.slices(self.cost, 0, len(out)):
+            _densities_of_large_counts(observed.values[begin:end], self.lambdas, out[begin:end])
+
+
+@kernel
+def _fill(values: Array, log_factorials: Array, features: Array) -> None:
+    for t in range(len(values)):
+        base = splat(0.0)
+        for d in range(values.shape[1]):
+            count = maximum(load(values, t, d), 0.0)
+            store(features, count, t, d)
+            base -= log_factorial(count, log_factorials)
+        store(features, base, t, features.shape[1] - 1)
+
+
+@kernel
+def _densities_of_large_counts(values: Array, lambdas: Array, out: Array) -> None:
+    for t in range(len(out)):
+        peak = splat(0.0)
+        for d in range(values.shape[1]):
+            peak += log_peak(maximum(load(values, t, d), 0.0))
+        for k in range(len(lambdas)):
+            density = peak
+            for d in range(values.shape[1]):
+                count, rate = load(values, t, d), load(lambdas, k, d)
+                density -= where(count == count, deviance(count, rate, count - rate), 0.0)
+            store(out, density, t, k)
