@@ -20,6 +20,9 @@ class Queries(Training):
         model = self._model()
         return Course(model, self._observe(model, X, lengths, covariates))
 
+    def _generator(self, random_state: Any) -> np.random.Generator:
+        return checks.read_random_state(self.random_state if random_state is None else random_state)
+
     def filter(self, X: Any, lengths: Any = None, *, covariates: Any = None) -> Array:
         """p(state at t | the rows up to t), as `(T, K)`. No row depends on a later one."""
         course = self._course(X, lengths, covariates)
@@ -48,19 +51,24 @@ class Queries(Training):
         quantiles: Any = LEVELS,
         covariates: Any = None,
         future_covariates: Any = None,
+        n_simulations: int = 10_000,
+        random_state: Any = None,
     ) -> Forecast:
         """The states and observations of the `steps` rows that follow the last sequence.
 
         `quantiles` are the levels to find, or None. `future_covariates` has a row for each step.
+        Only autoregressive emissions beyond the first step are simulated; all else is exact.
         """
         steps, levels = checks.read_count(steps, "steps"), forecast.read_levels(quantiles)
         course = self._course(X, lengths, covariates)
-        forecast.require_forecast_fits(course, steps, levels)
+        n_simulations = checks.read_count(n_simulations, "n_simulations")
+        forecast.require_forecast_fits(course, steps, levels, n_simulations)
         try:
             future = self._read_covariates(future_covariates, np.array([0, steps]), learn=False)
         except ValueError as error:
             raise ValueError(f"future_covariates, one row for each step: {error}") from None
-        return forecast.forecast(course, steps, levels, future)
+        rng = self._generator(random_state) if course.observed.n_lags else None
+        return forecast.forecast(course, steps, levels, future, n_simulations, rng)
 
     def sample_posterior(
         self,
@@ -73,7 +81,7 @@ class Queries(Training):
     ) -> Array:
         """Independent draws of whole paths from p(path | X), as `(n_paths, T)`."""
         n_paths = checks.read_count(n_paths, "n_paths")
-        rng = checks.read_random_state(self.random_state if random_state is None else random_state)
+        rng = self._generator(random_state)
         return sampling.sample_paths(self._course(X, lengths, covariates), n_paths, rng)
 
     def decode_nbest(

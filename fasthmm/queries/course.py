@@ -88,10 +88,7 @@ class Course:
         return parts
 
     def bounds(self, part: Part) -> Array:
-        """Where the part's sequences begin within it, and then its length."""
-        bounds = self.whole.bounds
-        first, last = bounds.searchsorted([part.begin + 1, part.end])
-        return np.concatenate(([part.begin], bounds[first:last], [part.end])) - part.begin
+        return bounds_within(self.whole.bounds, part.begin, part.end)
 
     def roles(self, part: Part) -> Array:
         """`CONTINUES`, `ENDS` or `CONDITIONED_ON` for each of the part's rows."""
@@ -156,6 +153,12 @@ class Course:
             last = tabulate(part, carries[-1])[-1] if part.pauses else None
             carries.append(None if last is None else last - last.max())
         return carries
+
+
+def bounds_within(bounds: Array, begin: int, end: int) -> Array:
+    """The bounds of the rows `begin:end` by themselves."""
+    first, last = bounds.searchsorted([begin + 1, end])
+    return np.concatenate(([begin], bounds[first:last], [end])) - begin
 
 
 def log_densities(frames: Frames, n_states: int, bounds: Array, begin: int, end: int) -> Array:

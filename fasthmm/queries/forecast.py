@@ -1,18 +1,20 @@
 """The states and observations that follow the last sequence."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fasthmm import checks
-from fasthmm.emissions.base import Emission
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.queries.course import Course
+from fasthmm.queries.columns import families
+from fasthmm.queries.course import CONTINUES, ENDS, Course, Part
 from fasthmm.queries.ending import filter_to_end
 from fasthmm.queries.limits import require_result_fits
 from fasthmm.queries.moves import Mover
 from fasthmm.queries.quantiles import mixture_quantiles
+from fasthmm.queries.sampling import draw_part
 
 LEVELS = (0.05, 0.5, 0.95)
 
@@ -38,43 +40,78 @@ def read_levels(quantiles: Any) -> Array:
     return levels.ravel()
 
 
-def require_forecast_fits(course: Course, steps: int, levels: Array) -> None:
-    emission, n_columns = course.model.emission, course.observed.data.n_columns
-    is_symbol = isinstance(emission, Categorical)
-    width = emission.emissionprob.shape[1] if is_symbol else n_columns * (1 + len(levels))
-    require_result_fits(steps, course.model.n_states + width, f"a forecast of steps={steps:,}")
+def require_forecast_fits(course: Course, steps: int, levels: Array, n_simulations: int) -> None:
+    model, data = course.model, course.observed.data
+    width = model.n_states + data.n_columns * (1 + len(levels))
+    width += sum(table.shape[1] for table in _symbol_tables(course))
+    require_result_fits(steps, width, f"a forecast of steps={steps:,}")
+    if model.emission.n_lags and steps > 1:
+        what = f"n_simulations={n_simulations:,} runs of steps={steps:,}"
+        require_result_fits(n_simulations * steps, 3 * data.n_columns + 2, what)
 
 
-def forecast(course: Course, steps: int, levels: Array, future: Array | None) -> Forecast:
-    emission, data = course.model.emission, course.observed.data
-    states = _forecast_states(course, steps, future)
-    if isinstance(emission, Categorical):
-        # The mean of the codes of labels would mean nothing.
-        mean = None if data.schema.symbols else _mean(emission, states)
-        return Forecast(states, mean, np.einsum("nk,km->nm", states, emission.emissionprob), None)
+def forecast(
+    course: Course, steps: int, levels: Array, future: Array | None, n_simulations: int, rng: Any
+) -> Forecast:
+    data, states = course.observed.data, _forecast_states(course, steps, future)
+    mean = np.full((steps, data.n_columns), np.nan)
+    quantiles = np.full((steps, len(levels), data.n_columns), np.nan)
+    has_mean = has_quantiles = False
+    paths = np.empty(
+        (n_simulations if course.observed.n_lags and steps > 1 else 0, steps), np.int64
+    )
+    if len(paths):
+        _simulate_states(course, states, future, rng, paths)
+    reason = "symbols have no order"
+    for family, own in families(course.model.emission, data):
+        if family.n_lags:
+            history = data.values[-family.n_lags :, own].astype(np.float64)
+            if not np.isnan(history).any():
+                found = _from_history(family, history, states, levels, paths, rng)
+                mean[:, own], quantiles[..., own] = found
+            has_mean = has_quantiles = True
+            continue
+        if not data.schema.symbols.keys() & own:  # The mean of labels' codes would mean nothing.
+            with suppress(NotImplementedError, ValueError):  # Where the family defines none.
+                mean[:, own], has_mean = _mixture_mean(family, states), True
+        if len(levels) and not isinstance(family, Categorical):
+            try:
+                quantiles[..., own] = mixture_quantiles(family, states, levels, len(own))
+                has_quantiles = True
+            except ValueError as error:
+                reason = str(error)
+    if not has_quantiles and tuple(levels) not in (LEVELS, ()):
+        raise ValueError(f"quantiles cannot be given: {reason}")
+    tables = _symbol_tables(course)
     return Forecast(
-        states, _mean(emission, states), None, _quantiles(emission, states, levels, data.n_columns)
+        states,
+        mean if has_mean else None,
+        np.einsum("nk,km->nm", states, tables[0]) if len(tables) == 1 else None,
+        quantiles if has_quantiles and len(levels) else None,
     )
 
 
-def _mean(emission: Emission, states: Array) -> Array | None:
-    try:
-        means = emission.mean()
-    except (NotImplementedError, ValueError):
-        return None
-    return np.einsum("nk,kd->nd", states, means)
+def _symbol_tables(course: Course) -> list[Array]:
+    parts = families(course.model.emission, course.observed.data)
+    return [family.emissionprob for family, _ in parts if isinstance(family, Categorical)]
 
 
-def _quantiles(emission: Emission, states: Array, levels: Array, n_columns: int) -> Array | None:
-    if not len(levels):
-        return None
-    try:
-        emission.cdf(np.zeros((1, n_columns)))
-    except ValueError as error:
-        if tuple(levels) == LEVELS:
-            return None
-        raise ValueError(f"quantiles cannot be given: {error}") from None
-    return mixture_quantiles(emission, states, levels, n_columns)
+def _mixture_mean(family: Any, states: Array) -> Array:
+    return np.einsum("nk,kd->nd", states, family.mean())
+
+
+def _from_history(
+    family: Any, history: Array, states: Array, levels: Array, paths: Array, rng: Any
+) -> tuple[Array, Array]:
+    """The mean and quantiles of an autoregression: exact for one step, and then simulated."""
+    first, n_columns = family.given(history), history.shape[1]
+    mean = _mixture_mean(first, states[:1])
+    quantiles = mixture_quantiles(first, states[:1], levels, n_columns)
+    if len(states) == 1:
+        return mean, quantiles
+    later = family.simulate(paths, history, rng)[:, 1:]
+    found = np.quantile(later, levels, axis=0).transpose(1, 0, 2)
+    return np.concatenate([mean, later.mean(axis=0)]), np.concatenate([quantiles, found])
 
 
 def _forecast_states(course: Course, steps: int, future: Array | None) -> Array:
@@ -85,6 +122,18 @@ def _forecast_states(course: Course, steps: int, future: Array | None) -> Array:
     for begin, end in mover.stretches(0, steps):
         _propagate(*mover.into(begin, end), states[begin : end + 1])
     return states[1:]
+
+
+def _simulate_states(
+    course: Course, states: Array, future: Array | None, rng: Any, paths: Array
+) -> None:
+    """The forecast states are a filter that has seen nothing, so paths are drawn as from one."""
+    roles = np.full(len(states), CONTINUES, np.int8)
+    roles[-1] = ENDS
+    with np.errstate(divide="ignore"):
+        table = np.log(states)
+    mover = Mover(course.model, future, in_logs=True)
+    draw_part(mover, Part(0, len(states), False, False), table, roles, rng, paths)
 
 
 @kernel

@@ -5,26 +5,32 @@ import math
 import numpy as np
 
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.queries.course import CONTINUES, Course
+from fasthmm.queries.course import CONTINUES, Course, Part
 from fasthmm.queries.limits import require_result_fits
 from fasthmm.queries.moves import Mover
 
 
 def sample_paths(course: Course, n_paths: int, rng: np.random.Generator) -> Array:
-    n_rows, n_states = course.observed.n_rows, course.model.n_states
+    n_rows = course.observed.n_rows
     require_result_fits(n_paths, n_rows, f"n_paths={n_paths:,} paths of {n_rows:,} rows")
     mover = Mover(course.model, course.observed.covariates, in_logs=True)
-    paths, states = np.empty((n_paths, n_rows), np.int64), np.zeros(n_paths, np.int64)
-    scratch = (np.empty(n_states + 1, np.int64), np.empty(mover.n_edges + n_states))
+    paths = np.empty((n_paths, n_rows), np.int64)
     for part, table in course.backward(course.log_filtered):
-        roles = course.roles(part)
-        for begin, end in mover.stretches(
-            part.begin, part.end - part.pauses, n_paths, backward=True
-        ):
-            rows = slice(begin - part.begin, end - part.begin)
-            uniforms, moves = rng.random((end - begin, n_paths)), mover.into(begin + 1, end + 1)
-            _draw_back(*moves, table[rows], roles[rows], uniforms, *scratch, states, begin, paths)
+        draw_part(mover, part, table, course.roles(part), rng, paths)
     return paths
+
+
+def draw_part(
+    mover: Mover, part: Part, table: Array, roles: Array, rng: np.random.Generator, paths: Array
+) -> None:
+    """Fill a part's columns of `paths`, given its log filter and the columns after it."""
+    n_paths, n_states = len(paths), table.shape[1]
+    states = paths[:, part.end - 1].copy()  # Unset, and unused, unless the part pauses.
+    scratch = (np.empty(n_states + 1, np.int64), np.empty(mover.n_edges + n_states))
+    for begin, end in mover.stretches(part.begin, part.end - part.pauses, n_paths, backward=True):
+        rows = slice(begin - part.begin, end - part.begin)
+        uniforms, moves = rng.random((end - begin, n_paths)), mover.into(begin + 1, end + 1)
+        _draw_back(*moves, table[rows], roles[rows], uniforms, *scratch, states, begin, paths)
 
 
 @kernel

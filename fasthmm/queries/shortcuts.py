@@ -12,6 +12,8 @@ import numpy as np
 from fasthmm.data import Dataset, Schema
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
+from fasthmm.emissions.mixture import GaussianMixture
+from fasthmm.emissions.student import StudentT
 from fasthmm.engine import Window
 from fasthmm.engine.plan import lone_block_cuts
 from fasthmm.engine.threads import keep_going
@@ -45,7 +47,7 @@ def choose_shortcut(
     model: Model, schema: Schema, read: Callable[[Any], Dataset], n_columns: int
 ) -> Shortcut:
     emission = model.emission
-    if type(emission) is Gaussian and not schema.symbols:
+    if type(emission) in (Gaussian, GaussianMixture, StudentT) and not schema.symbols:
         return _OneRowWindow(model, schema, n_columns)
     if emission.n_lags or not np.all(emission.discrete):
         return Shortcut()
@@ -99,11 +101,15 @@ class _OneRowWindow(Shortcut):
     """The family's own kernel on lasting buffers, for families that take any finite numbers."""
 
     def __init__(self, model: Model, schema: Schema, n_columns: int) -> None:
-        data = Dataset(np.zeros((1, n_columns)), np.array([0, 1]), schema)
+        values = np.zeros((1, n_columns))
+        data = Dataset(values, np.array([0, 1]), schema)
         self._frames, self._workspace = model.emission.frames(data), Workspace()
         self._window = Window(data.bounds, lone_block_cuts(1), 1, 0, 0, self._workspace, keep_going)
         self._observed, self._out = (np.zeros((1, n, LANES)) for n in (n_columns, model.n_states))
-        self._row, self.table, self._width = self._observed[0, :, 0], self._out[:, :, 0], n_columns
+        self.table, self._width = self._out[:, :, 0], n_columns
+        # A Gaussian's `read` only puts the row into a lane, where it can go at once.
+        self._reads = type(model.emission) is not Gaussian
+        self._row = values[0] if self._reads else self._observed[0, :, 0]
 
     def find(self, observation: Any) -> int | None:
         if type(observation) in _NUMBERS or (type(observation) is int and abs(observation) < 2**63):
@@ -124,5 +130,6 @@ class _OneRowWindow(Shortcut):
         else:
             self._row[:] = observation
         self._workspace.rewind()
-        self._frames.log_density(self._window, self._observed, self._out)
+        observed = self._frames.read(self._window) if self._reads else self._observed
+        self._frames.log_density(self._window, observed, self._out)
         return 0

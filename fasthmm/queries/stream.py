@@ -105,7 +105,8 @@ class Stream:
                 return np.empty((0, self._model.n_states))
             return self._take_in(self._read(observation), covariates)[0]
         block = _as_block(observation)
-        if self._model.emission.n_columns() == 1 and (width := np.shape(block)[1]) > 1:
+        width = 1 if is_instance(block, "pandas", "DataFrame") else np.size(block[0])
+        if width > 1 and self._model.emission.n_columns() == 1:
             raise ValueError(
                 f"a 1-D input is one observation, but this has {width} values and the model has "
                 "one column. For a block, pass np.reshape(observation, (-1, 1))"
