@@ -2,24 +2,34 @@
 
 from fasthmm.emissions.autoregressive import Autoregressive
 from fasthmm.emissions.base import Emission
+from fasthmm.emissions.bernoulli import Bernoulli
 from fasthmm.emissions.categorical import Categorical
+from fasthmm.emissions.custom import CustomEmission
+from fasthmm.emissions.gamma import Gamma
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.independent import Independent
 from fasthmm.emissions.lognormal import LogNormal
 from fasthmm.emissions.mixture import GaussianMixture
 from fasthmm.emissions.multinomial import Multinomial
+from fasthmm.emissions.negative_binomial import NegativeBinomial
 from fasthmm.emissions.poisson import Poisson
 from fasthmm.emissions.student import StudentT
+from fasthmm.emissions.von_mises import VonMises
 
 __all__ = [
     "Autoregressive",
+    "Bernoulli",
     "Categorical",
+    "CustomEmission",
     "Emission",
+    "Gamma",
     "Gaussian",
     "GaussianMixture",
     "Independent",
     "LogNormal",
     "Multinomial",
+    "NegativeBinomial",
     "Poisson",
     "StudentT",
+    "VonMises",
 ]

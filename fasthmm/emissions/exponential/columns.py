@@ -11,6 +11,7 @@ from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.kernels.jit import Array
 
+LEAST_WEIGHT = 1e-140  # Products of less with the data may underflow.
 COUNT_LIMIT = 2**53  # From here on, float64 skips whole numbers.
 LINEAR_COUNTS = 2**18  # Below this, x log(rate) - log x! is good to about 1e-9.
 
@@ -19,6 +20,7 @@ class ByColumn(Emission):
     """Parameters are `(K, D)`. A `(K,)` stands for one column if `takes_vectors`."""
 
     takes_vectors = True
+    takes_labels = False
 
     def checked(self, n_states: int) -> Self:
         family = super().checked(n_states)
@@ -36,7 +38,7 @@ class ByColumn(Emission):
 
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
-        for column, labels in data.schema.symbols.items():
+        for column, labels in () if self.takes_labels else data.schema.symbols.items():
             name = data.origin.columns[column] if data.origin.columns else column
             raise ValueError(
                 f"{type(self).__name__} emissions need numbers, but column {name!r} of "
@@ -61,10 +63,15 @@ def column_means(values: Array, imagined: float) -> Array:
 
 def ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:
     """`otherwise` where the denominator is no weight to speak of."""
-    weighty = denominator > 1e-290
+    weighty = denominator > LEAST_WEIGHT
     if weighty.all():
         return numerator / denominator
     return np.where(weighty, numerator / np.where(weighty, denominator, 1), otherwise)
+
+
+def share(part: Array, rest: Array, otherwise: Array) -> Array:
+    """part / (part + rest), never rounded up to 1, which would make the rest impossible."""
+    return np.minimum(ratio(part, part + rest, otherwise), np.where(rest > 0, 1 - 2**-53, 1))
 
 
 def log_or_never(values: Array) -> Array:

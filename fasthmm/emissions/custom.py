@@ -1,0 +1,187 @@
+"""The base class for families that users write in plain NumPy."""
+
+from collections.abc import Set
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fasthmm import checks
+from fasthmm.data import Dataset
+from fasthmm.emissions.base import Emission
+from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.jit import Array
+from fasthmm.parameters import Domain, Parameter
+
+_WEIGHT = "weight of each state"  # A statistic beside the family's own.
+
+
+class CustomEmission(Emission):
+    """Subclass it as a dataclass whose parameters default to None, and name those in `domains`.
+
+    A parameter is an array with one entry for each state along its first axis. Write `initial`,
+    `log_density`, `statistics` and `estimate`; and `in_support`, `sample`, `mean` and `cdf` as
+    needed. `X` is a block of float64 rows in no particular order. Several threads call the
+    methods at once, so they must not change the family.
+
+    Missing rows never reach the methods. Partly missing rows are refused, unless
+    `handles_gaps` promises that the methods marginalise NaN.
+    """
+
+    domains: ClassVar[dict[str, Domain]] = {}
+    handles_gaps = False
+    closed_form = False
+
+    def initial(self, X: Array) -> dict[str, Any]:
+        """The parameters of one state that roughly fits all of `X`, without the state axis."""
+        raise NotImplementedError(f"{type(self).__name__} needs initial(X), or starting values")
+
+    def log_density(self, X: Array) -> Array:
+        """log p(row | state) as `(n, K)`: finite, or -inf."""
+        raise NotImplementedError(f"{type(self).__name__} needs log_density(X)")
+
+    def statistics(self, X: Array, weights: Array) -> dict[str, Array]:
+        """Named sums over the rows under the `(n, K)` weights. Those of all blocks are added."""
+        raise NotImplementedError(
+            f"{type(self).__name__} needs statistics(X, weights) to be fitted"
+        )
+
+    def estimate(self, sums: dict[str, Array]) -> dict[str, Array]:
+        """The parameters that the sums make likeliest. States without weight are then ignored."""
+        raise NotImplementedError(f"{type(self).__name__} needs estimate(sums) to be fitted")
+
+    def in_support(self, X: Array) -> Array:
+        """Which values are valid, as Booleans in the shape of `X`."""
+        return np.ones(X.shape, bool)
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        raise ValueError(f"{type(self).__name__} needs sample(states, rng) to draw observations")
+
+    def mean(self) -> Array:
+        raise ValueError(f"{type(self).__name__} needs mean() to predict observations")
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(Parameter(name, "e", domain) for name, domain in self.domains.items())
+
+    def n_columns(self) -> int | None:
+        """The last axis of the first parameter, unless that has none but the states'."""
+        first = next(iter(self.values().values()), None)
+        return np.shape(first)[-1] if np.ndim(first) > 1 else None
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        name = type(self).__name__
+        data.require(
+            lambda X: self.in_support(X.astype(np.float64)), f"values that {name} supports"
+        )
+        if data.has_missing and not self.handles_gaps and data.n_columns > 1:
+            what = f"rows that are complete or wholly missing ({name} does not handle gaps)"
+            data.require(lambda X: np.broadcast_to((X == X).all(axis=1)[:, None], X.shape), what)
+
+    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        X = data.values[(data.values == data.values).any(axis=1)].astype(np.float64)
+        if not len(X):
+            raise ValueError(f"{type(self).__name__} cannot start from rows that are all missing")
+        one = self._complete(self.initial(X), "initial")
+        values = {name: np.repeat([value], n_states, axis=0) for name, value in one.items()}
+        return self._accepted(values, n_states, "initial")
+
+    def frames(self, data: Dataset) -> Frames:
+        return _CustomFrames(self, data)
+
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        own, seen = sums["own"].arrays.copy(), sums["own"].arrays.get(_WEIGHT, np.zeros(1)) > 0
+        if not seen.any() or not free & self.domains.keys():
+            return self
+        del own[_WEIGHT]
+        with np.errstate(divide="ignore", invalid="ignore"):  # In the states without weight.
+            estimates = self._complete(self.estimate(own), "estimate")
+        values = self.values()
+        for name in values.keys() & free:
+            what = f"{name} from {type(self).__name__}.estimate"
+            checks.require_shape(estimates[name], what, values[name].shape, f"that of {name}")
+            values[name] = np.where(seen, estimates[name].T, values[name].T).T
+        return self._accepted(values, len(seen), "estimate")
+
+    def _complete(self, values: Any, method: str) -> dict[str, Array]:
+        if not isinstance(values, dict) or values.keys() != self.domains.keys():
+            raise ValueError(
+                f"{type(self).__name__}.{method} must return a dict of {list(self.domains)}, "
+                f"but returned {list(values) if isinstance(values, dict) else type(values)}"
+            )
+        return {name: checks.as_floats(value, name) for name, value in values.items()}
+
+    def _accepted(self, values: dict[str, Array], n_states: int, method: str) -> Self:
+        try:
+            return self.with_values(values).checked(n_states)
+        except ValueError as error:
+            raise ValueError(f"from {type(self).__name__}.{method}: {error}") from None
+
+
+class _Sums:
+    """Named arrays that appear with the first block, since only the family knows their shapes."""
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self.arrays = arrays
+
+    def __iadd__(self, other: Self) -> Self:
+        for name, array in other.arrays.items():
+            if (mine := self.arrays.get(name)) is not None and mine.shape != array.shape:
+                raise ValueError(
+                    f"the statistic {name!r} must be a sum over rows, but has shape "
+                    f"{mine.shape} for one block and {array.shape} for another"
+                )
+            self.arrays[name] = array if mine is None else mine + array
+        return self
+
+    def __imul__(self, weight: float) -> Self:
+        self.arrays = {name: array * weight for name, array in self.arrays.items()}
+        return self
+
+
+class _CustomFrames(Frames):
+    def __init__(self, family: CustomEmission, data: Dataset) -> None:
+        self.family, self.data, self.name = family, data, type(family).__name__
+        self.n_statistics = sum(value.size for value in family.values().values())
+        # Broadcasting is apt to make a temporary of all the parameters for each row.
+        self.width, self.cost = data.n_columns + self.n_statistics, 20.0 + 3 * self.n_statistics
+
+    def read(self, window: Window) -> tuple[Array, Array]:
+        """The window's rows, and which `[step, lane]` they are, as those that are not missing."""
+        X = self.data.values[window.rows()].astype(np.float64, copy=False)
+        seen = (X == X).any(axis=2) if self.data.has_missing else np.ones(X.shape[:2], bool)
+        return X, seen
+
+    def log_density(self, window: Window, observed: tuple[Array, Array], out: Array) -> None:
+        X, seen = observed
+        out[:] = 0
+        if not seen.any():
+            return
+        what = f"the result of {self.name}.log_density"
+        densities = checks.as_floats(self.family.log_density(X[seen]), what)
+        checks.require_shape(densities, what, (int(seen.sum()), out.shape[1]), "(rows, states)")
+        if not densities.max() < np.inf:
+            row, state = np.argwhere(~(densities < np.inf))[0]
+            raise ValueError(
+                f"{what} must be finite or -inf, but is {densities[row, state]} "
+                f"in state {state} for the row {X[seen][row].tolist()}"
+            )
+        out.transpose(0, 2, 1)[seen] = densities
+
+    def new_statistics(self) -> Statistics:
+        return {"own": _Sums({})}
+
+    def accumulate(
+        self, window: Window, observed: tuple[Array, Array], weights: Array, sums: Statistics
+    ) -> None:
+        steps = slice(window.begin, window.end)
+        X, seen = observed[0][steps], observed[1][steps]
+        own = seen & (np.arange(len(X))[:, None] < np.diff(window.cuts))
+        if not own.any():
+            return
+        by_row = weights[steps].transpose(0, 2, 1)[own]
+        arrays = {_WEIGHT: by_row.sum(axis=0)}
+        for name, value in self.family.statistics(X[own], by_row).items():
+            what = f"{name!r} from {self.name}.statistics"
+            arrays[name] = checks.as_floats(value, what).copy()
+            checks.require_between(arrays[name], what, "finite")
+        sums["own"] += _Sums(arrays)

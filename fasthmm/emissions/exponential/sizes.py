@@ -1,0 +1,155 @@
+"""Log-densities and statistics of gamma distributions, with or without a mass at zero."""
+
+import math
+
+import numpy as np
+
+from fasthmm.data import Dataset
+from fasthmm.emissions.exponential import columns
+from fasthmm.emissions.exponential.linear import LinearFrames, Observed
+from fasthmm.emissions.exponential.spread import FEATURE_ROUNDING, LINEAR_PRECISION, Spread
+from fasthmm.engine import Statistics, Window
+from fasthmm.kernels.elementary import log
+from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.special import deviance, log_peak
+from fasthmm.kernels.vectors import load, maximum, splat, store, total, where
+
+# The features. Without a mass at zero, the weight of what is seen takes the place of POSITIVE.
+VALUE, LOG, POSITIVE, ZERO = range(4)
+
+
+class GammaFrames(LinearFrames):
+    """Positive values go to the statistic "features", or to "spread" if a state is tight."""
+
+    def __init__(self, means: Array, shapes: Array, zero_mass: Array | None, data: Dataset) -> None:
+        self.means, self.shapes = means, shapes
+        self.linear = shapes.max() < LINEAR_PRECISION
+        slopes = np.empty((len(means), 2 if zero_mass is None else 4, means.shape[1]))
+        self.peaks, constants = np.empty(means.shape), np.empty(means.shape)
+        _terms(means, shapes, self.peaks, constants, slopes)
+        self.log_zero_mass = self.peaks  # Without the mass there is no zero to read it.
+        if zero_mass is not None:
+            self.log_zero_mass = slopes[:, ZERO] = columns.log_or_never(zero_mass)
+            positive = columns.log_or_never(1 - zero_mass)
+            self.peaks, slopes[:, POSITIVE] = self.peaks + positive, constants + positive
+            constants[:] = 0
+        super().__init__(slopes, constants, data)
+        self.cost += 0 if self.linear else 3 * means.size
+
+    def fill(self, values: Array, features: Array) -> None:
+        _fill(values, self.shape[1] > ZERO, features)
+
+    def log_density(self, window: Window, observed: Observed, out: Array) -> None:
+        if self.linear:
+            super().log_density(window, observed, out)
+            return
+        terms = self.means, self.shapes, self.peaks, self.log_zero_mass
+        for begin, end in window.slices(self.cost, 0, len(out)):
+            values, features = observed.values[begin:end], observed.features[begin:end]
+            _tight_densities(values, features, *terms, out[begin:end])
+
+    def new_statistics(self) -> Statistics:
+        return super().new_statistics() | {"spread": Spread.empty(divergence, self.means.shape)}
+
+    def accumulate(
+        self, window: Window, observed: Observed, weights: Array, sums: Statistics
+    ) -> None:
+        if self.linear:
+            super().accumulate(window, observed, weights, sums)
+            return
+        self.add_features(window, observed, weights, features := np.zeros(self.shape))
+        spread = spread_of(features)
+        spread.scatter[:] = 0
+        for begin, end in window.slices(self.cost, window.begin, window.end):
+            _add_scatter(
+                observed.values[begin:end], weights[begin:end], spread.mean, spread.scatter
+            )
+        sums["spread"] += spread
+        sums["features"][:, ZERO:] += features[:, ZERO:]
+
+
+def spread_of(features: Array) -> Spread:
+    """The spread that sums of features show, or their rounding if that is more."""
+    count = features[:, POSITIVE].copy()
+    mean = np.maximum(columns.ratio(features[:, VALUE], count, 1.0), 1e-300)
+    logs = np.log(mean)
+    rounding = count * FEATURE_ROUNDING * (1 + abs(logs))
+    return Spread(divergence, count, mean, np.maximum(count * logs - features[:, LOG], rounding))
+
+
+def divergence(values: Array, means: Array) -> Array:
+    """r - 1 - log r, for r = values / means."""
+    _divergences(values, means, out := np.empty(means.shape))
+    return out
+
+
+@inline
+def _divergence(value: Array, mean: float) -> Array:
+    return deviance(mean, value, mean - value) * (1 / mean)
+
+
+@kernel
+def _divergences(values: Array, means: Array, out: Array) -> None:
+    for k in range(len(out)):
+        for d in range(out.shape[1]):
+            out[k, d] = min(_divergence(values[k, d], means[k, d]), 1e300)
+
+
+@kernel
+def _terms(means: Array, shapes: Array, peaks: Array, constants: Array, slopes: Array) -> None:
+    """`peaks` is the log-density of log x, at the mean."""
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            shape, mean = shapes[k, d], means[k, d]
+            peaks[k, d] = log_peak(shape) + math.log(shape)
+            constants[k, d] = peaks[k, d] + shape * (1 - math.log(mean))
+            slopes[k, VALUE, d], slopes[k, LOG, d] = -shape / mean, shape - 1
+
+
+@kernel
+def _fill(values: Array, with_zeros: bool, features: Array) -> None:
+    size = values.shape[1]
+    for t in range(len(values)):
+        for d in range(size):
+            value = load(values, t, d)
+            store(features, maximum(value, 0.0), t, VALUE * size + d)
+            store(features, where(value > 0.0, log(value), 0.0), t, LOG * size + d)
+            if with_zeros:
+                store(features, where(value > 0.0, 1.0, 0.0), t, POSITIVE * size + d)
+                store(features, where(value == 0.0, 1.0, 0.0), t, ZERO * size + d)
+        store(features, splat(0.0), t, features.shape[1] - 1)
+
+
+@kernel
+def _tight_densities(
+    values: Array,
+    features: Array,
+    means: Array,
+    shapes: Array,
+    peaks: Array,
+    log_zero_mass: Array,
+    out: Array,
+) -> None:
+    n_states, size = means.shape
+    for t in range(len(out)):
+        for k in range(n_states):
+            density = splat(0.0)
+            for d in range(size):
+                value = load(values, t, d)
+                positive = load(peaks, k, d) - load(features, t, LOG * size + d)
+                positive -= load(shapes, k, d) * _divergence(value, load(means, k, d))
+                other = where(value == 0.0, load(log_zero_mass, k, d), 0.0)
+                density += where(value > 0.0, positive, other)
+            store(out, density, t, k)
+
+
+@kernel
+def _add_scatter(values: Array, weights: Array, means: Array, scatter: Array) -> None:
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            lanes = splat(0.0)
+            for t in range(len(values)):
+                value, weight = load(values, t, d), load(weights, t, k)
+                term = weight * _divergence(value, load(means, k, d))
+                lanes += where((value > 0.0) & (weight > 0.0), term, 0.0)
+            scatter[k, d] += total(lanes)

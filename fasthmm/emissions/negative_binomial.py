@@ -1,0 +1,184 @@
+"""Counts that vary more than Poisson counts do."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm.data import Dataset
+from fasthmm.emissions.exponential import columns, histograms
+from fasthmm.emissions.exponential.dispersions import fit_column
+from fasthmm.emissions.exponential.histograms import Tally
+from fasthmm.emissions.poisson import Poisson
+from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.elementary import log
+from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.special import deviance, log_peak
+from fasthmm.kernels.vectors import LANES, indices, load, maximum, splat, store, take, where
+from fasthmm.parameters import Parameter
+
+_PARAMETERS = (
+    Parameter("means", "e", "non-negative"),
+    Parameter("dispersions", "e", "non-negative"),
+)
+_LEAST_DISPERSION = 1e-40  # Poisson, to every digit.
+_LARGEST_TABLE = 2**20
+
+
+@dataclass(eq=False)
+class NegativeBinomial(columns.ByColumn):
+    """The variance is mean + dispersion · mean², so that a dispersion of 0 gives the Poisson."""
+
+    means: Any = None
+    dispersions: Any = None
+
+    discrete = True
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return _PARAMETERS
+
+    def sizes(self) -> Array:
+        """The number of successes, which SciPy calls n."""
+        return 1 / np.maximum(self.dispersions, _LEAST_DISPERSION)
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        columns.require_counts(data)
+
+    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        means = columns.column_means(data.values, 0.5)
+        excess = columns.column_means((data.values - means) ** 2, 0.0) - means
+        return self.replace(
+            means=np.tile(means, (n_states, 1)),
+            dispersions=np.tile(np.maximum(excess, 0) / means**2, (n_states, 1)),
+        )
+
+    def frames(self, data: Dataset) -> Frames:
+        return _NegativeBinomialFrames(self.means, self.sizes(), data)
+
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        fitted = {name: value.copy() for name, value in self.values().items()}
+        moments = histograms.binned(sums["counts"], sums["moments"], self.means.shape[1])
+        scratch = np.empty((2, 2 * len(moments)))
+        for d in range(self.means.shape[1]):
+            fit_column(moments, d, "means" in free, scratch, *fitted.values())
+        return self.with_values({name: fitted[name] for name in fitted.keys() & free})
+
+    def embed(self, data: Dataset) -> Array:
+        return np.log1p(data.values, dtype=np.float64)
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        sizes = self.sizes()
+        rates = rng.standard_gamma(sizes.take(states, axis=0))
+        return rng.poisson(rates * (self.means / sizes).take(states, axis=0))
+
+    def mean(self) -> Array:
+        return self.means
+
+    def cdf(self, values: Array) -> Array:
+        from scipy.special import betainc, betaincc
+
+        counts, sizes = np.floor(values[:, None]), self.sizes()
+        above, total = np.clip(counts, 0, 1e100) + 1, sizes + self.means
+        below = np.where(  # Whichever chance is the smaller has its digits.
+            sizes < self.means,
+            betainc(sizes, above, sizes / total),
+            betaincc(above, sizes, self.means / total),
+        )
+        below = np.where(
+            self.dispersions > _LEAST_DISPERSION, below, Poisson(self.means).cdf(values)
+        )
+        return columns.count_cdf(counts, below)
+
+
+class _NegativeBinomialFrames(Frames):
+    """Where a table of all counts is smaller than the data, they are looked up and tallied."""
+
+    def __init__(self, means: Array, sizes: Array, data: Dataset) -> None:
+        self.means, self.sizes, self.values = means, sizes, data.values
+        largest, self.width = float(max(data.high, 0)), means.shape[1]
+        self.n_counts, self.n_bins = int(largest) + 1, 0
+        if self.n_counts <= min(data.n_rows, _LARGEST_TABLE // means.size):
+            # Padded to whole vectors by one count at least, whose row of zeros NaN reads.
+            counts = np.arange(self.n_counts + LANES - self.n_counts % LANES, dtype=np.float64)
+            table = np.empty((len(counts) // LANES, *means.T.shape, LANES))
+            _tabulate(counts.reshape(-1, LANES), means, sizes, table)
+            self.table = table.transpose(0, 3, 1, 2).copy().reshape(-1, len(means))
+            self.table[-self.width :] = 0
+        else:
+            self.n_counts, self.n_bins = 0, histograms.count_bins(largest)
+        self.n_statistics = (self.n_counts + histograms.MOMENTS * self.n_bins) * means.size
+        self.cost = 0.8 * len(means) + self.width + (12 if self.n_bins else 0.5) * means.size
+
+    def read(self, window: Window) -> Array:
+        return window.gather(self.values)
+
+    def log_density(self, window: Window, observed: Array, out: Array) -> None:
+        for begin, end in window.slices(self.cost, 0, len(out)):
+            if self.n_bins:
+                _densities(observed[begin:end], self.means, self.sizes, out[begin:end])
+            else:
+                _look_up(observed[begin:end], self.table, out[begin:end])
+
+    def new_statistics(self) -> Statistics:
+        return {
+            "counts": Tally(self.n_counts * self.width, len(self.means)),
+            "moments": Tally(self.n_bins * self.width * histograms.MOMENTS, len(self.means)),
+        }
+
+    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
+        add = histograms.add_moments if self.n_bins else histograms.add_counts
+        tally = sums["moments" if self.n_bins else "counts"]
+        for begin, end in window.slices(self.cost, window.begin, window.end):
+            add(observed[begin:end], weights[begin:end], tally.table)
+
+
+@inline
+def _log_probability(count: Array, mean: float, size: float) -> Array:
+    """But for `log_peak` of the count and of the size: a binomial with size + count trials."""
+    trials, success = size + count, size / (size + mean)
+    excess = (count - mean) * success
+    misfit = deviance(count, trials * (mean / (size + mean)), excess)
+    misfit += deviance(size, trials * success, -excess)
+    return log(size / trials) - log_peak(trials) - misfit
+
+
+@kernel
+def _tabulate(counts: Array, means: Array, sizes: Array, table: Array) -> None:
+    for t in range(len(table)):
+        count = load(counts, t)
+        peak = log_peak(count)
+        for d in range(means.shape[1]):
+            for k in range(len(means)):
+                rest = _log_probability(count, means[k, d], sizes[k, d]) + log_peak(sizes[k, d])
+                store(table, peak + rest, t, d, k)
+
+
+@kernel
+def _look_up(values: Array, table: Array, out: Array) -> None:
+    size = values.shape[1]
+    for t in range(len(out)):
+        for d in range(size):
+            count = load(values, t, d)
+            rows = indices(where(count == count, count * size + d, len(table) - 1.0))
+            for k in range(out.shape[1]):
+                store(out, take(table, rows, k) + (load(out, t, k) if d else splat(0.0)), t, k)
+
+
+@kernel
+def _densities(values: Array, means: Array, sizes: Array, out: Array) -> None:
+    for t in range(len(out)):
+        peak = splat(0.0)
+        for d in range(values.shape[1]):
+            peak += log_peak(maximum(load(values, t, d), 0.0))
+        for k in range(len(means)):
+            store(out, peak, t, k)
+    for k in range(len(means)):
+        for d in range(values.shape[1]):
+            mean, size = means[k, d], sizes[k, d]
+            size_peak = log_peak(size)
+            for t in range(len(out)):
+                count = load(values, t, d)
+                rest = _log_probability(count, mean, size) + size_peak
+                store(out, load(out, t, k) + where(count == count, rest, 0.0), t, k)
