@@ -1,8 +1,9 @@
 """How an estimator's attributes become a `Model`, and the user's input `Observations`."""
 
+import logging
 import sys
 from collections.abc import Set
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -15,6 +16,9 @@ from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
 from fasthmm.transitions.constant import Transitions
+from fasthmm.transitions.stationary import StationaryTransitions
+
+_log = logging.getLogger("fasthmm")
 
 
 def is_bag(X: Any) -> bool:
@@ -35,6 +39,14 @@ class Attributes(BaseEstimator):
     stationary = False
 
     _schema = Schema(None, {})  # The columns and symbols of the data at the last fit.
+    _tied_start: Array | None = None  # The `startprob_` that a stationary fit left.
+    _max_jump: int | None = None  # Set by `left_to_right`.
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()
+        if self._max_jump is not None:
+            clone._max_jump = self._max_jump
+        return clone
 
     def _keep_settings(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's `locals()` unchanged, as scikit-learn requires."""
@@ -48,26 +60,63 @@ class Attributes(BaseEstimator):
 
     def _transitions(self) -> Transitions:
         start, matrix = getattr(self, "startprob_", None), getattr(self, "transmat_", None)
-        return Transitions(start, matrix, self.startprob_prior, self.transmat_prior)
+        settings = self.startprob_prior, self.transmat_prior, self._max_jump
+        if self.stationary not in (False, True):
+            raise ValueError(f"stationary must be True or False, but is {self.stationary!r}")
+        if self.stationary:
+            return StationaryTransitions(None, matrix, *settings)
+        return Transitions(start, matrix, *settings)
 
     def _store(self, model: Model) -> None:
-        for name, value in model.values().items():
+        self._store_transitions(model.transitions)
+        for name, value in model.emission.values().items():
             setattr(self, name + "_", value)
+
+    def _store_transitions(self, transitions: Transitions) -> None:
+        attributes = transitions.attributes()
+        for name, value in attributes.items():
+            setattr(self, name + "_", value)
+        if self.stationary:
+            self._tied_start = attributes["startprob"].copy()
+
+    def _check_tied_start(self, transitions: Transitions, *, overwriting: bool = False) -> None:
+        """A stationary model has no use for a `startprob_` of the user's own, so it says so."""
+        if not self.stationary or (given := getattr(self, "startprob_", None)) is None:
+            return
+        given = checks.as_floats(given, "startprob_")
+        if self._tied_start is not None and np.array_equal(given, self._tied_start):
+            return
+        if transitions.transmat is not None:
+            tied = transitions.start()
+            if given.shape == tied.shape and np.allclose(given, tied, rtol=0, atol=1e-8):
+                return
+        if not overwriting:
+            raise ValueError(
+                f"startprob_ was set to {given}, but with stationary=True the start follows from "
+                "transmat_. Delete startprob_, or set stationary=False"
+            )
+        _log.warning("startprob_ is set, but will be overwritten: the model is stationary")
 
     def _unchecked_model(self) -> Model:
         n_states = checks.read_count(self.n_components, "n_components")
         return Model(n_states, self._transitions(), self._emission())
 
+    def _structured_model(self) -> Model:
+        n_states, transitions, emission = self._unchecked_model()
+        return Model(n_states, transitions.structured(n_states), emission)
+
     def _model(self) -> Model:
         """The checked model, for inference."""
-        model = self._unchecked_model()
+        model = self._structured_model()
         if unset := model.unset():
             names = ", ".join(name + "_" for name in unset)
             raise NotFittedError(f"this {type(self).__name__} lacks {names}: call fit, or set them")
-        return model.checked()
+        model = model.checked()
+        self._check_tied_start(model.transitions)
+        return model
 
     def __sklearn_is_fitted__(self) -> bool:
-        return not self._unchecked_model().unset()
+        return not self._structured_model().unset()
 
     def _named(self, model: Model, setting: str) -> Set[str]:
         """The parameters that the letters of `params` or `init_params` stand for."""
@@ -76,10 +125,18 @@ class Attributes(BaseEstimator):
             raise ValueError(f"{setting} must be a string of letters, but is {letters!r}")
         return {parameter.name for parameter in model.parameters() if parameter.letter in letters}
 
-    def _read_covariates(self, covariates: Any, bounds: Array, *, learn: bool) -> Array | None:
+    def _read_covariates(
+        self, covariates: Any, bounds: Array, *, learn: bool, continuing: bool = False
+    ) -> Array | None:
+        """With `continuing`, the rows follow earlier ones, so that the first is used too."""
         if covariates is not None:
             raise ValueError(f"{type(self).__name__} takes no covariates; fasthmm.HMM does")
         return None
+
+    def _is_bound_to_schema(self, emission: Emission) -> bool:
+        """Whether parameters that a fit keeps refer to the last fit's columns or symbols."""
+        has_names = self._schema.columns is not None or bool(self._schema.symbols)
+        return has_names and any(value is not None for value in emission.values().values())
 
     def _observe(
         self,
@@ -96,13 +153,10 @@ class Attributes(BaseEstimator):
         if is_bag(X):
             raise ValueError("only fit, score and predict take a Dask bag")
         emission = model.emission
-        schema: Schema | None = self._schema
-        if learn and (
-            (self._schema.columns is None and not self._schema.symbols)
-            or all(value is None for value in emission.values().values())
-        ):
-            schema = None
-        data = emission.read(X, lengths, schema)
+        if learn and self.stationary:
+            self._check_tied_start(model.transitions, overwriting="s" in self.init_params)
+        afresh = learn and not self._is_bound_to_schema(emission)
+        data = emission.read(X, lengths, None if afresh else self._schema)
         emission.check_data(data)
         return Observations(
             data,

@@ -3,10 +3,20 @@
 from collections.abc import Set
 from typing import Any
 
+import numpy as np
+
+from fasthmm import checks
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.base import Emission
 from fasthmm.estimators.training import N_ITER, TOL
+from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
+from fasthmm.transitions.constant import Transitions
+from fasthmm.transitions.covariates import read_covariates
+from fasthmm.transitions.logit import LogitTransitions
+from fasthmm.transitions.stationary_distribution import stationary_distribution
+
+_NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
 
 
 class HMM(BaseHMM):
@@ -15,6 +25,10 @@ class HMM(BaseHMM):
     The fitted family is `emission_`, and the letter "e" stands for all its parameters. Those
     that `emission` sets are starting values, whatever `init_params` says, and serve for
     inference before any fit. `BaseHMM` describes the other settings.
+
+    With `covariates`, the move from i to j into row t has odds against staying of
+    `exp(transition_coefs_[i, j] @ [1, *covariates[t]])`. Of `transmat_` only the zeros count
+    then; a fit leaves in it the matrix at the mean covariates.
     """
 
     emission: Emission
@@ -46,6 +60,51 @@ class HMM(BaseHMM):
             raise ValueError(f"emission must be a family such as Gaussian(), but is {family!r}")
         return family
 
+    def _transitions(self) -> Transitions:
+        chain, coefs = super()._transitions(), getattr(self, "transition_coefs_", None)
+        if coefs is None or self.stationary:
+            return chain
+        return LogitTransitions.of(chain, transition_coefs=coefs)
+
+    def _model(self) -> Model:
+        if self.stationary and getattr(self, "transition_coefs_", None) is not None:
+            raise ValueError(f"transition_coefs_ is set, but {_NOT_STATIONARY}")
+        return super()._model()
+
+    def _keeps_coefs(self) -> bool:
+        return getattr(self, "transition_coefs_", None) is not None and "t" not in self.init_params
+
+    def _read_covariates(
+        self, covariates: Any, bounds: Array, *, learn: bool, continuing: bool = False
+    ) -> Array | None:
+        bound = self._keeps_coefs() if learn else isinstance(self._transitions(), LogitTransitions)
+        if covariates is None:
+            if bound:
+                raise ValueError("covariates are required, since this model has transition_coefs_")
+            return None
+        if self.stationary:
+            raise ValueError(_NOT_STATIONARY)
+        if not (learn or bound):
+            raise ValueError(
+                "covariates were given, but this model has no transition_coefs_: "
+                "fit it with covariates, or set them"
+            )
+        names = getattr(self, "covariate_names_", None) if bound else None
+        return read_covariates(covariates, bounds, names, continuing=continuing)
+
+    def get_stationary_distribution(self, covariates: Any = None) -> Array:
+        """The long-run share of each state, with any `covariates` held at one row of values."""
+        if covariates is None and getattr(self, "transition_coefs_", None) is None:
+            return super().get_stationary_distribution()
+        if hasattr(covariates, "to_frame") and hasattr(covariates, "index"):  # A frame's row.
+            covariates = covariates.to_frame().T
+        elif covariates is not None and np.ndim(covariates) < 2:
+            covariates = np.reshape(covariates, (1, -1))
+        row = self._read_covariates(covariates, np.arange(2), learn=False, continuing=True)
+        n_states = checks.read_count(self.n_components, "n_components")
+        chain = self._transitions().structured(n_states).checked(n_states)
+        return stationary_distribution(chain.matrices(row)[0], chain.startprob)
+
     def _named(self, model: Model, setting: str) -> Set[str]:
         names = super()._named(model, setting) - model.emission.values().keys()
         return names | model.emission.values().keys() if "e" in getattr(self, setting) else names
@@ -55,11 +114,16 @@ class HMM(BaseHMM):
         restart = "e" in self.init_params and isinstance(self.emission, Emission)
         given = self.emission if restart else model.emission
         blank = given.with_values(dict.fromkeys(given.values()))
-        return self._blanked(model._replace(emission=blank))._replace(emission=given)
+        chain = self._blanked(model._replace(emission=blank)).transitions
+        if isinstance(chain, LogitTransitions) and chain.transition_coefs is None:
+            # Whether the new fit has coefficients is up to its data.
+            chain = super()._transitions().with_values(chain.values())
+        return Model(model.n_states, chain, given)
 
     def _store(self, model: Model) -> None:
-        for name, value in model.transitions.values().items():
-            setattr(self, name + "_", value)
+        for name in ("transition_coefs_", "covariate_names_"):
+            vars(self).pop(name, None)
+        self._store_transitions(model.transitions)
         # Copies, or an edit of a parameter that was held fixed would reach `emission` too.
         values = {name: value.copy() for name, value in model.emission.values().items()}
         self.emission_ = model.emission.with_values(values)

@@ -10,6 +10,7 @@ from fasthmm import checks, discrete, engine
 from fasthmm.kernels import draws
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Component, Parameter
+from fasthmm.transitions.left_to_right import band, require_band
 
 STARTPROB = Parameter("startprob", "s", "simplex")
 TRANSMAT = Parameter("transmat", "t", "simplex", (0, 1))
@@ -24,6 +25,7 @@ class Transitions(Component):
     transmat: Any = None
     startprob_prior: Any = 1.0
     transmat_prior: Any = 1.0
+    max_jump: int | None = None  # Set for a left-to-right model.
 
     closed_form = True  # Whether one M-step on known states reaches the maximum.
     _priors: tuple[Array, Array] = field(init=False, repr=False)
@@ -39,17 +41,38 @@ class Transitions(Component):
             checks.require_distributions(start, "startprob_")
         if matrix is not None:
             matrix = checks.read_transmat(matrix, "transmat_", n_states)
+            if self.max_jump is not None:
+                require_band(matrix, self.max_jump)
         return self.replace(startprob=start, transmat=matrix)
 
-    def adapted(self, n_states: int, covariates: Array | None) -> Self:
-        """A copy that is ready to be fitted."""
+    def structured(self, n_states: int) -> Self:
+        """A copy in which a structure, such as left-to-right, fills in what is unset."""
+        if self.max_jump is None:
+            return self
+        start, matrix = self.startprob, self.transmat
+        return self.replace(
+            startprob=np.eye(1, n_states)[0] if start is None else start,
+            transmat=band(n_states, self.max_jump) if matrix is None else matrix,
+        )
+
+    def adapted(self, n_states: int, covariates: Array | None) -> "Transitions":
+        """A copy that is ready to be fitted, of another class if there are covariates."""
+        if covariates is not None:
+            from fasthmm.transitions.logit import LogitTransitions
+
+            return LogitTransitions.of(self).checked(n_states).adapted(n_states, covariates)
+        return self.structured(n_states)._with_priors(n_states)
+
+    def _with_priors(self, n_states: int) -> Self:
         if self.transmat is None:
             what = f"a dense transition matrix for {n_states:,} states"
             checks.require_room(n_states**2, what, "Preset a scipy.sparse transmat_.")
         start_prior = discrete.read_prior(self.startprob_prior, "startprob_prior", (n_states,))
-        prior = discrete.read_prior(self.transmat_prior, "transmat_prior", (n_states, n_states))
-        if checks.is_sparse(self.transmat) and prior.size > 1:
-            prior = prior.reshape(n_states, n_states)[self.transmat.tocoo().coords]
+        shape = (n_states, n_states)
+        if checks.is_sparse(self.transmat):
+            prior = _read_sparse_prior(self.transmat_prior, self.transmat)
+        else:
+            prior = discrete.read_prior(self.transmat_prior, "transmat_prior", shape)
         return self.replace(_priors=(start_prior, prior))
 
     def filled(self, startprob: Array, transmat: Array | None) -> Self:
@@ -69,6 +92,10 @@ class Transitions(Component):
     def start(self) -> Array:
         """The weights of a sequence's first state."""
         return self.startprob
+
+    def attributes(self) -> dict[str, Any]:
+        """What an estimator keeps of a fit, by name without the trailing underscore."""
+        return self.values()
 
     def matrices(self, covariates: Array | None) -> Any:
         """The `(K, K)` matrix, dense or CSR, or the `(n, K, K)` moves into n rows of covariates."""
@@ -95,12 +122,29 @@ class Transitions(Component):
         self, n_rows: int, first: int | None, covariates: Array | None, rng: np.random.Generator
     ) -> Array:
         """A path of at least one step, from the state `first` if that is given."""
-        matrix, path = self.matrices(covariates), np.zeros(n_rows, np.int64)
+        path = np.zeros(n_rows, np.int64)
         path[0] = discrete.draw(self.start(), path[:1], rng)[0] if first is None else first
+        self._walk(covariates, rng.random(n_rows), path)
+        return path
+
+    def _walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
+        matrix = self.matrices(covariates)
         if isinstance(matrix, np.ndarray):
             offsets, targets = discrete.dense_offsets(matrix.size, len(matrix)), _DENSE
         else:
             offsets, targets = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64)
             matrix = matrix.data
-        draws.walk(offsets, targets, discrete.cumulative(matrix, offsets), rng.random(n_rows), path)
-        return path
+        draws.walk(offsets, targets, discrete.cumulative(matrix, offsets), uniforms, path)
+
+
+def _read_sparse_prior(value: Any, transmat: Any) -> Array:
+    """A prior with one entry, or one for each stored move. A row is never spread over all rows."""
+    prior = checks.as_floats(value, "transmat_prior")
+    checks.require_non_negative(prior, "transmat_prior")
+    if prior.size == 1:
+        return prior.ravel()
+    if prior.ndim > 2 or set(prior.shape) - {1, transmat.shape[0]}:
+        raise ValueError(
+            f"transmat_prior has shape {prior.shape}, which does not fit {transmat.shape}"
+        )
+    return np.broadcast_to(prior, transmat.shape)[transmat.tocoo().coords]
