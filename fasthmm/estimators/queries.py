@@ -64,7 +64,8 @@ class Queries(Training):
         n_simulations = checks.read_count(n_simulations, "n_simulations")
         forecast.require_forecast_fits(course, steps, levels, n_simulations)
         try:
-            future = self._read_covariates(future_covariates, np.array([0, steps]), learn=False)
+            bounds = np.array([0, steps])
+            future = self._read_covariates(future_covariates, bounds, learn=False, continuing=True)
         except ValueError as error:
             raise ValueError(f"future_covariates, one row for each step: {error}") from None
         rng = self._generator(random_state) if course.observed.n_lags else None

@@ -3,6 +3,7 @@
 from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.independent import Independent
+from fasthmm.hooked.emission import Overridden
 
 
 def families(emission: Emission, data: Dataset) -> list[tuple[Emission, list[int]]]:
@@ -13,6 +14,8 @@ def families(emission: Emission, data: Dataset) -> list[tuple[Emission, list[int
 def _flattened(
     emission: Emission, positions: list[int], data: Dataset | None
 ) -> list[tuple[Emission, list[int]]]:
+    if isinstance(emission, Overridden) and emission.densities is None:
+        emission = emission.family
     if not isinstance(emission, Independent):
         return [(emission, positions)]
     groups = zip(emission.parts.values(), emission.layout(data), strict=True)

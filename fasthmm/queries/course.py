@@ -53,10 +53,12 @@ class _Resumed(Frames):
         return self.carried is not None and window.cuts[0] <= window.begin
 
     def probability(self, window: Window, observed: Any, out: Array) -> bool:
-        return not self._shows_carried(window) and self.frames.probability(*observed, out)
+        moved, seen = observed
+        return not self._shows_carried(window) and self.frames.probability(moved, seen, out)
 
     def log_density(self, window: Window, observed: Any, out: Array) -> None:
-        self.frames.log_density(*observed, out)
+        moved, seen = observed
+        self.frames.log_density(moved, seen, out)
         if self._shows_carried(window):
             lanes = np.flatnonzero(window.cuts[:-1] <= window.begin)
             out[window.begin - window.cuts[lanes], :, lanes] = self.carried

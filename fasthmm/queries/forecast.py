@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fasthmm import checks
+from fasthmm.emissions.autoregressive import Autoregressive
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.queries.columns import families
 from fasthmm.queries.course import CONTINUES, ENDS, Course, Part
 from fasthmm.queries.ending import filter_to_end
 from fasthmm.queries.limits import require_result_fits
+from fasthmm.queries.mixtures import mixture_mean, mixture_quantiles
 from fasthmm.queries.moves import Mover
-from fasthmm.queries.quantiles import mixture_quantiles
 from fasthmm.queries.sampling import draw_part
 
 LEVELS = (0.05, 0.5, 0.95)
@@ -64,7 +65,7 @@ def forecast(
         _simulate_states(course, states, future, rng, paths)
     reason = "symbols have no order"
     for family, own in families(course.model.emission, data):
-        if family.n_lags:
+        if isinstance(family, Autoregressive):
             history = data.values[-family.n_lags :, own].astype(np.float64)
             if not np.isnan(history).any():
                 found = _from_history(family, history, states, levels, paths, rng)
@@ -73,7 +74,7 @@ def forecast(
             continue
         if not data.schema.symbols.keys() & own:  # The mean of labels' codes would mean nothing.
             with suppress(NotImplementedError, ValueError):  # Where the family defines none.
-                mean[:, own], has_mean = _mixture_mean(family, states), True
+                mean[:, own], has_mean = mixture_mean(family, states), True
         if len(levels) and not isinstance(family, Categorical):
             try:
                 quantiles[..., own] = mixture_quantiles(family, states, levels, len(own))
@@ -96,16 +97,12 @@ def _symbol_tables(course: Course) -> list[Array]:
     return [family.emissionprob for family, _ in parts if isinstance(family, Categorical)]
 
 
-def _mixture_mean(family: Any, states: Array) -> Array:
-    return np.einsum("nk,kd->nd", states, family.mean())
-
-
 def _from_history(
     family: Any, history: Array, states: Array, levels: Array, paths: Array, rng: Any
 ) -> tuple[Array, Array]:
     """The mean and quantiles of an autoregression: exact for one step, and then simulated."""
     first, n_columns = family.given(history), history.shape[1]
-    mean = _mixture_mean(first, states[:1])
+    mean = mixture_mean(first, states[:1])
     quantiles = mixture_quantiles(first, states[:1], levels, n_columns)
     if len(states) == 1:
         return mean, quantiles

@@ -14,6 +14,7 @@ from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.sweep import sweep
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.semirings import MAX_PLUS
+from fasthmm.kernels.vectors import load_integer
 from fasthmm.queries.course import CONDITIONED_ON, CONTINUES, Course, Part
 from fasthmm.queries.limits import require_result_fits
 from fasthmm.queries.moves import Mover
@@ -107,8 +108,8 @@ def _extend_back(
     of a sequence acts as an extra state, which every state leads to.
     """
     n_states = table.shape[1]
-    for state in range(n_states + 1):
-        choices[0, state] = -1
+    for each in range(n_states + 1):
+        choices[0, each] = -1
     for t in range(len(table) - 1, -1, -1):
         step, ends, row = min(t, len(log_weights) - 1), roles[t] != CONTINUES, first_row + t
         for slot in range(len(heap)):
@@ -118,9 +119,9 @@ def _extend_back(
             later = states[1, slot] = n_states if ends else states[0, slot]
             if choices[0, later] != t:
                 best = second = -math.inf
-                choice, first = 0, offsets[later]
+                choice, first = 0, load_integer(offsets, later)
                 for edge in range(first, first + n_states if ends else offsets[later + 1]):
-                    state = edge - first if ends else np.int64(sources[edge])
+                    state = edge - first if ends else load_integer(sources, edge)
                     score = table[t, state] + (0.0 if ends else log_weights[step, edge])
                     second = max(second, min(score, best))
                     choice = state if score > best else choice
@@ -133,9 +134,9 @@ def _extend_back(
             later, loss = states[1, parent], losses[1, parent]
             if not loss + (scores[0, later] - scores[1, later]) < losses[0, heap[0]]:
                 continue
-            first = offsets[later]
+            first = load_integer(offsets, later)
             for edge in range(first, first + n_states if ends else offsets[later + 1]):
-                state = edge - first if ends else np.int64(sources[edge])
+                state = edge - first if ends else load_integer(sources, edge)
                 score = table[t, state] + (0.0 if ends else log_weights[step, edge])
                 slot, behind = heap[0], loss + (scores[0, later] - score)
                 if behind < losses[0, slot] and state != choices[1, later]:

@@ -10,6 +10,7 @@ from fasthmm.emissions.autoregressive import Autoregressive
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.lognormal import LogNormal
 from fasthmm.emissions.multinomial import Multinomial
+from fasthmm.emissions.von_mises import VonMises
 from fasthmm.kernels.jit import Array, kernel
 
 _LEAST, _MOST = np.finfo(float).tiny, 1 - 2.0**-53
@@ -21,8 +22,9 @@ def normal_scores(family: Any, data: Dataset, log_weights: Array) -> Array:
     from scipy.special import ndtri
 
     n_before = data.n_rows - len(log_weights)
-    with np.errstate(over="ignore"):
-        by_state = (family.row_cdf(data) if family.n_lags else _mid_cdf(family, data))[n_before:]
+    has_lags = isinstance(family, Autoregressive)
+    with np.errstate(all="ignore"):
+        by_state = (family.row_cdf(data) if has_lags else _mid_cdf(family, data))[n_before:]
     _normalise(log_weights, weights := np.empty(log_weights.shape))
     scores = ndtri(np.einsum("nk,nkd->nd", weights, by_state).clip(_LEAST, _MOST))
     if data.has_missing:
@@ -39,6 +41,8 @@ def normal_scores(family: Any, data: Dataset, log_weights: Array) -> Array:
 def _mid_cdf(family: Any, data: Dataset) -> Array:
     """`cdf`, but the middle of the jump wherever a value has a probability of its own."""
     values = np.nan_to_num(data.values.astype(np.float64), copy=False)
+    if isinstance(family, VonMises):  # Its distribution function begins at -π.
+        values -= 2 * math.pi * np.round(values / (2 * math.pi))
     if not isinstance(family, Multinomial) or (
         family.n_trials is not None and np.ptp(family.n_trials) == 0
     ):
@@ -55,7 +59,8 @@ def _middle_of_jumps(family: Any, values: Array) -> Array:
     # Families of continuous values can have a mass at zero, and nowhere else.
     rows = slice(None) if family.discrete else np.flatnonzero((values == 0).any(axis=1))
     if len(own := values[rows]):
-        shares[rows] = 0.5 * (shares[rows] + family.cdf(np.nextafter(own, -np.inf)))
+        below = own - 1 if family.discrete else np.nextafter(own, -np.inf)
+        shares[rows] = 0.5 * (shares[rows] + family.cdf(below))
     return shares
 
 
@@ -63,11 +68,13 @@ def _deviations(family: Gaussian | Autoregressive, values: Array, rows: Array) -
     """How many standard deviations these rows lie above each state's mean, as `(n, K, D)`."""
     own = values[rows].astype(np.float64)
     if isinstance(family, Autoregressive):
-        family = family.given(values[rows[:, None] + np.arange(-family.n_lags, 0)])
-    elif isinstance(family, LogNormal):
-        own = np.log(own)
+        histories = values[rows[:, None] + np.arange(-family.n_lags, 0)]
+        means, variances = family.given(histories).means, family.given(histories[0]).variances()
+    else:
+        means, variances = family.means, family.variances()
     with np.errstate(over="ignore"):
-        return (own[:, None] - family.means) / np.sqrt(family.variances())
+        own = np.log(own) if isinstance(family, LogNormal) else own
+        return (own[:, None] - means) / np.sqrt(variances)
 
 
 def _far_scores(deviations: Array, signs: Array, log_weights: Array) -> Array:

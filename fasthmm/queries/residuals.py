@@ -25,6 +25,11 @@ def pseudo_residuals(course: Course, kind: str) -> Array:
     ]
     if not numeric:
         raise ValueError("symbols have no distribution function, and so no pseudo-residuals")
+    if n_lags and kind == "ordinary":
+        raise ValueError(
+            "autoregressive emissions have only kind='forecast', since later rows depend on a "
+            "value itself and not just on its state"
+        )
     residuals = np.full(data.values.shape, np.nan)
     for first, table in _given_earlier(course) if kind == "forecast" else _given_others(course):
         for rows in row_slices(len(table), table.shape[1] * data.n_columns):

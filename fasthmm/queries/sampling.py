@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.vectors import load_integer
 from fasthmm.queries.course import CONTINUES, Course, Part
 from fasthmm.queries.limits import require_result_fits
 from fasthmm.queries.moves import Mover
@@ -74,10 +75,10 @@ def _draw_back(
                     cumulative[edge] = total
             # Below the total, so that no draw lands on an edge of weight zero.
             target = uniforms[back, path] * cumulative[last - 1]
-            edge, remaining = first, last - first
+            edge, remaining = int(first), last - first
             while remaining > 1:
                 half = remaining // 2
                 edge += half * (cumulative[edge + half - 1] <= target)
                 remaining -= half
-            states[path] = edge - first if ends else np.int64(sources[edge])
+            states[path] = edge - first if ends else load_integer(sources, edge)
             paths[path, first_row + t] = states[path]

@@ -49,6 +49,7 @@ class Stream:
     def _forget_shortcut(self) -> None:
         self._shortcut, self._probabilities = _NO_SHORTCUT, self._belief[PROBABILITIES]
         self._moves: Moves | None = None
+        self._arguments: tuple[Array, ...] = ()  # Of `step`, for a row that the shortcut finds.
 
     def __getstate__(self) -> dict[str, Any]:
         derived = ("_shortcut", "_probabilities", "_moves", "_arguments")
@@ -145,7 +146,8 @@ class Stream:
     def _take_in(self, data: Dataset, covariates: Any) -> tuple[Array, Array | None]:
         """The filtered rows, and the log-densities of the first row that is modelled."""
         model, n_new, n_lags = self._model, data.n_rows, self._model.emission.n_lags
-        covariates = self._read_covariates(covariates, data.bounds, learn=False)
+        begun = self._has_begun()
+        covariates = self._read_covariates(covariates, data.bounds, learn=False, continuing=begun)
         if self._history is not None:
             values = np.concatenate([self._history, data.values])
             data = Dataset(values, np.array([0, len(values)]), data.schema, data.origin)
