@@ -42,12 +42,11 @@ def from_hmmlearn(model: Any) -> BaseHMM:
             settings[setting] = None
     if name == "GMMHMM":
         settings |= _mixture_defaults(model)
-    if name == "MultinomialHMM" and np.ndim(settings["n_trials"]):
-        # A fit leaves each training row's total there, which says nothing of other data.
-        totals = np.unique(settings["n_trials"])
-        settings["n_trials"] = int(totals[0]) if len(totals) == 1 else None
-
     converted = getattr(fasthmm, name)(**settings)
+    if name == "MultinomialHMM" and np.ndim(converted.n_trials):
+        # A fit leaves each training row's total there, which says nothing of other data.
+        totals, converted.n_trials = np.unique(converted.n_trials), None
+        converted._fitted_trials = int(totals[0]) if len(totals) == 1 else None
     beliefs = [each for each in vars(model) if each.endswith(("_prior_", "_posterior_"))]
     for attribute in ("startprob_", "transmat_", *_CLASSES[name], *beliefs):
         if hasattr(model, attribute):

@@ -113,7 +113,7 @@ def test_a_custom_family_starts_samples_and_pickles():
 
 def test_labels_weights_and_sparse_transitions_reach_the_hooks():
     model = waiting().fit(WAITS, states=STATES)
-    assert_allclose(1 / model.rates_, [WAITS[STATES == k].mean() for k in range(2)])
+    assert_allclose(1 / model.rates_, [WAITS[np.equal(STATES, k)].mean() for k in range(2)])
     weighted = waiting().fit(WAITS, [90, 110], sample_weight=[2, 1])
     repeated = waiting()
     repeated.transmat_ = sparse.csr_array(repeated.transmat_)

@@ -176,6 +176,13 @@ def test_spare_states_fall_back_to_their_prior():
     assert (model.emissionprob_posterior_.sum(axis=1) > 3).sum() == 3
 
 
+def test_symbols_that_the_searchs_sample_lacks_find_their_states():
+    rng, path = np.random.default_rng(0), np.arange(40_000) // 50 % 2
+    X = rng.zipf(1.3, len(path)) % 1500 * 2 + (path ^ (rng.random(len(path)) < 0.1))
+    model = VariationalCategoricalHMM(2, random_state=0).fit(X)
+    assert abs(np.mean(model.predict(X) == path) - 0.5) > 0.48
+
+
 def test_known_states_and_weights_give_plain_counts():
     X = symbols().astype(float)
     X[::7] = np.nan

@@ -44,8 +44,10 @@ class Hooks(Training):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in sorted(_INTERNALS):
-            if hasattr(cls, name):
+        for part in cls.__mro__:
+            if part.__module__.startswith("fasthmm."):
+                continue
+            for name in sorted(_INTERNALS & vars(part).keys()):
                 raise TypeError(
                     f"{cls.__name__} overrides {name}, an internal of hmmlearn that fasthmm would "
                     f"never call. The hooks are {', '.join(sorted(_HOOKS))}"
@@ -125,13 +127,16 @@ class Hooks(Training):
             self._check_and_set_n_features(X)
             fit = copy.copy(under_way.plain)
             fit.template = under_way.adapted(self._template())
-        else:
-            fit, observed = Training._prepare(self, X, lengths, None)
-            self._check_and_set_n_features(observed.data.values)
-            fit.n_iter = 0
-            if under_way is None:
-                self._schema = observed.data.schema
-        self._store(starting_model(fit))
+            self._store(starting_model(fit))
+            return
+        lengths = None if lengths is None else np.atleast_1d(lengths)
+        fit, observed = Training._prepare(self, X, lengths, None)
+        self._check_and_set_n_features(observed.data.values)
+        fit.n_iter = 0
+        if under_way is None:
+            self._keep(fit, starting_model(fit), observed)
+        else:  # A subclass has passed on other data than it was given.
+            self._store(starting_model(fit))
 
     def _check_and_set_n_features(self, X: Array) -> None:
         if not self._is_opaque() and not hasattr(self, "_widest_parameter"):

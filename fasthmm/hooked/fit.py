@@ -26,6 +26,7 @@ STEP_HOOKS = frozenset(
     }
 )
 _EVENNESS = 5.0  # Of random starting rows: unlike enough to part twin states, and none near zero.
+_DOUBT = 0.05  # In what the search finds without the hooks, whose zeros EM could never revive.
 
 
 def starting_model(fit: Fit) -> Model:
@@ -41,7 +42,13 @@ def starting_model(fit: Fit) -> Model:
     if not template.unset():
         return template
     silent = ConvergenceMonitor(fit.monitor.tol, fit.n_iter, verbose=False)
-    return replace(fit, free=fit.free & set(template.unset()), monitor=silent).run()
+    free = fit.free & set(template.unset())
+    model = replace(fit, free=free, monitor=silent).run()
+    values = model.values()
+    for name, _, domain, _ in model.parameters():
+        if name in free and domain == "simplex":
+            values[name] = values[name] + _DOUBT * (1 / values[name].shape[-1] - values[name])
+    return model.with_values(values)
 
 
 def _snapshot(estimator: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Dirichlet posteriors over probability vectors: the transitions, and categorical emissions."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -89,7 +89,7 @@ class DirichletTransitions(Transitions):
         start_prior = read_positive(self.startprob_prior, "startprob_prior", shape[:1], flat)
         prior = read_positive(self.transmat_prior, "transmat_prior", shape, flat)
         ready = self.replace(startprob_prior=start_prior, transmat_prior=prior)
-        return Transitions.adapted(ready, n_states, covariates)
+        return ready.replace(_priors=(start_prior, prior.ravel()))
 
     def filled(self, startprob: Array, transmat: Array | None) -> Self:
         chain = super().filled(startprob, transmat)
@@ -134,6 +134,7 @@ class DirichletCategorical(Categorical):
     emissionprob_total: Any = None
 
     closed_form = False
+    _from_scratch = False
     _counts_prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -153,7 +154,19 @@ class DirichletCategorical(Categorical):
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         family = super().pooled(n_states, data, rng)
-        return family.replace(emissionprob_total=_starting_total(family.emissionprob, None))
+        total = _starting_total(family.emissionprob, None)
+        return family.replace(emissionprob_total=total, _from_scratch=self.emissionprob is None)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A search softens the mean alone to reopen what a sample lacked, which takes counts.
+
+        A count c near zero weighs about exp(-1 / c), so no data would ever revive it.
+        """
+        new = super().with_values(values)
+        moved = new.emissionprob is not self.emissionprob
+        if self._from_scratch and moved and new.emissionprob_total is self.emissionprob_total:
+            new.emissionprob, new.emissionprob_total = Dirichlet.of(new._symbols.counts() + 1)
+        return new
 
     def frames(self, data: Dataset) -> engine.Frames:
         return _LogSymbolFrames(self._symbols.expected_logs(), data.values)

@@ -121,12 +121,11 @@ class NormalWishart(Gaussian):
             return size * dof / 2
         return (dof - np.arange(size) * self.has_matrices) / 2
 
-    def frames(self, data: Dataset) -> Frames:
+    def frames(self, data: Dataset) -> Frames:  # type: ignore[override]
         size, dof = self.means.shape[1], self._valid_dof()
         pooling = size if self.covariance_type == "spherical" else 1
         log_gap = digamma(self._gamma_shapes(dof)).mean(axis=-1) - np.log(pooling * dof / 2)
-        frames = NormalFrames(self.means, self.covars_by_state(), data.values, data.has_missing)
-        return _Discounted(frames, size / 2 * (log_gap - 1 / self.beta))
+        return _Discounted(super().frames(data), size / 2 * (log_gap - 1 / self.beta))
 
     def penalty(self) -> float:
         prior, dof, (n_states, size) = self._before, self._valid_dof(), self.means.shape

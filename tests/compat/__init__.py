@@ -1,0 +1,1 @@
+"""hmmlearn's own tests, run against fasthmm: `python -m tests.compat [pytest options]`."""
