@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 from sklearn.exceptions import NotFittedError
 
-from fasthmm import hmm
+from fasthmm import HMM, emissions, hmm
 from fasthmm.engine import ImpossibleSequence
 from fasthmm.fitting.monitor import ConvergenceMonitor
 
@@ -83,13 +83,15 @@ def test_many_partitions_are_added_in_a_tree():
         gaussian().score(bag_of(*([s] for s in sequences)))
 
 
-@pytest.mark.parametrize("n_rows", [100, 513, 20_000])
-def test_samples_and_floors_are_those_of_the_joined_data(n_rows):
+@pytest.mark.parametrize("n_rows", [100, 513, 20_000, 20_001, 20_002])
+@pytest.mark.parametrize("family", [emissions.Gaussian(), emissions.Autoregressive()])
+def test_samples_and_floors_are_those_of_the_joined_data(n_rows, family):
     rng = np.random.default_rng(n_rows)
-    X = np.column_stack([rng.normal(size=n_rows), np.zeros(n_rows)])
-    X[-2, 1], X[-4, 0] = 7, np.nan  # Rows that evenly spaced ones miss.
+    X = np.column_stack([rng.normal(size=n_rows).cumsum(), np.zeros(n_rows)])
+    X[-4, 1] = 7  # In rows that evenly spaced ones miss.
+    X[-5, 0] = 0 if family.n_lags else np.nan
     sequences = np.array_split(X, 9)
-    model = hmm.GaussianHMM(2)
+    model = HMM(2, family)
     remote, stand_in = model._prepare(split(sequences), None, None)
     local, whole = model._prepare(sequences, None, None)
     np.testing.assert_array_equal(remote.template.emission._floor, local.template.emission._floor)
@@ -294,3 +296,10 @@ def test_killing_a_worker_changes_nothing(client):
     assert model.monitor_.history == undisturbed.monitor_.history
     for name, value in model._model().values().items():
         np.testing.assert_array_equal(value, undisturbed._model().values()[name])
+
+
+def test_a_value_that_a_family_cannot_adapt_to_is_located():
+    sequences = walks(9, 3000)
+    sequences[7][1234, 1] = 1e200
+    with pytest.raises(ValueError, match=r"column 1 .row 1234 of sequence 7"):
+        gaussian().fit(split(sequences))

@@ -164,3 +164,15 @@ def test_fit_forgets_the_running_state():
     used = stream(hmm.GaussianHMM(3, random_state=0), batches[3:])
     fresh = hmm.GaussianHMM(3, random_state=0)
     assert_same(*(stream(model.fit(batches[0]), batches[1:3]) for model in (used, fresh)))
+
+
+def test_what_online_em_cannot_honour_is_refused():
+    class Hooked(hmm.GaussianHMM):
+        def _do_mstep(self, stats):
+            super()._do_mstep(stats)
+
+    (X,) = draws(1)
+    with pytest.raises(ValueError, match="overridden _do_mstep"):
+        Hooked(2).partial_fit(X)
+    with pytest.raises(ValueError, match="no covariates"):
+        gaussian().partial_fit(X, covariates=X)

@@ -44,7 +44,7 @@ def read(
     reader._schema = _learn_schema(estimator, model, items)
     shards = items.map("read", partial(_observe, reader, model)).persist()
     source = BagSource(shards, model.emission.n_lags, checks.read_n_jobs(estimator.n_jobs))
-    return source, Observations(source.rows.stand_in())
+    return source, Observations(source.rows.stand_in(model))
 
 
 def _refuse(**arguments: Any) -> None:

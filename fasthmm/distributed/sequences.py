@@ -1,7 +1,7 @@
 """A partition's items as a list of sequences, and the few rows that show their schema."""
 
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def _as_sequence(item: Any, position: int) -> Any:
         )
     if isinstance(item, list | tuple | range):
         if len(item) and not isinstance(item[0], list | tuple) and is_nested(item[0]):
-            item = list(map(list, item))
+            item = [list(row) for row in cast(list[Any], item)]
         return as_table(list(item), f"sequence {position}").body
     if isinstance(item, np.ndarray):
         return item[:, None] if item.ndim == 1 and not item.dtype.names else item

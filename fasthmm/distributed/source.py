@@ -21,6 +21,7 @@ from fasthmm.engine import add_statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model, Sums
 from fasthmm.observations import Observations
+from fasthmm.variational.normal_wishart import _VALUES_READ, NormalWishart
 
 
 class RemoteRows:
@@ -49,9 +50,17 @@ class RemoteRows:
         values = np.concatenate([part.values for part in parts], dtype=self._dtype)
         return Dataset(values, bounds_of(stops - starts), parts[0].schema, parts[0].origin)
 
-    def stand_in(self) -> Dataset:
-        """A few rows, to which a family adapts as it would to the whole."""
-        rows = stand_in_rows(self.n_rows, self._records)
+    def stand_in(self, model: Model) -> Dataset:
+        """A bounded number of rows, to which the family adapts as it would to the whole."""
+        data = self._take_rows(stand_in_rows(self.n_rows, self._records))
+        if not isinstance(model.emission, NormalWishart):
+            return data
+        # Its default priors are the moments of many more rows, which the records would distort.
+        model.emission.adapted(model.n_states, data)  # Refuses records that are too large.
+        stride = -(-self.n_rows * data.n_columns // _VALUES_READ)
+        return self._take_rows(np.arange(0, self.n_rows, stride))
+
+    def _take_rows(self, rows: Array) -> Dataset:
         distinct, positions = np.unique(rows, return_inverse=True)
         data = self.take_ranges(distinct, distinct + 1)
         origin = Scattered(data.origin, rows, self.bounds)

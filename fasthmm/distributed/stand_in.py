@@ -1,7 +1,7 @@
 """The rows of a bag that families look at when they adapt to data.
 
-Those are evenly spaced rows, and rows that hold a record: the least or greatest value of a
-column, a missing value, or the least or greatest total.
+Those are evenly spaced rows with their successors, and rows that hold a record: the least or
+greatest value of a column, a missing value, or the least or greatest total.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from fasthmm.data import Dataset
 from fasthmm.data.dataset import Origin, bounds_of
-from fasthmm.emissions.normal.floors import SAMPLE_ROWS
+from fasthmm.emissions.normal.floors import sample_stride
 from fasthmm.kernels.jit import Array
 
 _MOST_COLUMNS = 1024  # Past this all columns share their records, or the rows would be too many.
@@ -46,14 +46,15 @@ def best_records(parts: Sequence[Records], first_rows: Array) -> Records:
 
 
 def stand_in_rows(n_rows: int, records: Records) -> Array:
-    """Rows among which the evenly spaced ones are those of the whole, with the records between."""
-    step, extra = -(-n_rows // SAMPLE_ROWS), np.unique(records.rows)
-    even = np.arange(0, n_rows, step)
-    # There are enough even rows for families to choose this spacing, if it is below `step`.
-    spacing = 1 + -(-len(extra) // len(even))
-    if spacing >= step:
+    """Rows whose evenly spaced ones, and their successors, are those of the whole."""
+    stride, extra = sample_stride(n_rows), np.unique(records.rows)
+    even = np.arange(0, n_rows, stride)
+    # There are enough even rows for families to choose this spacing, if it is below `stride`.
+    spacing = 2 + -(-len(extra) // max(len(even) - 1, 1))
+    if spacing >= stride:
         return np.arange(n_rows)
-    return np.column_stack([even, np.resize(extra, (len(even), spacing - 1))]).ravel()
+    rows = np.column_stack([even, even + 1, np.resize(extra, (len(even), spacing - 2))]).ravel()
+    return rows if even[-1] + 1 < n_rows else rows[: 1 - spacing]
 
 
 class Scattered(Origin):

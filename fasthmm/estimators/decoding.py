@@ -1,5 +1,6 @@
 """Scoring, decoding and sampling."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,11 @@ class Decoding(Attributes):
         model = self._model()
         observed = self._observe(model, X, lengths, covariates)
         shape = (observed.n_rows, model.n_states)
-        posteriors = np.empty(shape) if out is None else _checked_out(out, shape, None, observed)
+        posteriors = (
+            _new_result(shape, np.float64)
+            if out is None
+            else _checked_out(out, shape, None, observed)
+        )
         problem = observed.problem(model)
         log_likelihood = observed.possible(problem, engine.smooth(problem, posteriors))
         return observed.total(log_likelihood), posteriors if out is None else out
@@ -84,13 +89,13 @@ class Decoding(Attributes):
     def _decode(
         self, X: Any, lengths: Any, algorithm: str, covariates: Any, out: Any, *, scored: bool
     ) -> tuple[float, Array]:
-        if algorithm not in DECODER_ALGORITHMS:
+        if not isinstance(algorithm, str) or algorithm not in DECODER_ALGORITHMS:
             raise ValueError(f"algorithm must be 'viterbi' or 'map', but is {algorithm!r}")
         model = self._model()
         observed = self._observe(model, X, lengths, covariates)
         problem, shape = observed.problem(model), (observed.n_rows,)
         if out is None:
-            out = path = np.empty(shape, np.int64)
+            out = path = _new_result(shape, np.int64)
         else:
             path = _checked_out(out, shape, model.n_states, observed)
         if algorithm == "viterbi":
@@ -128,6 +133,16 @@ class Decoding(Attributes):
         if transitions.transmat is None:
             self._model()  # Says what is missing.
         return stationary_distribution(transitions.transmat, transitions.startprob)
+
+
+def _new_result(shape: tuple[int, ...], dtype: type) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError:
+        raise MemoryError(
+            f"the result, of shape {shape}, would take {8 * math.prod(shape) / 2**30:,.1f} GiB. "
+            "Pass out=, which may be a memory map or, for a path, of a narrow integer type"
+        ) from None
 
 
 def _checked_out(out: Any, shape: tuple[int, ...], n_states: int | None, observed: Any) -> Array:

@@ -2,15 +2,18 @@
 
 import copy
 import warnings
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from sklearn.exceptions import ConvergenceWarning
 
 from fasthmm.estimators.attributes import is_bag
+from fasthmm.estimators.hooks import Hooks
 from fasthmm.estimators.training import Training
 from fasthmm.fitting.fit import Fit
 from fasthmm.fitting.online import PRESET_ROWS, Running
 from fasthmm.model import Model
+
+_HARMLESS_HOOKS = {"_generate_sample_from_state", "_get_n_fit_scalars_per_param"}
 
 
 class Online(Training):
@@ -30,15 +33,14 @@ class Online(Training):
         While any parameter is unset, this is `fit`. Otherwise it goes on from the parameters as
         they are, whatever `init_params` says. An error leaves the model as it was.
         """
-        if is_bag(X):
-            raise ValueError("only fit, score and predict take a Dask bag")
+        self._require_online(X, covariates)
         known = {"states": states, "sample_weight": sample_weight}
         if self._unchecked_model().unset():
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                self.fit(X, lengths, covariates=covariates, **known)
+                self.fit(X, lengths, **known)
             self._open_unseen()
             return self
-        fit, batch = self._continuing()._prepare(X, lengths, covariates, **known)
+        fit, batch = self._continuing()._prepare(X, lengths, None, **known)
         model, running = fit.template, self._running
         if model.unset():
             names = ", ".join(model.unset())
@@ -49,6 +51,16 @@ class Online(Training):
         self._store(model.checked())
         self._schema, self._running = batch.data.schema, running
         return self
+
+    def _require_online(self, X: Any, covariates: Any) -> None:
+        if is_bag(X):
+            raise ValueError("only fit, score and predict take a Dask bag")
+        if covariates is not None:
+            raise ValueError(
+                "partial_fit takes no covariates: their M-step needs every row, not just sums"
+            )
+        if hooks := sorted(cast(Hooks, self)._overrides() - _HARMLESS_HOOKS):
+            raise ValueError(f"partial_fit would not call the overridden {', '.join(hooks)}")
 
     def _continuing(self) -> Self:
         """A twin whose fit starts from the parameters as they are."""
@@ -62,7 +74,7 @@ class Online(Training):
         model = self._unchecked_model()
         if any(where.any() for where in self._running.unseen.values()):
             free = self._named(model, "params")
-            self._store(self._running.opened(model, free, self._running.n_rows))
+            self._store(self._running.opened(model, free))
 
     def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
         super()._keep(fit, model, observed)

@@ -23,6 +23,9 @@ DECAY = 0.6  # Of equal batches, number k makes a step of k ** -DECAY.
 PRESET_ROWS = 10  # What preset parameters count as, for each state.
 _INERTIA = 1.0  # Rows that hold a state where it is, so that one without evidence stays there.
 _RESERVE = 0.01  # Rows' worth of probability that is kept for what has not been seen.
+# A fit to one batch takes rare events for all but impossible, which EM is slow to unlearn. So the
+# next E-steps keep this many rows' worth for them.
+_DOUBT = 20.0
 _OCCUPANCY = "online occupancy"
 
 
@@ -37,6 +40,7 @@ class Running:
     n_rows: float  # Weighted, like all rows here.
     anchor: dict[str, Any]
     anchor_rows: float
+    doubt: float
     sums: Sums | None = None
     occupancy: Any = 0.0  # The rows of each state in `sums`.
 
@@ -50,40 +54,41 @@ class Running:
                 preset = given[name] is not None and _at_edge(given[name], domain)
                 unseen[name] = at_edge & ~np.asarray(preset)
         floors = list(map(_default_floor, _families(origin.emission)))
-        return cls(values, unseen, floors, 1, n_rows, values, n_rows)
+        return cls(
+            values, unseen, floors, 1, n_rows, values, n_rows, 0.0 if origin is model else _DOUBT
+        )
 
-    def opened(self, model: Model, free: Set[str], n_rows: float) -> Model:
-        """`model` with room for whatever is not ruled out by a preset or an edit."""
-        values = model.values()
+    def opened(self, model: Model, free: Set[str], n_rows: float = _RESERVE) -> Model:
+        """`model` with `n_rows` of room for whatever no preset or edit rules out."""
+        values, reserve = model.values(), min(n_rows / self.n_rows, 0.1)
         for name, _, domain, _ in model.parameters():
             if name in free and (fixed := _at_edge(values[name], domain)) is not None:
                 if name in self.unseen and _are_alike(values[name], self.values[name]):
                     fixed &= ~self.unseen[name]
-                values[name] = lifted(values[name], domain, fixed, _RESERVE / max(n_rows, 1))
+                values[name] = lifted(values[name], domain, fixed, reserve)
         return model.with_values(values)
 
     def step(self, model: Model, batch: Observations, free: Set[str]) -> tuple[Model, Self]:
         """Learn from a batch, to which `model` is freshly adapted. `self` does not change."""
         edited = self._is_edited(model)
         floors = _keep_least_floors(model.emission, self.floors)
-        model = self.opened(model, free, self.n_rows)
+        model = self.opened(model, free)
         past = replace(self, unseen={})
         if edited:
             held = self.anchor_rows + float(np.sum(self.occupancy))
             past = replace(past, anchor=_copied(model), anchor_rows=held, sums=None, occupancy=0.0)
-        now = past._with_batch(*_expect(model, batch))
+        doubting = past.opened(model, free, self.doubt / self.n_batches**2)
+        now = past._with_batch(*_expect(doubting, batch))
         assert now.sums is not None
 
         # Priors weigh against every row so far, not just against those that have not faded.
-        target = model.maximized(_scaled(now.sums, now.n_rows / now.occupancy.sum()), free)
+        target = doubting.maximized(_scaled(now.sums, now.n_rows / now.occupancy.sum()), free)
         anchored = np.full(model.n_states, now.anchor_rows / model.n_states)
         held_back = blended(model, now.anchor, anchored, _INERTIA, free)
         result = blended(held_back, target.values(), now.occupancy, anchored + _INERTIA, free)
-        result = now._as_open_as(model, target.with_values(result.values()), free)
+        result = target.with_values(result.values())  # With what else the M-step has set.
+        result = self.starting_at(result, model, now.n_rows).opened(result, free)
         return result, replace(now, values=_copied(result), floors=floors)
-
-    def _as_open_as(self, origin: Model, model: Model, free: Set[str]) -> Model:
-        return self.starting_at(model, origin, self.n_rows).opened(model, free, self.n_rows)
 
     def _with_batch(self, sums: Sums, occupancy: Array) -> Self:
         """Each row weighs the same on arrival, and the past shrinks to a window that grows."""
