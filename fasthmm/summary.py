@@ -7,12 +7,13 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Schema
-from fasthmm.emissions.base import Emission
-from fasthmm.emissions.categorical import Categorical
-from fasthmm.emissions.independent import Independent
+from fasthmm.emissions import Categorical, CustomEmission, Emission, GaussianMixture, Independent
 from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm.hooked.emission import Overridden
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
+from fasthmm.transitions.constant import Transitions
+from fasthmm.transitions.logit import LogitTransitions
 from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 _MOST_STATES, _MOST_COLUMNS, _MOST_LIKELY, _LONGEST_NAME = 20, 8, 5, 20
@@ -28,12 +29,32 @@ class Summary(str):
 def describe_fit(monitor: ConvergenceMonitor, objective: str) -> str:
     if not monitor.history:
         return "No iterations are on record."
-    outcome = "Converged" if monitor.converged else "Not converged"
-    last = f"the last {objective} was {monitor.history[-1]:.4f}"
-    return f"{outcome} after {counted(monitor.iter, 'iteration')}; {last}."
+    outcome = "converged" if monitor.converged else "had not converged"
+    last = f"{objective} {monitor.history[-1]:.4f}"
+    return f"The last fit {outcome} after {counted(monitor.iter, 'iteration')}, at {last}."
 
 
-def describe_chain(start: Array, matrix: Any) -> Iterator[str]:
+def describe_transitions(chain: Transitions, covariates: Any, is_fitted: bool) -> Iterator[str]:
+    if not isinstance(chain, LogitTransitions):
+        yield from _describe_chain(chain.start(), chain.matrices(None))
+        return
+    if is_fitted:
+        yield "Transitions depend on covariates. The fit left transmat_ at their means:"
+        yield from _describe_chain(chain.start(), chain.transmat)
+    else:
+        yield "Transitions depend on covariates, and so do dwell times and stationary shares."
+        yield _table("States", ["start"], chain.start()[:, None])
+    coefs = chain.transition_coefs
+    names = range(coefs.shape[2] - 1) if covariates is None else covariates
+    terms = ["intercept", *(f"slope of {_name(name)}" for name in names)]
+    targets = [f"to {state}" for state in range(min(len(coefs), _MOST_COLUMNS))]
+    for at, term in enumerate(terms[:_MOST_COLUMNS]):
+        yield _table(f"Log-odds against staying: {term}", targets, coefs[:, :, at])
+    if len(terms) > _MOST_COLUMNS:
+        yield f"... and {counted(len(terms) - _MOST_COLUMNS, 'more covariate')}"
+
+
+def _describe_chain(start: Array, matrix: Any) -> Iterator[str]:
     n_states, staying = len(start), matrix.diagonal()
     with np.errstate(divide="ignore"):
         dwell = 1 / np.maximum(1 - staying, 0)
@@ -48,6 +69,8 @@ def describe_chain(start: Array, matrix: Any) -> Iterator[str]:
 
 
 def describe_emission(family: Emission, schema: Schema, of: str = "") -> Iterator[str]:
+    while isinstance(family, Overridden):
+        family = family.family
     title = type(family).__name__ + of
     if isinstance(family, Independent):
         parts = list(zip(family.parts.items(), family.layout(), strict=True))
@@ -70,11 +93,20 @@ def describe_emission(family: Emission, schema: Schema, of: str = "") -> Iterato
     else:
         values, columns = family.values(), schema.columns or range(family.n_columns() or 0)
         for parameter in family.parameters():
-            yield describe_parameter(title, parameter, values[parameter.name], columns)
+            value = values[parameter.name]
+            named = _ends_in_columns(family, value)
+            yield _describe_parameter(title, parameter, value, columns if named else ())
 
 
-def describe_parameter(
-    title: str, parameter: Parameter, value: Array, columns: Sequence[Any] = ()
+def _ends_in_columns(family: Emission, value: Array) -> bool:
+    """Whether its last axis is known to run over the data's columns, if it is as long."""
+    if isinstance(family, GaussianMixture):  # Weights and spherical variances end in components.
+        return value.ndim > 2
+    return not isinstance(family, CustomEmission)
+
+
+def _describe_parameter(
+    title: str, parameter: Parameter, value: Array, columns: Sequence[Any]
 ) -> str:
     """A row for each state. If the last axis is as long as `columns`, they name it."""
     title = f"{title}: {parameter.name}"
@@ -87,8 +119,8 @@ def describe_parameter(
     headings = []
     for flat in range(min(by_state[0].size, _MOST_COLUMNS)):
         place: list[Any] = list(np.unravel_index(flat, shape)) if shape else []
-        if shape == (len(columns),):
-            place = [columns[flat]]
+        if shape[-1:] == (len(columns),):
+            place[-1] = columns[place[-1]]
         headings.append(",".join(map(_name, place)))
     rows = by_state.reshape(len(by_state), -1)
     return _table(title, headings, rows, shared=not parameter.state_axes)

@@ -1,6 +1,7 @@
 """Saving a model, and describing it."""
 
 import os
+from contextlib import suppress
 
 from fasthmm.estimators.training import Training
 
@@ -17,13 +18,15 @@ class Keeping(Training):
         from fasthmm import summary
 
         model = self._model()
-        states = summary.counted(model.n_states, "state")
-        free = summary.counted(self.n_parameters(), "free parameter")
+        size = summary.counted(model.n_states, "state")
+        with suppress(NotImplementedError):  # A subclass need not count its own parameters.
+            size += " and " + summary.counted(self.n_parameters(), "free parameter")
         objective = "lower bound" if hasattr(self, "transmat_posterior_") else "log-likelihood"
         fit = summary.describe_fit(self.monitor_, objective)
+        names = getattr(self, "covariate_names_", None)
         sections = [
-            f"{type(self).__name__} with {states} and {free}\n{fit}",
-            *summary.describe_chain(model.transitions.start(), model.transitions.matrices(None)),
+            f"{type(self).__name__} with {size}\n{fit}",
+            *summary.describe_transitions(model.transitions, names, self._n_free is not None),
             *summary.describe_emission(model.emission, self._schema),
         ]
         return summary.Summary("\n\n".join(sections))

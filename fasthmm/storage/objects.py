@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fasthmm.data import Schema
 from fasthmm.data.tables import is_instance
 from fasthmm.emissions.base import Emission
 from fasthmm.estimators.training import Training
@@ -21,8 +20,12 @@ _MEMORY = {
     "input": "_schema",
     "free_counts": "_n_free",
     "fitted_trials": "_fitted_trials",
+    "tied_start": "_tied_start",
+    "max_jump": "_max_jump",
+    "width": "_width",
+    "running": "_running",
+    "solved": "_solved",
 }
-_SCHEMAS = ("input",)
 
 
 def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
@@ -34,10 +37,10 @@ def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
     if isinstance(thing, Training) and "_monitor" in held:
         held["_monitor"] = thing.monitor_  # Brings its settings up to date.
         del held["_monitored"]
+    if isinstance(thing, ConvergenceMonitor):
+        held.pop("_has_bar", None)  # Only of use while a fit runs.
     memory = {name: held.pop(private) for name, private in _MEMORY.items() if private in held}
-    for name in memory.keys() & _SCHEMAS:
-        memory[name] = None if memory[name] is None else memory[name]._asdict()
-    for name in _worked_out_by_each_fit(kind):
+    for name in _worked_out_by_each_fit(kind) if isinstance(thing, Emission) else ():
         held.pop(name, None)
     public = {private: name for name, private in _properties(kind).items()}
     held = {public.get(name, name): value for name, value in held.items()}
@@ -69,9 +72,7 @@ def put_together(
     thing: Any = object.__new__(kind)
     for name, value in (defaults | settings | attributes).items():
         vars(thing)[private.get(name, name)] = value
-    for name, value in memory.items():
-        is_schema = name in _SCHEMAS and value is not None
-        vars(thing)[_MEMORY[name]] = Schema(**value) if is_schema else value
+    vars(thing).update({_MEMORY[name]: value for name, value in memory.items()})
     if isinstance(thing, Training) and "monitor_" in attributes:
         thing.monitor_ = attributes["monitor_"]
     return thing
@@ -102,7 +103,7 @@ def _properties(kind: type) -> dict[str, str]:
 def _worked_out_by_each_fit(kind: type) -> list[str]:
     """The private fields of fasthmm's families: priors and floors, which `adapted` sets."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith("fasthmm."))
-    fields = (name for base in bases for name in vars(base).get("__dataclass_fields__", ()))
+    fields = (name for base in bases for name in inspect.get_annotations(base))
     return [name for name in fields if name.startswith("_")]
 
 

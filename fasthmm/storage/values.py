@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fasthmm.storage import generators, matrices, objects
+from fasthmm.storage import generators, matrices, objects, records
 from fasthmm.storage.registry import Registry
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -49,6 +49,8 @@ class Encoder:
             return {"sparse": self._named(matrices.take_apart(value), where)}
         if kind in generators.KINDS:
             return {"random": self._named(generators.take_apart(value), where)}
+        if kind in records.KINDS:
+            return {"record": self._named(records.take_apart(value), where)}
         if isinstance(value, objects.KINDS):
             sections = objects.take_apart(value)
             named = {section: self._named(held, where) for section, held in sections.items()}
@@ -106,6 +108,8 @@ class Decoder:
                 return matrices.put_together(**self._named(body))
             case "random":
                 return generators.put_together(**self._named(body))
+            case "record":
+                return records.put_together(**self._named(body))
             case "object":
                 kind = self.registry.find(body.pop("class"), body.pop("builtin"))
                 sections = {section: self._named(held) for section, held in body.items()}
