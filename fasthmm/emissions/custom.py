@@ -57,7 +57,7 @@ class CustomEmission(Emission):
         raise ValueError(f"{type(self).__name__} needs sample(states, rng) to draw observations")
 
     def mean(self) -> Array:
-        raise ValueError(f"{type(self).__name__} needs mean() to predict observations")
+        raise NotImplementedError(f"{type(self).__name__} has no mean()")
 
     def parameters(self) -> tuple[Parameter, ...]:
         return tuple(Parameter(name, "e", domain) for name, domain in self.domains.items())

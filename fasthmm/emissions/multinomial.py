@@ -112,7 +112,10 @@ class Multinomial(columns.ByColumn):
         return rng.multinomial(self._trials_to_draw(), chances.take(states, axis=0))
 
     def mean(self) -> Array:
-        return self._trials_to_draw() * self.emissionprob
+        try:
+            return self._trials_to_draw() * self.emissionprob
+        except ValueError as error:
+            raise NotImplementedError(error) from None  # How a family says that it has no mean.
 
     def cdf(self, values: Array) -> Array:
         from scipy.special import betaincc
