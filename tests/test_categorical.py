@@ -7,10 +7,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fasthmm import HMM, CategoricalHMM
-from fasthmm.emissions import Categorical
+from fasthmm.emissions import Categorical, Gaussian, Independent
 from fasthmm.emissions.symbol_frames import SymbolFrames
 from fasthmm.engine import Window
 from fasthmm.engine.workspace import Workspace
+from fasthmm.estimators.symbols import Symbols
 from fasthmm.kernels.vectors import LANES
 from tests.oracles import enumerate_paths, log
 
@@ -182,3 +183,18 @@ def test_a_refit_keeps_the_symbols_only_with_the_table():
     assert list(model.fit([0, 3]).symbols_) == [0, 1, 2, 3]
     assert model.get_params()["n_features"] is None
     assert not hasattr(CategoricalHMM(2, n_features=3), "symbols_")
+
+
+def test_symbols_of_any_family():
+    class General(HMM, Symbols):
+        pass
+
+    model = General(2, Categorical(TABLE))
+    model.startprob_, model.transmat_, model.symbols_ = START, MOVES, list("zyx")
+    assert model.score(list("xz")) == pytest.approx(enumerated(preset(), [2, 0]))
+    model = General(1, Independent({"size": Gaussian(), "word": Categorical()}))
+    assert not hasattr(model, "symbols_")
+    model.fit(pd.DataFrame({"size": [1.0, 2, 4], "word": list("bab")}))
+    assert {name: list(labels) for name, labels in model.symbols_.items()} == {"word": ["a", "b"]}
+    with pytest.raises(ValueError, match="only where the emissions are Categorical"):
+        model.symbols_ = ["a"]

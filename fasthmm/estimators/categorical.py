@@ -1,18 +1,16 @@
 """`CategoricalHMM`."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from fasthmm.base import BaseHMM
-from fasthmm.data.symbols import label_array
 from fasthmm.emissions.categorical import Categorical
-from fasthmm.estimators.training import N_ITER, TOL, Training
-from fasthmm.kernels.jit import Array
+from fasthmm.estimators.symbols import Symbols
+from fasthmm.estimators.training import N_ITER, TOL
 
 
-class Alphabet(Training):
+class Alphabet(Symbols):
     """`n_features` reads as the size of the alphabet, yet a fit never changes the setting."""
 
     _n_features: int | None
@@ -30,30 +28,6 @@ class Alphabet(Training):
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         params = super().get_params(deep)
         return params | {"n_features": self._n_features} if "n_features" in params else params
-
-    @property
-    def symbols_(self) -> Array:
-        """What each column of `emissionprob_` stands for, but for a last, pooled column.
-
-        Assign it to name the columns of a preset `emissionprob_`, or None to go by number.
-        """
-        if self._schema.symbols:
-            return self._schema.symbols[0]
-        if not hasattr(self, "emissionprob_"):
-            raise AttributeError("symbols_ exists only once emissionprob_ does")
-        pooled = getattr(self, "min_count", None) is not None
-        return np.arange(np.shape(self.emissionprob_)[-1] - pooled)
-
-    @symbols_.setter
-    def symbols_(self, symbols: Any) -> None:
-        labels = {}
-        if symbols is not None:
-            items = np.array(list(symbols) if np.iterable(symbols) else symbols, object)
-            if items.ndim != 1 or not 0 < len(items) == len(set(items)):
-                raise ValueError(f"symbols_ must be a list of distinct labels, but is {symbols!r}")
-            if not all(isinstance(item, Integral) and item == at for at, item in enumerate(items)):
-                labels[0] = label_array(items.tolist())
-        self._schema = self._schema._replace(symbols=labels)
 
 
 class CategoricalHMM(Alphabet, BaseHMM):
