@@ -7,9 +7,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthmm
 from fasthmm.utils import fill_covars, log_normalize, normalize
+from tests.compat.threads import one_thread  # noqa: F401
 from tests.test_faults import ALL, KINDS, data
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+    pytest.mark.usefixtures("one_thread"),
+]
 CASES = [
     pytest.param(family, settings, id=f"{family.__name__}{list(settings.values())}")
     for family in ALL

@@ -15,8 +15,12 @@ import fasthmm
 from fasthmm import hmm
 from fasthmm.base import BaseHMM
 from fasthmm.hooked.statistics import count_moves
+from tests.compat.threads import one_thread  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+    pytest.mark.usefixtures("one_thread"),
+]
 LENGTHS = [90, 1, 109]
 STATES = np.arange(200) // 20 % 2
 WAITS = np.random.default_rng(0).exponential(1 + 9 * STATES)[:, None]

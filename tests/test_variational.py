@@ -11,8 +11,12 @@ from sklearn.base import clone
 
 from fasthmm import hmm
 from fasthmm.vhmm import VariationalCategoricalHMM, VariationalGaussianHMM
+from tests.compat.threads import one_thread  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+    pytest.mark.usefixtures("one_thread"),
+]
 KINDS = ["full", "tied", "diag", "spherical"]
 LENGTHS = [120, 1, 179]
 
