@@ -2,13 +2,14 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Dataset
-from fasthmm.emissions.gaussian import AroundGaussian, Gaussian
+from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, minding_gaps
 from fasthmm.emissions.normal import floors, shapes
 from fasthmm.emissions.normal.lags import LagFrames, run_recursion
 from fasthmm.emissions.normal.moments import Moments
@@ -74,7 +75,7 @@ class Autoregressive(AroundGaussian):
         width = (self.n_lags + 1) * data.n_columns
         what = f"the moments of {n_states:,} states and {width:,} lagged columns"
         checks.require_room(n_states * width**2, what, "Try a lower order.")
-        family = super().adapted(n_states, data)
+        family = minding_gaps(super().adapted(n_states, data), data, fills_gaps=True)
         if self.min_covar or data.n_rows < 2:
             return family
         # A series that wanders has noise far finer than the spacing of a sample of its values.
@@ -185,8 +186,11 @@ class Autoregressive(AroundGaussian):
 
     def row_cdf(self, data: Dataset) -> Array:
         """`cdf` of each row given those before it, as `(T, K, D)`; NaN where there is none."""
+        from scipy.special import ndtr
+
         rows = self._with_history(data)
-        return self._normal().replace(means=self._predicted(rows[:, :-1])).cdf(rows[:, -1])
+        scales = np.sqrt(self._normal().variances())
+        return ndtr((rows[:, -1:] - self._predicted(rows[:, :-1])) / scales)
 
 
 def _nearby(values: Array) -> Array:
@@ -194,5 +198,6 @@ def _nearby(values: Array) -> Array:
     known, reach = values == values, _NEARBY_ROWS // 2
     padded = np.zeros((2, len(values) + 2 * reach, *values.shape[1:]))
     padded[0, reach:-reach], padded[1, reach:-reach] = np.where(known, values, 0.0), known
-    total, count = sum(padded[:, shift : shift + len(values)] for shift in range(_NEARBY_ROWS))
+    shifted = (padded[:, shift : shift + len(values)] for shift in range(_NEARBY_ROWS))
+    total, count = reduce(np.add, shifted)
     return total / np.where(count > 0, count, np.nan)

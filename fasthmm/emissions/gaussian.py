@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from fasthmm.engine import Statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
 
+Family = TypeVar("Family", bound=Emission)
+
 _MEANS = Parameter("means", "m", "real")
 _PARAMETERS = {
     "spherical": (_MEANS, Parameter("covars", "c", "positive")),
@@ -29,12 +31,12 @@ _PARAMETERS = {
 
 
 class Prior(NamedTuple):
-    """Imagined data: `weight` rows at `means`, and `count` rows whose scatter is `scatter`."""
+    """Imagined data: `weight` rows at `means`, and `n_rows` whose scatter is `scatter`."""
 
     means: Array
     weight: Array  # (K, D)
     scatter: Array  # (K, D), or in the compact shape of matrices.
-    count: Array  # Broadcasts against `scatter`.
+    n_rows: Array  # Broadcasts against `scatter`.
 
 
 @dataclass(eq=False)
@@ -91,17 +93,15 @@ class Gaussian(Emission):
         super().check_data(data)
         _require_numbers(data)
 
-    def _variance_floor(self, data: Dataset) -> Array:
+    def adapted(self, n_states: int, data: Dataset) -> Self:
         if max(data.high, -data.low) > floors.LARGEST_VALUE:
             data.require(lambda x: abs(x) <= floors.LARGEST_VALUE, "numbers of size 1e150 at most")
-        return floors.variance_floor(data.values, self.min_covar)
-
-    def adapted(self, n_states: int, data: Dataset) -> Self:
         size = data.n_columns
         what = f"the covariances of {n_states:,} states and {size:,} columns"
         checks.require_room(n_states * size ** (1 + self.has_matrices), what, "Try 'diag'.")
-        floor = self._variance_floor(data)
-        return self.replace(_floor=floor, _prior=self._read_prior(n_states, size))
+        floor = floors.variance_floor(data.values, self.min_covar)
+        family = self.replace(_floor=floor, _prior=self._read_prior(n_states, size))
+        return minding_gaps(family, data, self.has_matrices)
 
     def _read_prior(self, n_states: int, size: int) -> Prior | None:
         plain = all(type(each) is int for each in (self.means_weight, self.covars_weight))
@@ -113,7 +113,9 @@ class Gaussian(Emission):
             return None
 
         def by_state(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-            if np.shape(value) == (n_states,) and self.covariance_type + name != "tiedcovars_prior":
+            shared = self.covariance_type == "tied" and name.startswith("covars")
+            is_row = name == "means_prior" and n_states == size
+            if np.shape(value) == (n_states,) and not shared and not is_row:
                 value = np.reshape(value, (-1,) + (1,) * (len(shape) - 1))
             return checks.broadcast(value, name, shape)
 
@@ -125,7 +127,7 @@ class Gaussian(Emission):
         scatter = 0.0 if self.covars_prior is None else self.covars_prior
         count = by_state("covars_weight", self.covars_weight, compact)
         return Prior(
-            checks.broadcast(self.means_prior, "means_prior", shape),
+            by_state("means_prior", self.means_prior, shape),
             weight,
             by_state("covars_prior", scatter, compact),
             np.maximum(count - (size if self.has_matrices else 1), 0),
@@ -185,9 +187,9 @@ class Gaussian(Emission):
                 each.reshape(n_matrices, -1, *each.shape[1:]) for each in (scatter, count, floor)
             )
             scatter, count, floor = scatter.sum(axis=1), count.sum(axis=1), floor.min(axis=1)
-        seen = count > 0
+        seen: Any = count > 0
         if prior is not None:
-            scatter, count = scatter + prior.scatter, count + prior.count
+            scatter, count = scatter + prior.scatter, count + prior.n_rows
         if kind == "spherical":
             scatter, count, seen = scatter.sum(axis=1), count.sum(axis=1), seen.any(axis=1)
             floor = floor.min(axis=1)
@@ -215,9 +217,10 @@ class Gaussian(Emission):
         covars = self.covars_by_state()
         noise = rng.standard_normal((len(states), self.means.shape[1]))
         if self.has_matrices:
-            for state, factor in enumerate(np.linalg.cholesky(covars)):
-                rows = np.flatnonzero(states == state)
-                noise[rows] = noise[rows] @ factor.T
+            order = states.astype(np.min_scalar_type(len(covars))).argsort(kind="stable")
+            groups = np.split(order, np.bincount(states, minlength=len(covars)).cumsum()[:-1])
+            for rows, factor in zip(groups, np.linalg.cholesky(covars), strict=True):
+                noise[rows] = noise.take(rows, axis=0) @ factor.T
         else:
             noise *= np.sqrt(covars).take(states, axis=0)
         noise += self.means.take(states, axis=0)
@@ -259,6 +262,12 @@ class AroundGaussian(Emission):
 
     def collapsed(self) -> Array | None:
         return self._normal().collapsed()
+
+
+def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:
+    """An M-step that fills gaps with their expectations takes iteration, even on known states."""
+    iterates = fills_gaps and data.has_missing and data.n_columns > 1
+    return family.replace(closed_form=type(family).closed_form and not iterates)
 
 
 def _require_numbers(data: Dataset) -> None:

@@ -35,8 +35,10 @@ class Independent(Emission):
         return all(part.closed_form for part in self.parts.values())
 
     @property
-    def discrete(self) -> bool:  # type: ignore[override]
-        return all(part.discrete for part in self.parts.values())
+    def discrete(self) -> Any:  # type: ignore[override]
+        """One answer for each column, where they differ."""
+        flags = self._joined(np.full(len(own), p.discrete) for p, own in self._with_positions())
+        return bool(flags[0]) if flags.all() == flags.any() else flags
 
     @property
     def n_lags(self) -> int:  # type: ignore[override]
@@ -157,7 +159,7 @@ class Independent(Emission):
         frames = [part.frames(own) for part, own in self._with_data(data)]
         values = self.values()
         sizes = (values[p.name].shape[axis] for p in self.parameters() for axis in p.state_axes)
-        return ProductFrames(frames, next(sizes, 1), self.n_lags)
+        return ProductFrames(frames, next(sizes, 1), data.bounds, self.n_lags)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
         return self._with_parts(

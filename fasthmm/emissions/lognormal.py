@@ -1,56 +1,78 @@
 """Positive vectors whose logarithms are normally distributed in each state."""
 
+from collections.abc import Set
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fasthmm.data import Dataset
-from fasthmm.emissions.gaussian import Gaussian
+from fasthmm.emissions.gaussian import AroundGaussian, minding_gaps
 from fasthmm.emissions.normal import floors
 from fasthmm.emissions.normal.density import NormalFrames
-from fasthmm.engine import Window
+from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.vectors import load, splat, store, where
+from fasthmm.parameters import Parameter
 
 
 @dataclass(eq=False)
-class LogNormal(Gaussian):
-    """`Gaussian`, with every parameter and setting on the scale of the natural logarithm."""
+class LogNormal(AroundGaussian):
+    """The parameters and settings of `Gaussian`, for the natural logarithm of the data."""
+
+    means: Any = None
+    covars: Any = None
+    covariance_type: str = "diag"
+    min_covar: float | None = None
+
+    def _means_and_covars(self) -> tuple[Any, Any]:
+        return self.means, self.covars
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self._normal().parameters()
+
+    def checked(self, n_states: int) -> Self:
+        return self.with_values(self._normal().checked(n_states).values())
 
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
         if data.low <= 0:
             data.require(lambda x: x > 0, "positive numbers for LogNormal emissions")
 
-    def _variance_floor(self, data: Dataset) -> Array:
-        return floors.variance_floor(_logs(floors.telling_rows(data.values)), self.min_covar)
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        family = super().adapted(n_states, _logs_of(floors.telling_rows(data.values), data))
+        return minding_gaps(family, data, self._normal().has_matrices)
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        return super().pooled(n_states, Dataset(_logs(data.values), data.bounds, data.schema), rng)
+        normal = self._normal().pooled(n_states, _logs_of(data.values, data), rng)
+        return self.with_values(normal.values())
 
-    def frames(self, data: Dataset) -> NormalFrames:
-        frames = _LogFrames(self.means, self.covars_by_state(), data.values, data.has_missing)
+    def frames(self, data: Dataset) -> Frames:
+        covars = self._normal().covars_by_state()
+        frames = _LogFrames(self.means, covars, data.values, data.has_missing)
         frames.cost += data.n_columns
         return frames
 
+    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        return self.with_values(self._normal().maximized(sums, free).values())
+
     def embed(self, data: Dataset) -> Array:
-        return _logs(data.values)
+        return np.log(data.values, dtype=np.float64)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
-        return np.exp(super().sample(states, rng))
+        return np.exp(self._normal().sample(states, rng))
 
     def mean(self) -> Array:
-        return np.exp(self.means + self.variances() / 2)
+        return np.exp(self.means + self._normal().variances() / 2)
 
     def cdf(self, values: Array) -> Array:
         with np.errstate(divide="ignore"):
-            return super().cdf(_logs(np.maximum(values, 0)))
+            return self._normal().cdf(np.log(np.maximum(values, 0), dtype=np.float64))
 
 
-def _logs(values: Array) -> Array:
-    return np.log(values, dtype=np.float64)
+def _logs_of(values: Array, data: Dataset) -> Dataset:
+    return Dataset(np.log(values, dtype=np.float64), np.array([0, len(values)]), data.schema)
 
 
 class _LogFrames(NormalFrames):

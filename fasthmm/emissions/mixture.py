@@ -61,8 +61,9 @@ class GaussianMixture(AroundGaussian):
     def _count_components(self) -> int:
         if self.n_mix is not None:
             return checks.read_count(self.n_mix, "n_mix")
-        shown = (self.weights, self.means, None if self.covariance_type == "tied" else self.covars)
-        return next((each.shape[1] for each in shown if np.ndim(each) > 1), 1)
+        covars = None if self.covariance_type == "tied" else self.covars
+        shown = map(np.shape, [self.weights, self.means, covars])
+        return next((shape[1] for shape in shown if len(shape) > 1), 1)
 
     def _covars_shape(self, n_states: int, size: int) -> tuple[int, ...]:
         return n_states, *shapes.compact_shape(self.covariance_type, self._count_components(), size)
@@ -100,18 +101,18 @@ class GaussianMixture(AroundGaussian):
 
     def _read_prior(self, shape: tuple[int, int, int]) -> Prior | None:
         (n_states, n_mix, size), kind = shape, self.covariance_type
-        centres = checks.broadcast(self.means_prior, "means_prior", shape)
-        weight = checks.broadcast(self.means_weight, "means_weight", shape[:2])
+
+        def read(name: str, shape: tuple[int, ...], shift: float = 0.0) -> Array:
+            if (value := getattr(self, name)) is None:
+                return np.zeros(shape)
+            if np.shape(value) == (n_mix,) and shape[1:2] == (n_mix,) and n_mix != shape[-1]:
+                value = np.reshape(value, (-1,) + (1,) * (len(shape) - 2))  # One a component.
+            return checks.broadcast(value, name, shape) + shift
+
+        centres, weight = read("means_prior", shape), read("means_weight", shape[:2])
         checks.require_non_negative(weight, "means_weight")
         if self.covars_prior is None and self.covars_weight is None and not weight.any():
             return None
-
-        def read(name: str, shape: tuple[int, ...], shift: float = 0.0) -> Array:
-            value = getattr(self, name)
-            return (
-                np.zeros(shape) if value is None else checks.broadcast(value, name, shape) + shift
-            )
-
         compact = self._covars_shape(n_states, size)
         if kind in ("full", "tied"):  # Inverse Wishart, and a term for each mean's prior.
             scatter = read("covars_prior", compact).reshape(-1, size, size)
@@ -180,7 +181,7 @@ class GaussianMixture(AroundGaussian):
         return centres + _SPREAD * _standardised(lean + 0.1 * chance) * deviations[:, None]
 
     def collapsed(self) -> Array | None:
-        floored = self._components().collapsed()
+        floored: Any = self._components().collapsed()
         return None if floored is None else floored.reshape(self.weights.shape).any(axis=1)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:

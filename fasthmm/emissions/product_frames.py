@@ -10,8 +10,8 @@ from fasthmm.kernels.jit import Array
 class ProductFrames(Frames):
     """The statistics of each part are named with its index and a dot in front."""
 
-    def __init__(self, parts: list[Frames], n_states: int, n_lags: int) -> None:
-        self.parts, self.n_lags = parts, n_lags
+    def __init__(self, parts: list[Frames], n_states: int, bounds: Array, n_lags: int) -> None:
+        self.parts, self.bounds, self.n_lags = parts, bounds, n_lags
         self.width = n_states + 1 + sum(part.width for part in parts)
         self.cost = sum(part.cost + 0.2 * n_states for part in parts)
         self.n_statistics = sum(part.n_statistics for part in parts)
@@ -27,7 +27,7 @@ class ProductFrames(Frames):
             part.log_density(window, seen, term)
             out += term
         if self.n_lags:  # No part may rule out a state in a row that is conditioned on.
-            keep_rows(past_lags(window, self.n_lags), out, out)
+            keep_rows(past_lags(window, self.bounds, self.n_lags), out, out)
 
     def new_statistics(self) -> Statistics:
         return {

@@ -44,7 +44,7 @@ class LagFrames(Frames):
     def read(self, window: Window) -> _Rows:
         order, size = self.order, self.data.n_columns
         x = window.gather(self.data.values, order, window.take(window.n_steps + order, size, LANES))
-        whole, partial = past_lags(window, order), None
+        whole, partial = past_lags(window, self.data.bounds, order), None
         if self.data.has_missing:
             seen = count_seen(window, x)
             for lag in range(order):

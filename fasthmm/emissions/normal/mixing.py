@@ -1,7 +1,8 @@
 """Log-densities of mixtures, and each component's share in a row."""
 
 import sys
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +25,10 @@ from fasthmm.kernels.vectors import (
 _LOWEST = -sys.float_info.max
 
 
-class _Mixed(NamedTuple):
+@dataclass(slots=True)
+class _Rows:
     x: Array
-    shares: Array  # Of each component within its state.
-    log_densities: Array
+    terms: Array | None = None  # Weighted densities, over the largest of their state.
 
 
 class MixtureFrames(Frames):
@@ -37,70 +38,66 @@ class MixtureFrames(Frames):
         self.normal = normal
         with np.errstate(divide="ignore"):
             self.log_weights = np.log(weights)
-        self.width = normal.width + 2 * weights.size + len(weights)
+        self.width = normal.width + 2 * weights.size + 1
         self.cost = normal.cost + weights.size + len(weights)
         self.n_statistics = normal.n_statistics + weights.size
 
-    def read(self, window: Window) -> _Mixed:
-        x = self.normal.read(window)
-        shares, densities = (
-            window.buffer(self.log_weights.size),
-            window.buffer(len(self.log_weights)),
-        )
-        self.normal.log_density(window, x, shares)
-        _mix(self.log_weights, shares, densities)
-        if self.normal.has_missing:  # A blank row says nothing of the weights.
-            seen = count_seen(window, x)
-            keep_rows(seen, shares, shares)
-            keep_rows(seen, densities, densities)
-        return _Mixed(x, shares, densities)
+    def read(self, window: Window) -> _Rows:
+        return _Rows(self.normal.read(window))
 
-    def log_density(self, window: Window, observed: _Mixed, out: Array) -> None:
-        out[:] = observed.log_densities
+    def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
+        observed.terms = terms = window.buffer(self.log_weights.size)
+        self.normal.log_density(window, observed.x, terms)
+        _mix(self.log_weights, terms, out)
+        if self.normal.has_missing:  # A blank row says nothing of the weights.
+            seen = count_seen(window, observed.x)
+            keep_rows(seen, terms, terms)
+            keep_rows(seen, out, out)
 
     def new_statistics(self) -> Statistics:
         return self.normal.new_statistics() | {"weights": np.zeros(self.log_weights.shape)}
 
-    def accumulate(
-        self, window: Window, observed: _Mixed, weights: Array, sums: Statistics
-    ) -> None:
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        if observed.terms is None:
+            self.log_density(window, observed, window.buffer(len(self.log_weights)))
         own, size = slice(window.begin, window.end), self.log_weights.size
         joint, counts = window.buffer(size), window.take(size, LANES)
-        _share_out(weights[own], observed.shares[own], joint[own], counts, sums["weights"])
+        _share_out(weights[own], observed.terms[own], joint[own], counts, sums["weights"])
         self.normal.accumulate(window, observed.x, joint, sums)
 
 
 @kernel
-def _mix(log_weights: Array, shares: Array, out: Array) -> None:
-    """`shares` comes in as the components' log-densities."""
+def _mix(log_weights: Array, terms: Array, out: Array) -> None:
+    """`terms` comes in as the components' log-densities."""
     mode = flush_subnormals()
     n_states, n_mix = log_weights.shape
     for t in range(len(out)):
         for k in range(n_states):
             first, peak, mass = k * n_mix, splat(_LOWEST), splat(0.0)
             for m in range(n_mix):
-                peak = maximum(load(shares, t, first + m) + load(log_weights, k, m), peak)
+                peak = maximum(load(terms, t, first + m) + load(log_weights, k, m), peak)
             for m in range(n_mix):
-                term = exp(load(shares, t, first + m) + load(log_weights, k, m) - peak)
-                store(shares, term, t, first + m)
+                term = exp(load(terms, t, first + m) + load(log_weights, k, m) - peak)
+                store(terms, term, t, first + m)
                 mass += term
             store(out, peak + log(mass), t, k)
-            scale = 1.0 / maximum(mass, 0.5)  # The mass is 0, or at least 1.
-            for m in range(n_mix):
-                store(shares, load(shares, t, first + m) * scale, t, first + m)
     restore_mode(mode)
 
 
 @kernel
-def _share_out(weights: Array, shares: Array, joint: Array, by_lane: Array, counts: Array) -> None:
+def _share_out(weights: Array, terms: Array, joint: Array, by_lane: Array, counts: Array) -> None:
     mode = flush_subnormals()
     n_states, n_mix = counts.shape
     for j in range(len(by_lane)):
         store(by_lane, splat(0.0), j)
     for t in range(len(joint)):
         for k in range(n_states):
-            for j in range(k * n_mix, (k + 1) * n_mix):
-                weight = load(weights, t, k) * load(shares, t, j)
+            components, mass = range(k * n_mix, (k + 1) * n_mix), splat(0.0)
+            for j in components:
+                mass += load(terms, t, j)
+            scale = load(weights, t, k) / maximum(mass, 0.5)  # The mass is 0, or at least 1.
+            for j in components:
+                weight = scale * load(terms, t, j)
                 store(joint, weight, t, j)
                 store(by_lane, load(by_lane, j) + weight, j)
     for k in range(n_states):

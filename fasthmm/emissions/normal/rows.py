@@ -31,11 +31,14 @@ def keep_rows(wanted: Array, values: Array, out: Array) -> None:
             store(out, where(keep, load(values, t, k), 0.0), t, k)
 
 
-def past_lags(window: Window, n_lags: int) -> Array:
-    """A buffer of one column: 0 in the first `n_lags` rows of each sequence, and 1 after them."""
+def past_lags(window: Window, bounds: Array, n_lags: int) -> Array:
+    """A buffer of one column: 0 in the first `n_lags` rows of each sequence, and 1 after them.
+
+    `bounds` are the data's. In the window's own, each of those rows is a sequence by itself.
+    """
     marks, origins = window.buffer(1), window.cuts[:-1] - window.begin
-    firsts = window.bounds.searchsorted(origins - n_lags, "right")
-    _mark_lags(window.bounds, origins, firsts, n_lags, marks)
+    firsts = bounds.searchsorted(origins - n_lags, "right")
+    _mark_lags(bounds, origins, firsts, n_lags, marks)
     return marks
 
 
