@@ -29,7 +29,7 @@ def normal_scores(family: Any, data: Dataset, log_weights: Array) -> Array:
     scores = ndtri(np.einsum("nk,nkd->nd", weights, by_state).clip(_LEAST, _MOST))
     if data.has_missing:
         scores[np.isnan(data.values[n_before:])] = np.nan
-    if isinstance(family, Gaussian | Autoregressive):
+    if isinstance(family, Gaussian | LogNormal | Autoregressive):
         rows = np.flatnonzero((abs(scores) > _FAR).any(axis=1))
         if len(rows):
             deviations = _deviations(family, data.values, rows + n_before)
@@ -64,14 +64,13 @@ def _middle_of_jumps(family: Any, values: Array) -> Array:
     return shares
 
 
-def _deviations(family: Gaussian | Autoregressive, values: Array, rows: Array) -> Array:
+def _deviations(family: Gaussian | LogNormal | Autoregressive, values: Array, rows: Array) -> Array:
     """How many standard deviations these rows lie above each state's mean, as `(n, K, D)`."""
     own = values[rows].astype(np.float64)
+    normal = family if isinstance(family, Gaussian) else family._normal()
+    means, variances = normal.means, normal.variances()
     if isinstance(family, Autoregressive):
-        histories = values[rows[:, None] + np.arange(-family.n_lags, 0)]
-        means, variances = family.given(histories).means, family.given(histories[0]).variances()
-    else:
-        means, variances = family.means, family.variances()
+        means = family.given(values[rows[:, None] + np.arange(-family.n_lags, 0)]).means
     with np.errstate(over="ignore"):
         own = np.log(own) if isinstance(family, LogNormal) else own
         return (own[:, None] - means) / np.sqrt(variances)

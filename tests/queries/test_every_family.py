@@ -112,7 +112,7 @@ def test_a_forecast_describes_continuations(name):
     for level, quantile in zip([0.3, 0.9], found.quantiles[0, :, :2], strict=True):
         assert ((rows < quantile).mean(axis=0) < level + 0.01).all()
         assert ((rows <= quantile).mean(axis=0) > level - 0.01).all()
-        assert not family.discrete or (quantile % 1 == 0).all()
+        assert_array_equal(quantile % 1 == 0, (rows % 1 == 0).all(axis=0))
 
 
 @pytest.mark.parametrize("sign", [1, -1])
