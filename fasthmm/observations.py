@@ -6,6 +6,7 @@ import numpy as np
 
 from fasthmm import engine
 from fasthmm.data import Dataset
+from fasthmm.data.dataset import row_slices
 from fasthmm.engine.problem import UNWEIGHTED
 from fasthmm.kernels.jit import Array
 from fasthmm.labels import Labelled
@@ -62,6 +63,8 @@ class Observations:
         if self.labels is not None:
             frames = Labelled(frames, self.labels)
         chain = model.transitions.chain(self.covariates)
+        if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
+            return self.posed(np.full(model.n_states, 1 / model.n_states), chain, frames)
         return self.posed(model.transitions.start(), chain, frames)
 
     def posed(self, start: Array, chain: engine.Chain, frames: engine.Frames) -> engine.Problem:
@@ -99,18 +102,36 @@ class Observations:
         if self.n_rows <= n_rows:
             return self
         bounds = self.data.bounds
-        piece = min(_PIECE_ROWS, max(n_rows // 8, self.n_lags + 2))
+        piece = min(_PIECE_ROWS, max(n_rows // 16, self.n_lags + 2))
         n_draws = -(-n_rows // min(piece, self.n_rows // self.data.n_sequences))
         rows = ((np.arange(n_draws) + rng.random(n_draws)) * self.n_rows / n_draws).astype(np.int64)
+        examples = self._labelled_examples()[:n_draws]
+        rows = np.append(examples, rows)
         sequences = bounds.searchsorted(rows, "right") - 1
         first, end = bounds[sequences], bounds[sequences + 1]
         starts = np.maximum(np.minimum(rows - (rows - first) % piece, end - piece), first)
         starts, distinct = np.unique(starts, return_index=True)
         stops = np.minimum(starts + piece, end[distinct])
-        kept = np.sort(
-            rng.permutation(len(starts))[: max(n_rows * len(starts) // (stops - starts).sum(), 1)]
-        )
+        n_kept = max(n_rows * len(starts) // (stops - starts).sum(), 1)
+        kept = (rng.permutation(len(starts)) < n_kept) | (distinct < len(examples))
         return self.take_ranges(starts[kept], stops[kept])
+
+    def _labelled_examples(self) -> Array:
+        """The first row of each known state, without which a sample could not name that state."""
+        if self.labels is None or self.all_labelled:
+            return np.empty(0, np.int64)
+        firsts = np.full(max(int(self.labels.max()) + 1, 0), self.n_rows)
+        for block in row_slices(self.n_rows):
+            rows = block.start + np.flatnonzero(self.labels[block] >= 0)
+            np.minimum.at(firsts, self.labels[rows].astype(np.int64), rows)
+        return firsts[firsts < self.n_rows]
+
+    def without_weightless(self) -> Observations:
+        """Without the sequences of weight zero, which a fit is free to make impossible."""
+        if self.weights is None or self.weights.all():
+            return self
+        bounds, kept = self.data.bounds, self.weights > 0
+        return self.take_ranges(bounds[:-1][kept], bounds[1:][kept])
 
     def take_ranges(self, starts: Array, stops: Array) -> Observations:
         """A copy of the rows `starts[i]:stops[i]`, each of which lies within one sequence."""

@@ -83,6 +83,8 @@ class Training(Decoding):
         n_iter = min(checks.read_count(self.n_iter, "n_iter", 0), monitor.n_iter)
         n_init = None if self.n_init is None else checks.read_count(self.n_init, "n_init")
         free = self._named(model, "params")
+        if known.get("sample_weight") is not None:
+            source = source.without_weightless()
         return Fit(model, source, free, monitor, n_iter, n_init, self.random_state), observed
 
     def fit(
@@ -114,7 +116,7 @@ class Training(Decoding):
                 monitor.history, monitor.iter = record
             raise
         self._keep(fit, model, observed)
-        if fit.n_iter and not monitor.converged:
+        if fit.n_iter and not (monitor._solved or monitor.converged):
             message = f"the fit had not converged after n_iter={fit.n_iter} iterations"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from fasthmm import checks
+from fasthmm.fitting.blending import entries
+from fasthmm.fitting.features import one_thread
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.parameters import Domain
@@ -31,7 +33,7 @@ def extrapolated(
             for name, _, domain, _ in trail[-1].parameters():
                 if name not in free:
                     continue
-                points = _coordinates(np.array([_entries(each[name]) for each in values]), domain)
+                points = _coordinates(np.array([entries(each[name]) for each in values]), domain)
                 first = points[1] - points[0]
                 second = points[2] - points[1] - first
                 paths.append((name, domain, points, first, second))
@@ -45,13 +47,11 @@ def extrapolated(
             for name, domain, points, first, second in paths:
                 point = points[0] + 2 * length * first + length**2 * second
                 changes[name] = _value(point, points[2], domain, values[2][name])
-            return trail[-1].with_values(changes).checked(), length
+            target = trail[-1].with_values(changes)
+            target.checked()  # Its copy may drop stored zeros, to which priors are aligned.
+            return target, length
         except ValueError:
             return None
-
-
-def _entries(value: Any) -> Array:
-    return value.data if checks.is_sparse(value) else value
 
 
 def _coordinates(values: Array, domain: Domain) -> Array:
@@ -63,7 +63,8 @@ def _coordinates(values: Array, domain: Domain) -> Array:
         case "positive":
             return np.log(values)
         case "covariance":
-            return np.linalg.cholesky(values)
+            with one_thread():
+                return np.linalg.cholesky(values)
         case "angle":
             return np.unwrap(values, axis=0)
     return values

@@ -6,7 +6,6 @@ from typing import Protocol
 
 import numpy as np
 
-from fasthmm.engine import ImpossibleSequence
 from fasthmm.fitting.acceleration import extrapolated
 from fasthmm.model import Model, Sums
 from fasthmm.observations import Observations
@@ -75,9 +74,10 @@ class Run:
             return False
         target, length = leap
         try:
-            landed = self._step(target)[1]
-            objective, model = self._step(landed)
-        except ImpossibleSequence:
+            with np.errstate(all="ignore"):
+                landed = self._step(target)[1]
+                objective, model = self._step(landed)
+        except ValueError:  # The leap has left what the family or the data allow.
             objective = -math.inf
         if not objective >= self.objective:
             self._reach = max(length / _REACH_FACTOR, 2.0)

@@ -1,6 +1,8 @@
 """Views of a sample, free of units, in which hidden states may show as clusters."""
 
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -8,14 +10,17 @@ import numpy as np
 
 from fasthmm.kernels.jit import Array
 
+_LIMITING = threading.RLock()  # Fits in two threads would restore each other's limits.
 _MOST_COLUMNS = 32  # Of views that cost the square of their width.
 _LEAST_CONTEXT = 8
 _CLIP = 6.0  # Standard deviations, so that no outlier gets a cluster to itself.
 
 
-def one_thread() -> AbstractContextManager[Any]:
+@contextmanager
+def one_thread() -> Iterator[None]:
     """A context in which BLAS and OpenMP give the same bits on any number of cores."""
-    return _thread_pools().limit(limits=1)
+    with _LIMITING, _thread_pools().limit(limits=1):
+        yield
 
 
 @cache

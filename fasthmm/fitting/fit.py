@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm import checks
+from fasthmm.engine import ImpossibleSequence
 from fasthmm.fitting.em import Run, Source, em_step
 from fasthmm.fitting.monitor import ConvergenceMonitor, ProgressBar
 from fasthmm.fitting.order import in_order
@@ -19,7 +20,7 @@ __all__ = ["Fit", "Source"]
 
 _SAMPLE_ROWS, _ROWS_PER_STATE, _MOST_SAMPLE_ROWS = 8192, 800, 32768
 _GROWTH = 8  # From one sample to the next.
-_LARGEST_SAMPLE_VALUES = 2**22
+_SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a state gets too few rows.
 _MOST_FINALISTS = 3
 _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
 
@@ -50,10 +51,16 @@ class Fit:
         assert self.best is not None
         return self.best
 
+    def _is_closed(self) -> bool:
+        """Whether one M-step on known states fits the emissions."""
+        emission, data = self.template.emission, getattr(self.source, "data", None)
+        # Under a full covariance, the gaps in a row are filled in by the current parameters.
+        fills_gaps = any(parameter.domain == "covariance" for parameter in emission.parameters())
+        return emission.closed_form and not (fills_gaps and getattr(data, "has_missing", False))
+
     def _can_count(self) -> bool:
-        _, transitions, emission = self.template
-        is_closed = transitions.closed_form and emission.closed_form
-        return is_closed and self.n_iter > 0 and self.source.all_labelled
+        is_known = self.n_iter > 0 and self.source.all_labelled
+        return is_known and self.template.transitions.closed_form and self._is_closed()
 
     def _count(self, model: Model, names: Set[str]) -> None:
         objective, self.best = em_step(model, self.source, names)
@@ -65,17 +72,20 @@ class Fit:
         template, rng = self.template, checks.read_random_state(self.random_state)
         n_rows = int(np.clip(_ROWS_PER_STATE * template.n_states, _SAMPLE_ROWS, _MOST_SAMPLE_ROWS))
         sample = self._sample(n_rows, rng)
+        most_rows = max(_SAMPLE_VALUES // sample.data.n_columns, _LEAST_ROWS * template.n_states)
+        if sample.n_rows > 2 * most_rows:
+            sample = self._sample(most_rows, rng)
         starts = Starts(template, sample, rng)
         self.best = starts.neutral
         if self._can_count():
             self._count(starts.neutral, self.free | starts.unset)
             return
         if self._search_may_matter(starts):
-            run = self._searched(starts, rng)
+            self._finish_best(self._searched(starts, most_rows), starts)
         else:
-            run = Run(next(iter(starts)), self.source, self.free, accelerated=starts.sets_emission)
-        self._finish(run)
-        if starts.sets_emission and not starts.has_labels:
+            start = next(iter(starts))
+            self._finish(Run(start, self.source, self.free, accelerated=starts.sets_emission))
+        if starts.sets_emission and starts.known is None:
             self.best = in_order(self.best, template)
 
     def _sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
@@ -83,37 +93,49 @@ class Fit:
         return self.source.sample(2 * n_rows if self.source.n_rows <= 2 * n_rows else n_rows, rng)
 
     def _search_may_matter(self, starts: Starts) -> bool:
-        if self.n_iter == 0 or self.n_init == 1 or starts.unset == {"startprob"}:
+        if self.n_iter == 0 or self.n_init == 1:
             return False
+        if not starts.sets_emission:
+            return "transmat" in starts.unset and starts.n_states > 1
         states_are_known = starts.n_states == 1 or self.source.all_labelled
         return not (states_are_known and self.template.emission.closed_form)
 
-    def _searched(self, starts: Starts, rng: np.random.Generator) -> Run:
+    def _searched(self, starts: Starts, most_rows: int) -> Race:
         """Search on a sample, then let the best few meet on ever larger ones."""
 
-        def watch(run: Run, leads: bool) -> None:
-            if leads:
-                self.best = run.model if run.source is self.source else carried(run.model)
+        def watch(run: Run, is_highest: bool) -> None:
+            if is_highest:
+                is_whole = run.source is self.source
+                self.best = run.model if is_whole else starts.carried(run.model, self.free)
             self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
 
-        def carried(model: Model) -> Model:
-            return starts.carried(model, self.free)
-
         race = Race(starts.sample, self.free, self.n_iter, watch)
-        search(race, starts, self.n_init)
-        most_rows = _LARGEST_SAMPLE_VALUES // starts.sample.data.n_columns
-        n_rows = race.sample.n_rows
-        while 2 * n_rows < self.source.n_rows and 2 * n_rows <= most_rows:
-            finalists = race.finalists(_SAMPLING_NOISE, _MOST_FINALISTS)
-            n_rows = min(n_rows * _GROWTH, most_rows)
-            race = Race(self._sample(n_rows, rng), self.free, self.n_iter, watch)
-            race.enter(map(carried, finalists))
-        winner = race.leader
-        if race.sample is not self.source:
-            return Run(carried(winner.model), self.source, self.free, accelerated=True)
-        if type(self.monitor) is not ConvergenceMonitor:  # Its own rule may stop the run sooner.
-            return Run(winner.start, self.source, self.free, accelerated=True)
-        return winner
+        try:
+            search(race, starts, self.n_init)
+            n_rows = race.sample.n_rows
+            while race.sample is not self.source and n_rows < most_rows:
+                finalists = race.distinct(_SAMPLING_NOISE)[:_MOST_FINALISTS]
+                n_rows = min(n_rows * _GROWTH, most_rows)
+                race = Race(self._sample(n_rows, starts.rng), self.free, self.n_iter, watch)
+                race.enter(starts.carried(run.model, self.free) for run in finalists)
+        except ImpossibleSequence:
+            self.source.expect(starts.neutral)  # Says where in the user's own sequences.
+            raise
+        return race
+
+    def _finish_best(self, race: Race, starts: Starts) -> None:
+        """Finish the winner, or the next in line if a state collapses on the last stretch."""
+        for rank, run in enumerate(race.distinct()[:_MOST_FINALISTS]):
+            if rank:
+                self.monitor._reset()
+            if race.sample is not self.source:
+                start = starts.carried(run.model, self.free)
+                run = Run(start, self.source, self.free, accelerated=True)
+            elif type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
+                run = Run(run.start, self.source, self.free, accelerated=True)
+            self._finish(run)
+            if race.is_sound(run.model):
+                return
 
     def _finish(self, run: Run) -> None:
         """Take a run on all the data to its end, in the monitor's sight."""

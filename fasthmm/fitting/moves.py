@@ -83,6 +83,8 @@ class Moves:
                 scores = moving_average(scores, int(self.rng.integers(2, 32)))
             path[rows[scores > scores.mean()]] = freed
         changed = np.isin(np.arange(self.model.n_states), (kept, freed, split))
+        if self.starts.progress is not None:
+            return self.starts.from_path(self.starts.named(path))
         return _spliced(self.starts.from_path(path), self.model, changed)
 
 

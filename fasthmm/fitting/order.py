@@ -13,10 +13,9 @@ def in_order(model: Model, template: Model) -> Model:
     if model.n_states == 1 or not _is_symmetric(template):
         return model
     try:
-        keys = model.emission.mean()
-    except NotImplementedError:
-        return model
-    keys = keys.reshape(model.n_states, -1)
+        keys = model.emission.mean().reshape(model.n_states, -1)
+    except (NotImplementedError, ValueError):  # A user's family need not have a mean.
+        keys = np.zeros((model.n_states, 1))
     keys = keys[:, np.ptp(keys, axis=0) > _ROUNDING * abs(keys).max(axis=0)]
     # States with one mean, as when the means are fixed, go by their parameters.
     values = model.emission.values()

@@ -12,6 +12,7 @@ from fasthmm.kernels.jit import Array
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
+_MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
 
 
@@ -58,9 +59,9 @@ def by_chance(features: Features, n_states: int, rng: np.random.Generator) -> Ar
 
 KINDS: tuple[Kind, ...] = (
     by_level,
-    by_neighbourhood,
     by_dynamics,
     by_spread,
+    by_neighbourhood,
     by_era,
     by_quantile,
     by_chance,
@@ -85,6 +86,8 @@ def agreeing(labels: Array, known: Array, n_states: int) -> Array:
     from scipy.optimize import linear_sum_assignment
 
     seen = known >= 0
+    if n_states > _MOST_MATCHED:
+        return np.where(seen, known, labels)
     states, ranks = np.unique(known[seen], return_inverse=True)
     votes = np.bincount(ranks * n_states + labels[seen], minlength=len(states) * n_states)
     clusters = linear_sum_assignment(votes.reshape(-1, n_states), maximize=True)[1]
@@ -92,6 +95,14 @@ def agreeing(labels: Array, known: Array, n_states: int) -> Array:
     names[clusters] = states
     names[np.setdiff1d(everything, clusters)] = np.setdiff1d(everything, states)
     return np.where(seen, known, names[labels])
+
+
+def in_time_order(labels: Array, progress: Array, n_states: int) -> Array:
+    """`labels`, renamed by their mean `progress`. One that no row has keeps its place."""
+    counts, times = np.bincount(labels, None, n_states), np.bincount(labels, progress, n_states)
+    used, names = np.flatnonzero(counts), np.arange(n_states)
+    names[used[np.argsort(times[used] / counts[used], kind="stable")]] = used
+    return names[labels]
 
 
 def _sliced(scores: Array, n_states: int, rng: np.random.Generator) -> Array:

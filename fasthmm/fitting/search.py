@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Set
 
 import numpy as np
 
-from fasthmm import engine
+from fasthmm.fitting.collapse import Soundness
 from fasthmm.fitting.em import Run
 from fasthmm.fitting.moves import Moves
 from fasthmm.fitting.partitions import KINDS
@@ -18,11 +18,12 @@ _MOST_STEPS = 100
 _SETTLED = 0.01  # A gain over two steps below which a candidate has arrived.
 _HORIZON = 10  # A candidate is dropped if this many times its latest gain would not catch up.
 _SAME = 0.1  # Optima that are closer than this count as one.
-_MOST_ROUNDS, _ENOUGH_AGREEING = 3, 4
+_MOST_STARTS, _ENOUGH_AGREEING, _SHORT_ROWS = 14, 4, 2000
+_MOST_KEPT = 16
+_TELLING_STRAIN = 2.0  # About two standard deviations more than chance gives.
 _MOST_MOVED_STATES = 100
 _BUDGET = 4e9  # In the engine's rough nanoseconds. No candidate is begun once it is spent.
 _PASS_OVERHEAD = 1e5
-_RESTING_ROWS = 8  # The mean stay from which a collapsed state is a real, constant stretch.
 
 
 class Race:
@@ -31,10 +32,14 @@ class Race:
     def __init__(
         self, sample: Observations, free: Set[str], n_iter: int, watch: Callable[[Run, bool], None]
     ) -> None:
-        """`watch` is told of every step, and whether its run leads."""
+        """`watch` is told of every step, and whether it has reached a new height."""
         self.sample, self.free, self.watch = sample, free, watch
-        self.n_steps, self.n_passes = min(n_iter, _MOST_STEPS), 0
+        self.n_steps, self.n_passes, self._top = min(n_iter, _MOST_STEPS), 0, -np.inf
         self.finished: list[tuple[bool, Run]] = []  # With whether each is sound; the best first.
+        # Weights scale the log-likelihood, but not how much the sample can tell.
+        self._unit = 1.0 if sample.weights is None else float(sample.weights.mean())
+        self.resolution = _SAME * self._unit
+        self.is_sound = Soundness(sample)
 
     @property
     def leader(self) -> Run:
@@ -48,71 +53,69 @@ class Race:
     def enter(self, models: Iterable[Model]) -> None:
         runs = [Run(model, self.sample, self.free, accelerated=True) for model in models]
         for run in runs:
-            run.advance(min(_HEAT_STEPS, self.n_steps), self._is_over)
+            run.advance(min(_HEAT_STEPS, self.n_steps), self._after_step)
         for run in sorted(runs, key=lambda run: -run.objective):
             if not self._is_over(run):
-                run.advance(self.n_steps, self._is_over)
+                run.advance(self.n_steps, self._after_step)
             self.n_passes += run.n_passes
-            self.finished.append((self._is_sound(run.model), run))
+            self.finished.append((self.is_sound(run.model), run))
             self.finished.sort(key=lambda entry: (not entry[0], -entry[1].objective))
-            self.watch(self.leader, True)
+            del self.finished[_MOST_KEPT:]
 
     def count_agreeing(self) -> int:
-        return sum(sound and run.objective > self.bar - _SAME for sound, run in self.finished)
+        least = self.bar - self.resolution
+        return sum(sound and run.objective > least for sound, run in self.finished)
 
-    def finalists(self, margin: float, most: int) -> list[Model]:
-        """The leader, and the distinct optima within `margin` of it."""
-        chosen = [self.leader]
+    def distinct(self, margin: float = np.inf) -> list[Run]:
+        """The leader, and the other sound optima within `margin` of it."""
+        chosen, least = [self.leader], self.bar - margin * self._unit
         for sound, run in self.finished[1:]:
-            if sound and self.bar - margin < run.objective < chosen[-1].objective - _SAME:
+            if sound and least < run.objective < chosen[-1].objective - self.resolution:
                 chosen.append(run)
-        return [run.model for run in chosen[:most]]
+        return chosen
+
+    def _after_step(self, run: Run) -> bool:
+        self.watch(run, run.objective > self._top)
+        self._top = max(self._top, run.objective)
+        return self._is_over(run)
 
     def _is_over(self, run: Run) -> bool:
-        self.watch(run, not self.finished and len(run.history) == 1)
         if len(run.history) < _HEAT_STEPS:
             return False
-        gain = abs(run.objective - run.history[-3])
-        return not (gain >= _SETTLED and run.objective + _HORIZON * gain >= self.bar)
-
-    def _is_sound(self, model: Model) -> bool:
-        collapsed = model.emission.collapsed()
-        if collapsed is None or not collapsed.any():
-            return True
-        path = np.zeros(self.sample.n_rows, np.int64)
-        engine.smooth(self.sample.problem(model), path=path)
-        rows = np.bincount(path, minlength=model.n_states)
-        visits = np.bincount(path[np.diff(path, prepend=-1) != 0], minlength=model.n_states)
-        return bool((rows >= _RESTING_ROWS * np.maximum(visits, 1))[collapsed].all())
+        gain, deficit = abs(run.objective - run.history[-3]), self.bar - run.objective
+        has_joined_leader = 0 <= deficit < self.resolution / 2 and gain < 3 * self.resolution
+        has_hope = gain >= _SETTLED * self._unit and _HORIZON * gain >= deficit
+        return has_joined_leader or not has_hope
 
 
 def search(race: Race, starts: Starts, n_init: int | None) -> None:
     """Run `n_init` starts, or as many as seem needed, and then try to improve on the best."""
-    most_passes = _BUDGET / _pass_cost(starts.neutral, race.sample)
-    fresh, n_states = iter(starts), starts.n_states
-    # The heats of a round may take a tenth of the budget.
-    n_abreast = int(np.clip(most_passes / (10 * _HEAT_STEPS), 1, len(KINDS)))
-    if n_init is not None:
-        for n_begun in range(0, n_init, n_abreast):
-            race.enter(itertools.islice(fresh, min(n_abreast, n_init - n_begun)))
-    elif not starts.sets_emission:
-        race.enter(itertools.islice(fresh, min(n_abreast, 3)))
-    else:
-        for _ in range(_MOST_ROUNDS):
-            race.enter(itertools.islice(fresh, n_abreast))
-            if race.count_agreeing() >= _ENOUGH_AGREEING or race.n_passes > most_passes / 4:
-                break
-    if starts.sets_emission and 1 < n_states <= _MOST_MOVED_STATES:
+    most_passes, fresh = _BUDGET / _pass_cost(starts.neutral, race.sample), iter(starts)
+    # Short data has no room for the long stretches that only the later kinds of start would see.
+    n_abreast = _ENOUGH_AGREEING if race.sample.n_rows < _SHORT_ROWS else len(KINDS)
+    n_abreast = int(np.clip(most_passes / (10 * _HEAT_STEPS), 1, n_abreast))
+    n_starts = n_init or (_MOST_STARTS if starts.sets_emission else min(n_abreast, 3))
+    for n_begun in range(0, n_starts, n_abreast):
+        race.enter(itertools.islice(fresh, min(n_abreast, n_starts - n_begun)))
+        is_enough = race.count_agreeing() >= _ENOUGH_AGREEING or race.n_passes > most_passes / 4
+        if is_enough and n_init is None:
+            break
+    if starts.sets_emission and 1 < starts.n_states <= _MOST_MOVED_STATES:
         _improve(race, starts, race.n_passes + most_passes)
 
 
 def _improve(race: Race, starts: Starts, most_passes: float) -> None:
-    patience = 2 + starts.n_states // 2
+    """Try moves until so many in a row have failed that more are unlikely to help."""
     while race.n_passes < most_passes:
-        bar = race.bar
-        for model in itertools.islice(Moves(race.leader.model, starts), patience):
+        bar, moves = race.bar, Moves(race.leader.model, starts)
+        patience = 2 + starts.n_states // 2
+        if max(moves.strains) > _TELLING_STRAIN:
+            patience += starts.n_states // 2
+        elif race.count_agreeing() == len(race.finished) >= _ENOUGH_AGREEING:
+            patience = starts.n_states - 2
+        for model in itertools.islice(moves, patience):
             race.enter([model])
-            if race.bar > bar + _SAME or race.n_passes >= most_passes:
+            if race.bar > bar + race.resolution or race.n_passes >= most_passes:
                 break
         else:
             return

@@ -1,7 +1,7 @@
 """Starting models, made from guesses at the states of a sample's rows."""
 
 import itertools
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from fasthmm import checks, engine
 from fasthmm.fitting import partitions
 from fasthmm.fitting.assigned import assigned_statistics
+from fasthmm.fitting.blending import entries
 from fasthmm.fitting.features import Features, one_thread
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
@@ -19,6 +20,7 @@ from fasthmm.parameters import Component
 Part = TypeVar("Part", bound=Component)
 
 _OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
+_DOUBT = 0.1  # Rows' worth, for each number that a sample has estimated.
 _LARGEST_TABLE = 2**23
 _SOFTNESS = 0.2  # Of a start. EM is slow to revive a probability that begins near zero.
 
@@ -31,7 +33,10 @@ class Starts:
         self.n_states, self.unset = template.n_states, set(template.unset())
         self.given = {name: x for name, x in template.values().items() if name not in self.unset}
         self.sets_emission = not self.unset.isdisjoint(template.emission.values())
-        self.has_labels = sample.labels is not None and bool(sample.labels.max() >= 0)
+        has_labels = sample.labels is not None and sample.labels.max() >= 0
+        self.known = sample.labels if has_labels else None
+        in_order = _is_left_to_right(self.given.get("transmat"))
+        self.progress = sample.progress() if in_order else None
         self.neutral = self._completed(self._pooled(), None)
 
     @cached_property
@@ -42,27 +47,30 @@ class Starts:
         """Endless starts, the most promising first."""
         if not self.sets_emission:
             yield self.neutral
-        elif self._presets_tell_states_apart():
+        if self._presets_tell_states_apart():
             yield self._from_presets()
         guesses = self._guesses()
         while True:
             with one_thread():
-                labels = next(guesses)
-            if self.has_labels and self.sample.labels is not None:
-                labels = partitions.agreeing(labels, self.sample.labels, self.n_states)
-            yield self.from_path(labels)
+                path = next(guesses)
+            yield self.from_path(self.named(path))
 
     def _guesses(self) -> Iterator[Array]:
-        n_states, known = self.n_states, self.sample.labels
+        n_states, known = self.n_states, self.known
         if known is not None and len(np.unique(known[known >= 0])) == n_states:
             yield partitions.by_example(self.features, known, n_states)
-        in_order = _is_left_to_right(self.given.get("transmat"))
         for turn, kind in enumerate(itertools.cycle(partitions.KINDS)):
-            if in_order:
-                progress = self.sample.progress()
-                yield partitions.by_progress(progress, n_states, self.rng if turn else None)
-            labels = kind(self.features, n_states, self.rng)
-            yield _renamed_by_time(labels, progress, n_states) if in_order else labels
+            if self.progress is not None:
+                yield partitions.by_progress(self.progress, n_states, self.rng if turn else None)
+            yield kind(self.features, n_states, self.rng)
+
+    def named(self, path: Array) -> Array:
+        """`path`, with its states renamed to suit known states, or else an order in time."""
+        if self.known is not None:
+            return partitions.agreeing(path, self.known, self.n_states)
+        if self.progress is not None:
+            return partitions.in_time_order(path, self.progress, self.n_states)
+        return path
 
     def _presets_tell_states_apart(self) -> bool:
         return any(
@@ -93,14 +101,19 @@ class Starts:
             for _ in range(1 if emission.closed_form else _OPEN_FORM_STEPS):
                 sums = assigned_statistics(emission, self.sample, shares, self.n_states)
                 emission = emission.maximized(sums, self.unset)
-            emission = _drawn_towards(emission, self.neutral.emission, self.unset, _SOFTNESS)
+            softness = dict.fromkeys(self.unset, _SOFTNESS)
+            emission = _drawn_towards(emission, self.neutral.emission, softness)
         return self._completed(emission, path)
 
     def carried(self, model: Model, free: Set[str]) -> Model:
         """`model`, fit for other data: estimates rule out whatever their sample happens to lack."""
-        share, neutral = 1 / (self.sample.n_rows + 1), self.neutral
-        transitions = _drawn_towards(model.transitions, neutral.transitions, free, share)
-        emission = _drawn_towards(model.emission, neutral.emission, free, share)
+        values = model.values()
+        shares = {
+            name: min(_DOUBT * entries(values[name]).size / self.sample.n_rows, _SOFTNESS)
+            for name in free
+        }
+        transitions = _drawn_towards(model.transitions, self.neutral.transitions, shares)
+        emission = _drawn_towards(model.emission, self.neutral.emission, shares)
         return Model(self.n_states, transitions, emission)
 
     def _pooled(self) -> Any:
@@ -112,7 +125,7 @@ class Starts:
     def _completed(self, emission: Any, path: Array | None) -> Model:
         """A model whose unset transitions follow `path`, or are flat."""
         n_states, matrix = self.n_states, None
-        if not checks.is_sparse(self.given.get("transmat")):
+        if "transmat" in self.unset:
             matrix = np.full((n_states, n_states), 1 / n_states)
             if path is not None:
                 moves = np.bincount(path[:-1] * n_states + path[1:], minlength=n_states**2)
@@ -132,19 +145,13 @@ def _is_left_to_right(transmat: Any) -> bool:
     return bool((sources <= targets).all() and (sources < targets).any())
 
 
-def _renamed_by_time(labels: Array, progress: Array, n_states: int) -> Array:
-    counts = np.maximum(np.bincount(labels, minlength=n_states), 1)
-    times = np.bincount(labels, progress, n_states) / counts
-    return times.argsort(kind="stable").argsort()[labels]
-
-
-def _drawn_towards(part: Part, neutral: Part, names: Set[str], share: float) -> Part:
+def _drawn_towards(part: Part, neutral: Part, shares: Mapping[str, float]) -> Part:
     """`part`, with its probabilities and rates mixed with a share of those of `neutral`."""
     values, targets = part.values(), neutral.values()
     for name, _, domain, _ in part.parameters():
-        if name not in names or domain not in ("simplex", "probability", "non-negative"):
+        if name not in shares or domain not in ("simplex", "probability", "non-negative"):
             continue
-        pull = share**4 if domain == "non-negative" else share  # Rates may lie orders apart.
+        pull = shares[name] ** (4 if domain == "non-negative" else 1)  # Rates may lie orders apart.
         if checks.is_sparse(values[name]):
             values[name] = values[name].copy()
             values[name].data += pull * (targets[name].data - values[name].data)
