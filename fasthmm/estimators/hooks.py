@@ -39,8 +39,8 @@ _log = logging.getLogger("fasthmm")
 class Hooks(Training):
     """The hooks see one sequence at a time. A model that overrides none never calls them."""
 
-    _steps: Steps | None = None  # Set while a fit with hooks runs.
-    _width: int | None = None  # Of the data of the last fit with hooks.
+    _hooked_steps: Steps | None = None  # Set while a fit with hooks runs.
+    _hooked_width: int | None = None  # Of the data of the last fit with hooks.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -82,7 +82,7 @@ class Hooks(Training):
         return type(self)._emission is Hooks._emission
 
     def _emission(self) -> Emission:
-        return Opaque(self._width)
+        return Opaque(self._hooked_width)
 
     def _model(self) -> Model:
         overrides = self._overrides()
@@ -105,7 +105,7 @@ class Hooks(Training):
         if opaque and self.n_init not in (None, 1):
             raise ValueError(f"n_init is {self.n_init}, but a subclass's _init makes one start")
         # `_init` warns of presets. The twin shares the monitor, which must exist by then.
-        twin = with_settings(self, _monitor=self.monitor_, _width=None)
+        twin = with_settings(self, _monitor=self.monitor_, _hooked_width=None)
         plain, observed = Training._prepare(twin, X, lengths, covariates, **known)
         return HookedFit(self, plain, observed), observed
 
@@ -122,7 +122,7 @@ class Hooks(Training):
 
     def _init(self, X: Any, lengths: Any = None) -> None:
         """Set the parameters that are unset or that `init_params` names."""
-        under_way = self._steps
+        under_way = self._hooked_steps
         if isinstance(under_way, HookedFit) and X is under_way.rows:
             self._check_and_set_n_features(X)
             fit = copy.copy(under_way.plain)
@@ -202,7 +202,7 @@ class Hooks(Training):
 
     def _initialize_sufficient_statistics(self) -> Statistics:
         """Zeros for "nobs", "start", "trans" and the sums of a built-in family."""
-        return (self._steps or Steps(self)).new_statistics()
+        return (self._hooked_steps or Steps(self)).new_statistics()
 
     def _accumulate_sufficient_statistics(
         self,
@@ -214,12 +214,12 @@ class Hooks(Training):
         bwdlattice: Array,
     ) -> None:
         """Add one sequence. The lattices are in logs unless `implementation` is "scaling"."""
-        steps = self._steps or Steps(self)
+        steps = self._hooked_steps or Steps(self)
         steps.add_sequence(stats, X, posteriors, lattice, fwdlattice, bwdlattice)
 
     def _do_mstep(self, stats: Statistics) -> None:
         """Update the transitions and a built-in family's parameters, as far as `params` says."""
-        (self._steps or Steps(self)).maximize(stats)
+        (self._hooked_steps or Steps(self)).maximize(stats)
 
     def _get_n_fit_scalars_per_param(self) -> dict[str, int]:
         """The free scalars of the transitions and a built-in family, by letter."""

@@ -95,7 +95,7 @@ class HookedFit(Steps):
         attributes = vars(self.estimator)
         before = dict(attributes)
         try:
-            attributes.update(_snapshot(self.estimator), _steps=self)
+            attributes.update(_snapshot(self.estimator), _hooked_steps=self)
             return self._run()
         except BaseException as error:
             resumable = self.last_whole if isinstance(error, KeyboardInterrupt) else None
@@ -105,11 +105,11 @@ class HookedFit(Steps):
                 self.best = self.current()
             raise
         finally:
-            attributes.pop("_steps", None)
+            attributes.pop("_hooked_steps", None)
 
     def _run(self) -> Model:
         estimator, data = self.estimator, self.observed.data
-        estimator._schema, estimator._width = data.schema, data.n_columns
+        estimator._schema, estimator._hooked_width = data.schema, data.n_columns
         estimator._init(self.rows, data.lengths)
         estimator._check()
         self.template = start = self.current()
