@@ -101,7 +101,7 @@ def test_a_custom_family_takes_the_steps_that_it_takes_in_hmmlearn(implementatio
         assert_allclose(getattr(ours, method)(WAITS, LENGTHS), expected, rtol=1e-9, atol=1e-12)
 
 
-def test_a_custom_family_starts_samples_and_pickles():
+def test_a_custom_family_starts_samples_and_pickles(tmp_path):
     model = Ours(2, random_state=0).fit(WAITS[:, 0])
     assert model.monitor_.converged
     assert model.n_features == 1
@@ -110,6 +110,9 @@ def test_a_custom_family_starts_samples_and_pickles():
     assert_allclose([X[states == k].mean() for k in range(2)], 1 / model.rates_, rtol=0.1)
     assert model.sample(0)[0].shape == (0, 1)
     assert pickle.loads(pickle.dumps(model)).score(WAITS) == model.score(WAITS)
+    del model.stats
+    model.save(tmp_path / "model")
+    assert fasthmm.load(tmp_path / "model", classes=[Ours]).score(WAITS) == model.score(WAITS)
     assert_array_equal(clone(model).fit(WAITS).rates_, model.rates_)
     with pytest.raises(ValueError, match="2 columns"):
         model.score(np.ones((5, 2)))

@@ -40,7 +40,7 @@ class Hooks(Training):
     """The hooks see one sequence at a time. A model that overrides none never calls them."""
 
     _hooked_steps: Steps | None = None  # Set while a fit with hooks runs.
-    _hooked_width: int | None = None  # Of the data of the last fit with hooks.
+    _width: int | None = None  # Of the data of the last fit with hooks.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -82,7 +82,7 @@ class Hooks(Training):
         return type(self)._emission is Hooks._emission
 
     def _emission(self) -> Emission:
-        return Opaque(self._hooked_width)
+        return Opaque(self._width)
 
     def _model(self) -> Model:
         overrides = self._overrides()
@@ -105,7 +105,7 @@ class Hooks(Training):
         if opaque and self.n_init not in (None, 1):
             raise ValueError(f"n_init is {self.n_init}, but a subclass's _init makes one start")
         # `_init` warns of presets. The twin shares the monitor, which must exist by then.
-        twin = with_settings(self, _monitor=self.monitor_, _hooked_width=None)
+        twin = with_settings(self, _monitor=self.monitor_, _width=None)
         plain, observed = Training._prepare(twin, X, lengths, covariates, **known)
         return HookedFit(self, plain, observed), observed
 

@@ -109,7 +109,7 @@ class HookedFit(Steps):
 
     def _run(self) -> Model:
         estimator, data = self.estimator, self.observed.data
-        estimator._schema, estimator._hooked_width = data.schema, data.n_columns
+        estimator._schema, estimator._width = data.schema, data.n_columns
         estimator._init(self.rows, data.lengths)
         estimator._check()
         self.template = start = self.current()
