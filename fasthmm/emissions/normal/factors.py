@@ -6,6 +6,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.vectors import LANES, load_run, splat, total
 
 _ASYMMETRY = 1e-5  # Of a correlation.
 
@@ -15,8 +16,13 @@ def factor_columns(matrix: Array, order: Array, n_columns: int, lower: Array) ->
     """The first columns of the Cholesky factor of `matrix[order][:, order]`, if there is one."""
     for i in range(len(matrix)):
         for j in range(min(i + 1, n_columns)):
-            rest = matrix[order[i], order[j]]
-            for m in range(j):
+            rest, first = matrix[order[i], order[j]], 0
+            if j >= LANES:
+                products, first = splat(0.0), j - j % LANES
+                for m in range(0, first, LANES):
+                    products += load_run(lower[i], m) * load_run(lower[j], m)
+                rest -= total(products)
+            for m in range(first, j):
                 rest -= lower[i, m] * lower[j, m]
             if i == j and not rest > 0:
                 return False
@@ -36,10 +42,12 @@ def _invert_factors(covars: Array, order: Array, lower: Array, whiteners: Array)
         if not factor_columns(covars[k], order, size, lower):
             return k
         for i in range(size):
-            whiteners[k, i, i] = 1.0
+            row = whiteners[k, i]
+            row[i] = 1.0
             for m in range(i):
+                earlier, factor = whiteners[k, m], lower[i, m]
                 for j in range(m + 1):
-                    whiteners[k, i, j] -= lower[i, m] * whiteners[k, m, j]
+                    row[j] -= factor * earlier[j]
             for j in range(i + 1):
                 whiteners[k, i, j] /= lower[i, i]
     return -1

@@ -88,7 +88,8 @@ def floor_matrices(covars: Array, floor: Array) -> Array:
         return covars
     units = np.sqrt(floor)[:, :, None] * np.sqrt(floor)[:, None, :]
     eigenvalues, axes = np.linalg.eigh(covars / units)
-    lift = np.einsum("nik,nk,njk->nij", axes, np.maximum(1 - eigenvalues, 0), axes) * units
+    axes *= np.sqrt(np.maximum(1 - eigenvalues, 0))[:, None]
+    lift = np.einsum("nik,njk->nij", axes, axes) * units
     return covars + (lift + lift.transpose(0, 2, 1)) / 2
 
 

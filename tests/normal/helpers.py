@@ -1,0 +1,101 @@
+"""Small models, and plain references for what normal families compute."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
+
+import fasthmm
+from fasthmm import engine
+
+KINDS = ["spherical", "diag", "full", "tied"]
+START, TRANSMAT = np.array([0.4, 0.6]), np.array([[0.9, 0.1], [0.2, 0.8]])
+DATA = Path(__file__).parents[3] / "shared" / "data"
+
+
+def shared(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"{name} is not part of the repository")
+    return DATA / name
+
+
+def matrices(rng, *shape):
+    roots = rng.normal(size=(*shape, shape[-1] + 3))
+    return roots @ roots.swapaxes(-1, -2) / roots.shape[-1] + 0.2 * np.eye(shape[-1])
+
+
+def random_covars(rng, kind, leading, size):
+    if kind in ("full", "tied"):
+        return matrices(rng, *(leading if kind == "full" else leading[:-1]), size)
+    return rng.uniform(0.5, 2, (*leading, size) if kind == "diag" else leading)
+
+
+def as_matrices(covars, kind, leading, size):
+    if kind in ("full", "tied"):
+        covars = covars if kind == "full" else covars[..., None, :, :]
+        return np.broadcast_to(covars, (*leading, size, size))
+    return covars.reshape(*leading, -1, 1) * np.eye(size)
+
+
+def preset(family, start=START, transmat=TRANSMAT, **settings):
+    model = fasthmm.HMM(len(start), family, init_params="", **settings)
+    model.startprob_, model.transmat_ = start, transmat
+    return model
+
+
+def stepped(model, X, n_steps, lengths=None, **known):
+    model.set_params(n_iter=n_steps, tol=-np.inf)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return model.fit(X, lengths, **known)
+
+
+def with_gaps(X, rng, share=0.15):
+    return np.where(rng.random(X.shape) < share, np.nan, X)
+
+
+def marginal(row, mean, matrix, dofs=None):
+    """SciPy's log-density of the part of a row that was seen."""
+    seen = ~np.isnan(row)
+    if not seen.any():
+        return 0.0
+    arguments = row[seen], mean[seen], matrix[np.ix_(seen, seen)]
+    if dofs is None:
+        return stats.multivariate_normal.logpdf(*arguments)
+    return stats.multivariate_t.logpdf(*arguments, dofs)
+
+
+def log_densities(family, X, n_states=2):
+    """The family's own, with each row as a sequence."""
+    family, data = family.checked(n_states), family.read(X, np.ones(len(X), int), None)
+    chain, frames = engine.ConstantChain(np.eye(n_states)), family.frames(data)
+    problems = (engine.Problem(start, chain, frames, data.bounds) for start in np.eye(n_states))
+    return np.column_stack([engine.score(problem) for problem in problems])
+
+
+def assert_rising(model):
+    history = np.array(model.monitor_.history)
+    assert np.isfinite(history).all()
+    assert np.diff(history).min() > -1e-9 * abs(history).max()
+
+
+def assert_stationary_point(model, X, lengths=None):
+    """No small change of one emission parameter raises the likelihood."""
+    family, rng = model.emission_, np.random.default_rng(0)
+    for name, _, domain, _ in family.parameters():
+        value = family.values()[name]
+        for _ in range(3):
+            change = 1e-5 * rng.normal(size=value.shape)
+            if domain == "covariance":
+                change += change.swapaxes(-1, -2)
+            if domain == "simplex":
+                change -= change.mean(axis=-1, keepdims=True)
+            scores = [
+                preset(family.with_values({name: moved}), model.startprob_, model.transmat_).score(
+                    X, lengths
+                )
+                for moved in (value + change, value - change)
+            ]
+            assert abs(scores[0] - scores[1]) / 2e-5 < 5e-3, name
