@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 
-from fasthmm import GaussianHMM, plot
+from fasthmm import GaussianHMM, plot, select_n_components
 
 AWKWARD = ["_hidden", r"$5 to $\nonsense"]
 BLUE, ORANGE = 1 - 0.45 * (1 - np.array(matplotlib.color_sequences["tab10"][:2]))
@@ -175,3 +175,12 @@ def test_bad_input_is_refused_before_a_figure_opens(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
     assert pyplot.get_fignums() == before
+
+
+@pytest.mark.parametrize("criterion", ["bic", "heldout"])
+def test_selection_rings_the_choice(ax, criterion):
+    model = GaussianHMM(random_state=0)
+    result = select_n_components(model, two_levels(), candidates=[1, 2], criterion=criterion)
+    assert plot.selection(result, ax=ax) is ax
+    assert_array_equal(ax.lines[0].get_ydata(), result.table[criterion])
+    assert (list(ax.lines[1].get_xdata()), ax.get_ylabel()) == ([2], criterion)
