@@ -21,7 +21,6 @@ EXCLUSIONS = {
     "test_variational_gaussian.py::*::test_random_fit[*]": _ARRIVED,
     "*::test_gmmhmm_multi_sequence_fit_invariant_to_sequence_ordering[*-tied]": _OPTIMA,
     "*::test_gmmhmm_multi_sequence_fit_invariant_to_sequence_ordering[*-full]": _OPTIMA,
-    "*::test_chunked[full]": _OPTIMA,
     "*::test_converged_by_iterations": FAULT + "running out of iterations counts as convergence",
     "*::test_underflow_from_scaling[scaling]": FAULT + "it wants an error for a valid outlier",
     "test_variational_categorical.py::*::test_init_incorrect_priors[*]": (
