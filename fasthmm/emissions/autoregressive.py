@@ -9,7 +9,8 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Dataset
-from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, minding_gaps
+from fasthmm.emissions.around_gaussian import AroundGaussian
+from fasthmm.emissions.gaussian import Gaussian, minding_gaps
 from fasthmm.emissions.normal import floors, shapes
 from fasthmm.emissions.normal.lags import LagFrames, run_recursion
 from fasthmm.emissions.normal.moments import Moments

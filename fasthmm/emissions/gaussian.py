@@ -91,7 +91,7 @@ class Gaussian(Emission):
 
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
-        _require_numbers(data)
+        require_numbers(data)
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         if max(data.high, -data.low) > floors.LARGEST_VALUE:
@@ -235,42 +235,13 @@ class Gaussian(Emission):
         return ndtr((values[:, None] - self.means) / np.sqrt(self.variances()))
 
 
-class AroundGaussian(Emission):
-    """A family that leaves its floors, and the checks of its data, to a `Gaussian` within it."""
-
-    covariance_type: str
-    min_covar: float | None
-    _floor: Any = None
-
-    def _means_and_covars(self) -> tuple[Any, Any]:
-        raise NotImplementedError
-
-    def _normal(self) -> Gaussian:
-        normal = Gaussian(*self._means_and_covars(), self.covariance_type, self.min_covar)
-        normal._floor, normal._prior = self._floor, None
-        return normal
-
-    def n_columns(self) -> int | None:
-        return self._normal().n_columns()
-
-    def check_data(self, data: Dataset) -> None:
-        super().check_data(data)
-        _require_numbers(data)
-
-    def adapted(self, n_states: int, data: Dataset) -> Self:
-        return self.replace(_floor=self._normal().adapted(n_states, data)._floor)
-
-    def collapsed(self) -> Array | None:
-        return self._normal().collapsed()
-
-
 def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:
     """An M-step that fills gaps with their expectations takes iteration, even on known states."""
     iterates = fills_gaps and data.has_missing and data.n_columns > 1
     return family.replace(closed_form=type(family).closed_form and not iterates)
 
 
-def _require_numbers(data: Dataset) -> None:
+def require_numbers(data: Dataset) -> None:
     for position, labels in data.schema.symbols.items():
         column = data.origin.columns[position] if data.origin.columns else position
         raise ValueError(

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm.data import Dataset
-from fasthmm.emissions.gaussian import AroundGaussian, minding_gaps
+from fasthmm.emissions.around_gaussian import AroundGaussian
+from fasthmm.emissions.gaussian import minding_gaps
 from fasthmm.emissions.normal import floors
 from fasthmm.emissions.normal.density import NormalFrames
 from fasthmm.engine import Frames, Statistics, Window

@@ -8,7 +8,8 @@ import numpy as np
 
 from fasthmm import checks, discrete
 from fasthmm.data import Dataset
-from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, Prior
+from fasthmm.emissions.around_gaussian import AroundGaussian
+from fasthmm.emissions.gaussian import Gaussian, Prior
 from fasthmm.emissions.normal import shapes
 from fasthmm.emissions.normal.factors import whiten
 from fasthmm.emissions.normal.mixing import MixtureFrames
@@ -61,7 +62,7 @@ class GaussianMixture(AroundGaussian):
     def _count_components(self) -> int:
         if self.n_mix is not None:
             return checks.read_count(self.n_mix, "n_mix")
-        covars = None if self.covariance_type == "tied" else self.covars
+        covars: Any = None if self.covariance_type == "tied" else self.covars
         shown = map(np.shape, [self.weights, self.means, covars])
         return next((shape[1] for shape in shown if len(shape) > 1), 1)
 

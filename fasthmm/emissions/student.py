@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Dataset
-from fasthmm.emissions.gaussian import AroundGaussian
+from fasthmm.emissions.around_gaussian import AroundGaussian
 from fasthmm.emissions.normal import floors
 from fasthmm.emissions.normal.dofs import best_tails
 from fasthmm.emissions.normal.factors import whiten

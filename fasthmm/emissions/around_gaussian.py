@@ -1,0 +1,37 @@
+"""What the families that are built around a `Gaussian` have in common."""
+
+from typing import Any, Self
+
+from fasthmm.data import Dataset
+from fasthmm.emissions.base import Emission
+from fasthmm.emissions.gaussian import Gaussian, require_numbers
+from fasthmm.kernels.jit import Array
+
+
+class AroundGaussian(Emission):
+    """A family that leaves its floors, and the checks of its data, to a `Gaussian` within it."""
+
+    covariance_type: str
+    min_covar: float | None
+    _floor: Any = None
+
+    def _means_and_covars(self) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _normal(self) -> Gaussian:
+        normal = Gaussian(*self._means_and_covars(), self.covariance_type, self.min_covar)
+        normal._floor, normal._prior = self._floor, None
+        return normal
+
+    def n_columns(self) -> int | None:
+        return self._normal().n_columns()
+
+    def check_data(self, data: Dataset) -> None:
+        super().check_data(data)
+        require_numbers(data)
+
+    def adapted(self, n_states: int, data: Dataset) -> Self:
+        return self.replace(_floor=self._normal().adapted(n_states, data)._floor)
+
+    def collapsed(self) -> Array | None:
+        return self._normal().collapsed()
