@@ -62,6 +62,8 @@ class Features:
     """`plain` shows differences in level, and `rich` differences in spread as well."""
 
     def __init__(self, embedding: Array, rng: np.random.Generator) -> None:
+        if not embedding.size:
+            embedding = np.zeros((len(embedding), 1))
         self.plain, self._rng = standardised(embedding).clip(-_CLIP, _CLIP), rng
 
     @cached_property

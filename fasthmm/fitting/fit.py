@@ -12,7 +12,7 @@ from fasthmm.fitting.em import Run, Source, em_step
 from fasthmm.fitting.monitor import ConvergenceMonitor, ProgressBar
 from fasthmm.fitting.order import in_order
 from fasthmm.fitting.search import Race, search
-from fasthmm.fitting.starts import Starts
+from fasthmm.fitting.starts import Starts, hedged
 from fasthmm.model import Model
 from fasthmm.observations import Observations
 
@@ -105,8 +105,7 @@ class Fit:
 
         def watch(run: Run, is_highest: bool) -> None:
             if is_highest:
-                is_whole = run.source is self.source
-                self.best = run.model if is_whole else starts.carried(run.model, self.free)
+                self.best = run.model if run.source is self.source else self._carried(run, starts)
             self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
 
         race = Race(starts.sample, self.free, self.n_iter, watch)
@@ -117,11 +116,14 @@ class Fit:
                 finalists = race.distinct(_SAMPLING_NOISE)[:_MOST_FINALISTS]
                 n_rows = min(n_rows * _GROWTH, most_rows)
                 race = Race(self._sample(n_rows, starts.rng), self.free, self.n_iter, watch)
-                race.enter(starts.carried(run.model, self.free) for run in finalists)
+                race.enter(self._carried(run, starts) for run in finalists)
         except ImpossibleSequence:
             self.source.expect(starts.neutral)  # Says where in the user's own sequences.
             raise
         return race
+
+    def _carried(self, run: Run, starts: Starts) -> Model:
+        return hedged(run.model, starts.neutral, self.free, run.source.n_rows)
 
     def _finish_best(self, race: Race, starts: Starts) -> None:
         """Finish the winner, or the next in line if a state collapses on the last stretch."""
@@ -129,7 +131,7 @@ class Fit:
             if rank:
                 self.monitor._reset()
             if race.sample is not self.source:
-                start = starts.carried(run.model, self.free)
+                start = self._carried(run, starts)
                 run = Run(start, self.source, self.free, accelerated=True)
             elif type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
                 run = Run(run.start, self.source, self.free, accelerated=True)

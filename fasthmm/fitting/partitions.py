@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fasthmm.kernels.jit import Array
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
+_LEAST_TIES = 5
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
 
@@ -72,6 +73,21 @@ def by_progress(progress: Array, n_states: int, rng: np.random.Generator | None)
     """Segments of each sequence, for left-to-right models: equal ones, or else random ones."""
     shares = np.full(n_states, 1 / n_states) if rng is None else rng.dirichlet([2] * n_states)
     return shares.cumsum()[:-1].searchsorted(progress, "right")
+
+
+def by_ties(features: Features, n_states: int, rng: np.random.Generator) -> Iterator[Array]:
+    """A state of its own for the commonest row, then for the two commonest, if they recur often."""
+    points = features.narrow
+    scores = np.einsum("td,d->t", points, rng.standard_normal(points.shape[1]))
+    values, counts = np.unique(scores, return_counts=True)
+    labels = np.full(len(points), -1)
+    for state, rank in enumerate(np.argsort(-counts, kind="stable")[: min(n_states - 1, 2)]):
+        if counts[rank] < _LEAST_TIES:
+            return
+        labels[scores == values[rank]] = state
+        guess, rest = labels.copy(), labels < 0
+        guess[rest] = state + 1 + _k_means(points[rest], n_states - state - 1, rng)
+        yield guess
 
 
 def by_example(features: Features, known: Array, n_states: int) -> Array:

@@ -63,6 +63,9 @@ class Starts:
             if self.progress is not None:
                 yield partitions.by_progress(self.progress, n_states, self.rng if turn else None)
             yield kind(self.features, n_states, self.rng)
+            # Under the user's own floor, a state on tied values may be the honest maximum.
+            if turn == 0 and getattr(self.template.emission, "min_covar", None):
+                yield from partitions.by_ties(self.features, n_states, self.rng)
 
     def named(self, path: Array) -> Array:
         """`path`, with its states renamed to suit known states, or else an order in time."""
@@ -105,17 +108,6 @@ class Starts:
             emission = _drawn_towards(emission, self.neutral.emission, softness)
         return self._completed(emission, path)
 
-    def carried(self, model: Model, free: Set[str]) -> Model:
-        """`model`, fit for other data: estimates rule out whatever their sample happens to lack."""
-        values = model.values()
-        shares = {
-            name: min(_DOUBT * entries(values[name]).size / self.sample.n_rows, _SOFTNESS)
-            for name in free
-        }
-        transitions = _drawn_towards(model.transitions, self.neutral.transitions, shares)
-        emission = _drawn_towards(model.emission, self.neutral.emission, shares)
-        return Model(self.n_states, transitions, emission)
-
     def _pooled(self) -> Any:
         emission = self.template.emission
         if self.sets_emission:
@@ -136,6 +128,15 @@ class Starts:
                 matrix = (matrix + leaving / n_states) / (1 + leaving)
         transitions = self.template.transitions.filled(np.full(n_states, 1 / n_states), matrix)
         return Model(n_states, transitions, emission)
+
+
+def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
+    """`model`, fit for other data: estimates from `n_rows` rows rule out whatever those lack."""
+    values = model.values()
+    shares = {name: min(_DOUBT * entries(values[name]).size / n_rows, _SOFTNESS) for name in free}
+    transitions = _drawn_towards(model.transitions, neutral.transitions, shares)
+    emission = _drawn_towards(model.emission, neutral.emission, shares)
+    return Model(model.n_states, transitions, emission)
 
 
 def _is_left_to_right(transmat: Any) -> bool:
