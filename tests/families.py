@@ -68,16 +68,15 @@ def by_column(log_density):
 
 
 def by_row(log_density):
-    """From the density of one row's seen columns in one state to the whole table."""
+    """From one state's density of rows that show the same columns to the whole table."""
 
     def of_rows(family, X):
-        seen = ~np.isnan(X)
-        return np.array(
-            [
-                [log_density(family, k, row[cut], cut) if cut.any() else 0.0 for k in range(3)]
-                for row, cut in zip(X, seen, strict=True)
-            ]
-        )
+        table, shown = np.zeros((len(X), 3)), ~np.isnan(X)
+        for seen in np.unique(shown[shown.any(axis=1)], axis=0):
+            rows = (shown == seen).all(axis=1)
+            for k in range(3):
+                table[rows, k] = log_density(family, k, X[rows][:, seen], seen)
+        return table
 
     return of_rows
 
@@ -112,17 +111,17 @@ def student(family, k, x, seen):
 def multinomial(family, k, x, seen):
     chances = family.emissionprob[k]
     if not seen.all():
-        x, chances = [*x, family.n_trials - x.sum()], [*chances[seen], chances[~seen].sum()]
-    return stats.multinomial.logpmf(x, np.sum(x), chances)
+        x = np.column_stack([x, family.n_trials - x.sum(axis=1)])
+        chances = [*chances[seen], chances[~seen].sum()]
+    return stats.multinomial.logpmf(x, x.sum(axis=1), chances)
 
 
 def autoregressive(family, X):
     table = np.zeros((len(X), 3))
-    for t in range(1, len(X)):
-        seen = ~np.isnan(X[t])
-        for k in range(3 if seen.any() and not np.isnan(X[t - 1]).any() else 0):
-            mean = family.intercepts[k] + family.coefficients[k, 0] @ X[t - 1]
-            table[t, k] = normal(X[t, seen], seen, mean, family.covars[k])
+    noise = emissions.Gaussian(family.intercepts, family.covars, "full")
+    for k in range(3):  # A missing lag leaves the whole residual missing.
+        residuals = X[1:] - (X[:-1, None] * family.coefficients[k, 0]).sum(axis=2)
+        table[1:, k] = gaussian(noise, residuals)[:, k]
     return table
 
 

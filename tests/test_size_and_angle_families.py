@@ -22,7 +22,7 @@ def evaluate(x, out):
     for i in range(len(x)):
         out[0, i], out[1, i] = cosine_and_sine(x[i] - 7)
         out[2, i], out[3, i] = log_peak(x[i]), digamma_gap(x[i])
-        out[4, i] = deviance(x[i], 5.0, x[i] - 5.0)
+        out[4, i] = deviance(x[i], 5.0 - x[i], math.log(5.0 / x[i]))
 
 
 def test_special_functions():

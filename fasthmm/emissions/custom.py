@@ -64,7 +64,7 @@ class CustomEmission(Emission):
 
     def n_columns(self) -> int | None:
         """The last axis of the first parameter, unless that has none but the states'."""
-        first = next(iter(self.values().values()), None)
+        first: Any = next(iter(self.values().values()), None)
         return np.shape(first)[-1] if np.ndim(first) > 1 else None
 
     def check_data(self, data: Dataset) -> None:

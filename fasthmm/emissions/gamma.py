@@ -73,7 +73,8 @@ class Gamma(columns.ByColumn):
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         positive = data.values > 0
         count = positive.sum(axis=0)
-        means = columns.ratio(np.nansum(data.values, axis=0, dtype=np.float64), count, 1.0)
+        total = np.where(positive, data.values, 0).astype(np.float64).sum(axis=0)
+        means = columns.ratio(total, count, 1.0)
         squares = (np.where(positive, data.values / means - 1, 0) ** 2).sum(axis=0)
         sds = means * np.sqrt(np.maximum(columns.ratio(squares, count, 1.0), 1 / self._cap))
         zero_mass = ((data.values == 0).sum(axis=0) + 0.5) / ((data.values >= 0).sum(axis=0) + 1)

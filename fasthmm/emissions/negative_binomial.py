@@ -1,5 +1,6 @@
 """Counts that vary more than Poisson counts do."""
 
+import math
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,7 +16,7 @@ from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.special import deviance, log_peak
-from fasthmm.kernels.vectors import LANES, indices, load, maximum, splat, store, take, where
+from fasthmm.kernels.vectors import LANES, indices, load, splat, store, take, where
 from fasthmm.parameters import Parameter
 
 _PARAMETERS = (
@@ -24,6 +25,7 @@ _PARAMETERS = (
 )
 _LEAST_DISPERSION = 1e-40  # Poisson, to every digit.
 _LARGEST_TABLE = 2**20
+_MEAN, _SIZE, _SUCCESS, _LOG_FAILURE, _LOG_SUM, _CONSTANT = range(6)
 
 
 @dataclass(eq=False)
@@ -96,20 +98,21 @@ class _NegativeBinomialFrames(Frames):
     """Where a table of all counts is smaller than the data, they are looked up and tallied."""
 
     def __init__(self, means: Array, sizes: Array, data: Dataset) -> None:
-        self.means, self.sizes, self.values = means, sizes, data.values
+        self.means, self.values, self.terms = means, data.values, np.empty((*means.shape, 6))
+        _find_terms(means, sizes, self.terms)
         largest, self.width = float(max(data.high, 0)), means.shape[1]
         self.n_counts, self.n_bins = int(largest) + 1, 0
         if self.n_counts <= min(data.n_rows, _LARGEST_TABLE // means.size):
             # Padded to whole vectors by one count at least, whose row of zeros NaN reads.
             counts = np.arange(self.n_counts + LANES - self.n_counts % LANES, dtype=np.float64)
             table = np.empty((len(counts) // LANES, *means.T.shape, LANES))
-            _tabulate(counts.reshape(-1, LANES), means, sizes, table)
+            _tabulate(counts.reshape(-1, LANES), self.terms, table)
             self.table = table.transpose(0, 3, 1, 2).copy().reshape(-1, len(means))
             self.table[-self.width :] = 0
         else:
             self.n_counts, self.n_bins = 0, histograms.count_bins(largest)
         self.n_statistics = (self.n_counts + histograms.MOMENTS * self.n_bins) * means.size
-        self.cost = 0.8 * len(means) + self.width + (12 if self.n_bins else 0.5) * means.size
+        self.cost = 0.8 * len(means) + self.width + (6 if self.n_bins else 0.5) * means.size
 
     def read(self, window: Window) -> Array:
         return window.gather(self.values)
@@ -117,7 +120,7 @@ class _NegativeBinomialFrames(Frames):
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         for begin, end in window.slices(self.cost, 0, len(out)):
             if self.n_bins:
-                _densities(observed[begin:end], self.means, self.sizes, out[begin:end])
+                _densities(observed[begin:end], self.terms, out[begin:end])
             else:
                 _look_up(observed[begin:end], self.table, out[begin:end])
 
@@ -134,25 +137,34 @@ class _NegativeBinomialFrames(Frames):
             add(observed[begin:end], weights[begin:end], tally.table)
 
 
+@kernel
+def _find_terms(means: Array, sizes: Array, terms: Array) -> None:
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            mean, size, own = means[k, d], sizes[k, d], terms[k, d]
+            own[_MEAN], own[_SIZE], own[_SUCCESS] = mean, size, size / (size + mean)
+            own[_LOG_FAILURE], own[_LOG_SUM] = log(mean / (size + mean)), math.log(size + mean)
+            own[_CONSTANT] = log_peak(size) + math.log(size)
+
+
 @inline
-def _log_probability(count: Array, mean: float, size: float) -> Array:
-    """But for `log_peak` of the count and of the size: a binomial with size + count trials."""
-    trials, success = size + count, size / (size + mean)
-    excess = (count - mean) * success
-    misfit = deviance(count, trials * (mean / (size + mean)), excess)
-    misfit += deviance(size, trials * success, -excess)
-    return log(size / trials) - log_peak(trials) - misfit
+def _log_probability(count: Array, log_count: Array, terms: Array) -> Array:
+    """But for `log_peak(count)`. It is size / trials times a binomial of size + count trials."""
+    trials, excess = count + terms[_SIZE], (count - terms[_MEAN]) * terms[_SUCCESS]
+    log_trials = log(trials)
+    misfit = deviance(count, -excess, log_trials - log_count + terms[_LOG_FAILURE])
+    misfit += deviance(terms[_SIZE], excess, log_trials - terms[_LOG_SUM])
+    return terms[_CONSTANT] - log_trials - log_peak(trials) - misfit
 
 
 @kernel
-def _tabulate(counts: Array, means: Array, sizes: Array, table: Array) -> None:
+def _tabulate(counts: Array, terms: Array, table: Array) -> None:
     for t in range(len(table)):
         count = load(counts, t)
-        peak = log_peak(count)
-        for d in range(means.shape[1]):
-            for k in range(len(means)):
-                rest = _log_probability(count, means[k, d], sizes[k, d]) + log_peak(sizes[k, d])
-                store(table, peak + rest, t, d, k)
+        peak, log_count = log_peak(count), log(count)
+        for d in range(terms.shape[1]):
+            for k in range(len(terms)):
+                store(table, peak + _log_probability(count, log_count, terms[k, d]), t, d, k)
 
 
 @kernel
@@ -167,18 +179,12 @@ def _look_up(values: Array, table: Array, out: Array) -> None:
 
 
 @kernel
-def _densities(values: Array, means: Array, sizes: Array, out: Array) -> None:
+def _densities(values: Array, terms: Array, out: Array) -> None:
     for t in range(len(out)):
-        peak = splat(0.0)
         for d in range(values.shape[1]):
-            peak += log_peak(maximum(load(values, t, d), 0.0))
-        for k in range(len(means)):
-            store(out, peak, t, k)
-    for k in range(len(means)):
-        for d in range(values.shape[1]):
-            mean, size = means[k, d], sizes[k, d]
-            size_peak = log_peak(size)
-            for t in range(len(out)):
-                count = load(values, t, d)
-                rest = _log_probability(count, mean, size) + size_peak
-                store(out, load(out, t, k) + where(count == count, rest, 0.0), t, k)
+            count = load(values, t, d)
+            peak, log_count = log_peak(count), log(count)
+            for k in range(len(terms)):
+                density = peak + _log_probability(count, log_count, terms[k, d])
+                before = load(out, t, k) if d else splat(0.0)
+                store(out, before + where(count == count, density, 0.0), t, k)

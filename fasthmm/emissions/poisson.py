@@ -11,6 +11,7 @@ from fasthmm.data import Dataset
 from fasthmm.emissions.exponential import columns
 from fasthmm.emissions.exponential.linear import LinearFrames, Observed
 from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.special import deviance, log_factorial, log_peak
 from fasthmm.kernels.vectors import load, maximum, splat, store, where
@@ -97,19 +98,25 @@ class Poisson(columns.ByColumn):
 
 class _PoissonFrames(LinearFrames):
     def __init__(self, lambdas: Array, data: Dataset) -> None:
-        super().__init__(columns.log_or_never(lambdas)[:, None], -lambdas, data)
+        self.logs = columns.log_or_never(lambdas)
+        super().__init__(self.logs[:, None], -lambdas, data)
         self.lambdas, self.linear = lambdas, data.high < columns.LINEAR_COUNTS
-        self.cost += 0 if self.linear else 3 * lambdas.size
+        self.cost += 0 if self.linear else 1.5 * lambdas.size
 
     def fill(self, values: Array, features: Array) -> None:
-        _fill(values, columns.log_factorials(), features)
+        if self.linear:
+            _fill(values, columns.log_factorials(), features)
+        else:
+            np.fmax(values, 0, out=features[:, : values.shape[1]])
 
     def log_density(self, window: Window, observed: Observed, out: Array) -> None:
         if self.linear:
             super().log_density(window, observed, out)
             return
         for begin, end in window.slices(self.cost, 0, len(out)):
-            _densities_of_large_counts(observed.values[begin:end], self.lambdas, out[begin:end])
+            _densities_of_large_counts(
+                observed.values[begin:end], self.lambdas, self.logs, out[begin:end]
+            )
 
 
 @kernel
@@ -124,14 +131,12 @@ def _fill(values: Array, log_factorials: Array, features: Array) -> None:
 
 
 @kernel
-def _densities_of_large_counts(values: Array, lambdas: Array, out: Array) -> None:
+def _densities_of_large_counts(values: Array, lambdas: Array, logs: Array, out: Array) -> None:
     for t in range(len(out)):
-        peak = splat(0.0)
         for d in range(values.shape[1]):
-            peak += log_peak(maximum(load(values, t, d), 0.0))
-        for k in range(len(lambdas)):
-            density = peak
-            for d in range(values.shape[1]):
-                count, rate = load(values, t, d), load(lambdas, k, d)
-                density -= where(count == count, deviance(count, rate, count - rate), 0.0)
-            store(out, density, t, k)
+            count = load(values, t, d)
+            peak, log_count = log_peak(count), log(count)
+            for k in range(len(lambdas)):
+                misfit = deviance(count, load(lambdas, k, d) - count, load(logs, k, d) - log_count)
+                before = load(out, t, k) if d else splat(0.0)
+                store(out, before + where(count == count, peak - misfit, 0.0), t, k)

@@ -18,7 +18,6 @@ _STIRLING_FROM = 10
 _ROUNDER = 1.5 * 2.0**52
 # π/2 in three parts. The first two have 33 bits, so that their multiples are exact.
 _HALF_PI = (1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21)
-LARGEST_ANGLE = 1e6
 
 
 @traced
@@ -60,20 +59,22 @@ def log_factorial(x: Any, table: Array) -> Any:
 
 
 @traced
-def deviance(x: Real, mean: Real, excess: Real) -> Real:
-    """x log(x / mean) - excess, where `excess` is x - mean to all the digits the caller has."""
-    ratio = excess / (x + mean)
-    square = ratio * ratio
-    # log(x / mean) = 2 atanh(ratio), whose first term cancels most of the excess.
-    near = (excess + x * square * polynomial(square, [2 / odd for odd in range(3, 23, 2)])) * ratio
-    far = x * log_of((x / mean).at_least(5e-324).at_most(1e308)) - excess
-    value = (mean > 0.0).choose((square < 0.03).choose(near, far), math.inf)
-    return (x > 0.0).choose(value, mean)
+def deviance(x: Real, shortfall: Real, log_ratio: Real) -> Real:
+    """x log(x / m) + m - x, from `shortfall` = m - x and `log_ratio` = log(m / x).
+
+    Where the two nearly cancel, a series in the shortfall takes over.
+    """
+    relative = shortfall * (1.0 / x)
+    series = polynomial(relative, [(-1) ** power / (power + 2) for power in range(12)])
+    value = (abs(relative) < 1 / 16).choose(
+        series * relative * shortfall, shortfall - x * log_ratio
+    )
+    return (x > 0.0).choose(value, shortfall)
 
 
 @traced
 def cosine_and_sine(angle: Real) -> list[Real]:
-    """For an angle of size `LARGEST_ANGLE` at most."""
+    """For an angle of size 1e6 at most."""
     quarters = (angle * (2 / math.pi) + _ROUNDER) - _ROUNDER
     rest = angle
     for part in _HALF_PI:

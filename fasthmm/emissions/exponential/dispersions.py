@@ -16,7 +16,8 @@ def _slope(log_dispersion: float, mean: float, points: Array, weights: Array) ->
     gap, slope = digamma_gap(size), 0.0
     for i in range(len(points)):
         count = points[i]
-        divergence = deviance(size + mean, size + count, mean - count) / (size + mean)
+        log_ratio = math.log((size + count) / (size + mean))
+        divergence = deviance(1.0, (count - mean) / (size + mean), log_ratio)
         slope += weights[i] * (divergence + (digamma_gap(size + count) - gap))
     return slope * size
 

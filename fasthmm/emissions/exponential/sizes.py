@@ -1,6 +1,7 @@
 """Log-densities and statistics of gamma distributions, with or without a mass at zero."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class GammaFrames(LinearFrames):
             self.peaks, slopes[:, POSITIVE] = self.peaks + positive, constants + positive
             constants[:] = 0
         super().__init__(slopes, constants, data)
-        self.cost += 0 if self.linear else 3 * means.size
+        self.cost += 0 if self.linear else 1.5 * means.size
 
     def fill(self, values: Array, features: Array) -> None:
         _fill(values, self.shape[1] > ZERO, features)
@@ -61,9 +62,8 @@ class GammaFrames(LinearFrames):
         spread = spread_of(features)
         spread.scatter[:] = 0
         for begin, end in window.slices(self.cost, window.begin, window.end):
-            _add_scatter(
-                observed.values[begin:end], weights[begin:end], spread.mean, spread.scatter
-            )
+            values, logs = observed.values[begin:end], observed.features[begin:end]
+            _add_scatter(values, logs, weights[begin:end], spread.mean, spread.scatter)
         sums["spread"] += spread
         sums["features"][:, ZERO:] += features[:, ZERO:]
 
@@ -84,15 +84,16 @@ def divergence(values: Array, means: Array) -> Array:
 
 
 @inline
-def _divergence(value: Array, mean: float) -> Array:
-    return deviance(mean, value, mean - value) * (1 / mean)
+def _divergence(value: Any, log_value: Any, mean: float, log_mean: float) -> Any:
+    return deviance(1.0, (value - mean) * (1 / mean), log_value - log_mean)
 
 
 @kernel
 def _divergences(values: Array, means: Array, out: Array) -> None:
     for k in range(len(out)):
         for d in range(out.shape[1]):
-            out[k, d] = min(_divergence(values[k, d], means[k, d]), 1e300)
+            value, mean = values[k, d], means[k, d]
+            out[k, d] = min(_divergence(value, math.log(value), mean, math.log(mean)), 1e300)
 
 
 @kernel
@@ -131,25 +132,27 @@ def _tight_densities(
     out: Array,
 ) -> None:
     n_states, size = means.shape
-    for t in range(len(out)):
-        for k in range(n_states):
-            density = splat(0.0)
-            for d in range(size):
-                value = load(values, t, d)
-                positive = load(peaks, k, d) - load(features, t, LOG * size + d)
-                positive -= load(shapes, k, d) * _divergence(value, load(means, k, d))
+    for k in range(n_states):
+        for d in range(size):
+            mean, log_mean = means[k, d], math.log(means[k, d])
+            for t in range(len(out)):
+                value, log_value = load(values, t, d), load(features, t, LOG * size + d)
+                misfit = load(shapes, k, d) * _divergence(value, log_value, mean, log_mean)
                 other = where(value == 0.0, load(log_zero_mass, k, d), 0.0)
-                density += where(value > 0.0, positive, other)
-            store(out, density, t, k)
+                density = where(value > 0.0, load(peaks, k, d) - log_value - misfit, other)
+                store(out, density + (load(out, t, k) if d else splat(0.0)), t, k)
 
 
 @kernel
-def _add_scatter(values: Array, weights: Array, means: Array, scatter: Array) -> None:
-    for k in range(len(means)):
-        for d in range(means.shape[1]):
-            lanes = splat(0.0)
+def _add_scatter(
+    values: Array, features: Array, weights: Array, means: Array, scatter: Array
+) -> None:
+    n_states, size = means.shape
+    for k in range(n_states):
+        for d in range(size):
+            mean, log_mean, lanes = means[k, d], math.log(means[k, d]), splat(0.0)
             for t in range(len(values)):
                 value, weight = load(values, t, d), load(weights, t, k)
-                term = weight * _divergence(value, load(means, k, d))
-                lanes += where((value > 0.0) & (weight > 0.0), term, 0.0)
+                term = _divergence(value, load(features, t, LOG * size + d), mean, log_mean)
+                lanes += where((value > 0.0) & (weight > 0.0), weight * term, 0.0)
             scatter[k, d] += total(lanes)

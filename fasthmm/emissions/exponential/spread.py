@@ -40,7 +40,8 @@ class Spread:
         if not other.count.any():
             return self
         count = self.count + other.count
-        mean = columns.ratio(self.count * self.mean + other.count * other.mean, count, 1.0)
+        mine, theirs = columns.ratio(self.count, count, 1.0), columns.ratio(other.count, count, 0.0)
+        mean = mine * self.mean + theirs * other.mean
         self.scatter = self.about(mean) + other.about(mean)
         self.count, self.mean = count, mean
         return self

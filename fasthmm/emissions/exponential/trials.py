@@ -19,8 +19,8 @@ class TrialFrames(LinearFrames):
     """
 
     def __init__(self, probabilities: Array, n_trials: int, data: Dataset) -> None:
-        slopes = columns.log_or_never(probabilities)[:, None]
-        super().__init__(slopes, np.zeros(probabilities.shape), data)
+        self.logs = columns.log_or_never(probabilities)
+        super().__init__(self.logs[:, None], np.zeros(probabilities.shape), data)
         self.probabilities, self.n_trials = probabilities, float(n_trials)
         self.linear = max(data.high, n_trials * self.has_missing) < columns.LINEAR_COUNTS
         self.has_rests = self.has_missing and n_trials > 0
@@ -50,7 +50,12 @@ class TrialFrames(LinearFrames):
         for begin, end in window.slices(self.cost, 0, len(out)):
             steps = slice(begin, end)
             _densities_of_large_counts(
-                values[steps], self.probabilities, rests[steps], chances[steps], out[steps]
+                values[steps],
+                self.probabilities,
+                self.logs,
+                rests[steps],
+                chances[steps],
+                out[steps],
             )
 
     def accumulate(
@@ -114,19 +119,21 @@ def _add_rests(rests: Array, chances: Array, log_factorials: Array, out: Array) 
 
 @kernel
 def _densities_of_large_counts(
-    values: Array, probabilities: Array, rests: Array, chances: Array, out: Array
+    values: Array, probabilities: Array, logs: Array, rests: Array, chances: Array, out: Array
 ) -> None:
     """Independent Poisson counts, given their total."""
     for t in range(len(out)):
         rest = load(rests, t, 0)
         total = _seen_trials(values, t)[0] + rest
         peak = log_peak(rest) - log_peak(total)
-        for d in range(values.shape[1]):
-            peak += log_peak(maximum(load(values, t, d), 0.0))
         for k in range(len(probabilities)):
             mean = total * load(chances, t, k)
-            density = peak - deviance(rest, mean, rest - mean)
-            for d in range(values.shape[1]):
-                count, mean = load(values, t, d), total * load(probabilities, k, d)
-                density -= where(count == count, deviance(count, mean, count - mean), 0.0)
-            store(out, density, t, k)
+            misfit = deviance(rest, mean - rest, log(mean / rest))
+            store(out, peak - misfit, t, k)
+        for d in range(values.shape[1]):
+            count = load(values, t, d)
+            peak, log_scale = log_peak(count), log(total / count)
+            for k in range(len(probabilities)):
+                shortfall = total * load(probabilities, k, d) - count
+                misfit = deviance(count, shortfall, load(logs, k, d) + log_scale)
+                store(out, load(out, t, k) + where(count == count, peak - misfit, 0.0), t, k)
