@@ -73,6 +73,12 @@ def test_left_to_right_finds_the_segments_in_order(max_jump):
         assert model.n_parameters() == allowed.sum() - 5 + 10
 
 
+def test_left_to_right_needs_no_fit():
+    model = fasthmm.left_to_right(fasthmm.HMM(3, Gaussian(np.eye(3), np.ones((3, 3)))))
+    assert set(np.diff(model.sample(500, random_state=0)[1])) == {0, 1}
+    assert_array_equal(model.get_stationary_distribution(), [0, 0, 1])
+
+
 def test_a_large_left_to_right_model_is_sparse():
     X, _ = steps(300, 1)
     model = fasthmm.left_to_right(fasthmm.HMM(300, Gaussian(), n_iter=2, n_init=1)).fit(X)

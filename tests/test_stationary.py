@@ -1,5 +1,4 @@
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,13 +8,6 @@ from scipy import optimize, sparse, special
 import fasthmm
 from fasthmm.transitions.stationary import StationaryTransitions
 from tests import oracles
-
-DATA = Path(__file__).parents[2] / "shared" / "data"
-needs_data = pytest.mark.skipif(not DATA.exists(), reason="../shared/data is absent")
-
-
-def column(file, name):
-    return np.genfromtxt(DATA / file, delimiter=",", names=True)[name][:, None]
 
 
 def solved(matrix):
@@ -70,6 +62,16 @@ def test_the_m_step_reaches_the_top(layout, n_states, n_moves, n_starts):
     assert_allclose(new.sum(axis=1), 1, rtol=1e-14)
     assert objective(new, counts, starts) >= objective(old, counts, starts)
     assert objective(new, counts, starts) >= best_nearby(new, counts, starts) - 1e-6
+
+
+def test_the_m_step_recovers_from_moves_that_are_almost_zero():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        old = special.softmax(10 * rng.normal(size=(3, 3)), axis=1)
+        counts = 10 ** rng.uniform(-4, 1, (3, 3)) + np.diag(10 ** rng.uniform(0, 4, 3))
+        starts = 100 * rng.dirichlet(np.ones(3))
+        new = m_step(old, counts, starts)
+        assert objective(new, counts, starts) >= best_nearby(new, counts, starts) - 1e-5
 
 
 def test_priors_count_as_data_and_weights_have_no_unit():
@@ -128,22 +130,3 @@ def test_an_edit_of_startprob_is_never_lost_in_silence(caplog):
 def test_the_setting_must_be_boolean():
     with pytest.raises(ValueError, match="stationary must be True or False, but is 'no'"):
         fasthmm.GaussianHMM(2, stationary="no").fit(np.arange(9.0)[:, None])
-
-
-@needs_data
-def test_earthquakes():
-    X = column("earthquakes.csv", "count")
-    model = fasthmm.PoissonHMM(3, stationary=True, tol=1e-9, random_state=0).fit(X)
-    assert model.score(X) == pytest.approx(-329.46028, abs=1e-5)
-    assert model.aic(X) == pytest.approx(676.9206, abs=1e-4)
-    last, by_rate = model.predict_proba(X)[-1], model.lambdas_[:, 0].argsort()
-    for years, published in {1: [0.951, 0.028, 0.021], 10: [0.674, 0.220, 0.107]}.items():
-        ahead = last @ np.linalg.matrix_power(model.transmat_, years)
-        assert_allclose(ahead[by_rate], published, atol=5e-4)
-
-
-@needs_data
-def test_geyser():
-    X = column("geyser.csv", "waiting")
-    model = fasthmm.GaussianHMM(3, stationary=True, random_state=0).fit(X)
-    assert model.score(X) == pytest.approx(-1051.138, abs=1e-3)

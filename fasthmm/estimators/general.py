@@ -102,7 +102,7 @@ class HMM(BaseHMM):
             covariates = np.reshape(covariates, (1, -1))
         row = self._read_covariates(covariates, np.arange(2), learn=False, continuing=True)
         n_states = checks.read_count(self.n_components, "n_components")
-        chain = self._transitions().structured(n_states).checked(n_states)
+        chain = self._transitions().checked(n_states)
         return stationary_distribution(chain.matrices(row)[0], chain.startprob)
 
     def _named(self, model: Model, setting: str) -> Set[str]:
@@ -122,7 +122,7 @@ class HMM(BaseHMM):
 
     def _store(self, model: Model) -> None:
         for name in ("transition_coefs_", "covariate_names_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self._store_transitions(model.transitions)
         # Copies, or an edit of a parameter that was held fixed would reach `emission` too.
         values = {name: value.copy() for name, value in model.emission.values().items()}

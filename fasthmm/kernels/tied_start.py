@@ -79,6 +79,8 @@ def _propose(task: Task, moves: Array, pulls: Array, step: float, trial: Array) 
                 ratio = min(max(above / below, _DEEPEST_CUT), 1e300)
                 slope += (above - below) * math.log(ratio)
                 trial[edge] = max(move * ratio**step, min(move, LEAST_MOVE))
+                if pulls[edge] > 1.001 * move * abs(raising - lowering) > counts[edge]:
+                    slope = math.inf  # The start alone would revive a move too small to show.
             mass += trial[edge]
         for edge in edges:
             trial[edge] /= mass

@@ -43,7 +43,7 @@ class Transitions(Component):
             matrix = checks.read_transmat(matrix, "transmat_", n_states)
             if self.max_jump is not None:
                 require_band(matrix, self.max_jump)
-        return self.replace(startprob=start, transmat=matrix)
+        return self.replace(startprob=start, transmat=matrix).structured(n_states)
 
     def structured(self, n_states: int) -> Self:
         """A copy in which a structure, such as left-to-right, fills in what is unset."""
@@ -61,7 +61,7 @@ class Transitions(Component):
             from fasthmm.transitions.logit import LogitTransitions
 
             return LogitTransitions.of(self).checked(n_states).adapted(n_states, covariates)
-        return self.structured(n_states)._with_priors(n_states)
+        return self._with_priors(n_states)
 
     def _with_priors(self, n_states: int) -> Self:
         if self.transmat is None:

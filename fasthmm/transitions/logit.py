@@ -13,7 +13,7 @@ from fasthmm.kernels.vectors import LANES
 from fasthmm.parameters import Parameter
 from fasthmm.transitions.constant import STARTPROB, TRANSMAT, Transitions
 from fasthmm.transitions.logit_frames import LogitFrames
-from fasthmm.transitions.regression import Regression
+from fasthmm.transitions.regression import Basis, Regression
 
 COEFS = Parameter("transition_coefs", "t", "real", (0, 1))
 MOST_STATES = 256  # Every step has a dense matrix of its own.
@@ -31,8 +31,7 @@ class LogitTransitions(Transitions):
     names: tuple[str | int, ...] | None = None  # Of the covariates, if they came with any.
 
     closed_form = False
-    _centre: Array = field(init=False, repr=False)
-    _scale: Array = field(init=False, repr=False)
+    _basis: Basis = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return STARTPROB, TRANSMAT, COEFS
@@ -73,18 +72,17 @@ class LogitTransitions(Transitions):
     def adapted(self, n_states: int, covariates: Array | None) -> Self:
         names = getattr(covariates, "names", None)
         covariates = np.asarray(self._required(covariates))
-        chain = self.structured(n_states)._with_priors(n_states)
+        chain = self._with_priors(n_states)
         if (least := chain._priors[1].min()) < 1:
             raise ValueError(f"with covariates transmat_prior must be 1 or more, but has {least}")
-        centre, scale = np.array([_location_and_scale(column) for column in covariates.T]).T
-        return chain.replace(names=names, _centre=centre, _scale=scale)
+        return chain.replace(names=names, _basis=Basis.of(covariates))
 
     def filled(self, startprob: Array, transmat: Array | None) -> Self:
         chain = super().filled(startprob, transmat)
         if chain.transition_coefs is None:
             matrix, states = _dense(chain.transmat), np.arange(len(startprob))
             odds = matrix / matrix[states, _references(matrix > 0), None]
-            chain.transition_coefs = np.zeros((*matrix.shape, 1 + len(self._centre)))
+            chain.transition_coefs = np.zeros((*matrix.shape, 1 + len(self._basis.centre)))
             np.log(odds, out=chain.transition_coefs[..., 0], where=odds > 0)
         return chain
 
@@ -97,7 +95,7 @@ class LogitTransitions(Transitions):
 
     def attributes(self) -> dict[str, Any]:
         """`transmat` is the matrix at the mean covariates, with zeros only where it had them."""
-        typical = self.matrices(self._centre[None])[0]
+        typical = self.matrices(self._basis.centre[None])[0]
         matrix = np.where(self._possible(), np.maximum(typical, 1e-300), 0.0)
         if checks.is_sparse(self.transmat):
             matrix = type(self.transmat)(matrix)
@@ -142,7 +140,7 @@ class LogitTransitions(Transitions):
             moments, blocks = self._with_prior(sums["moments"], sums["departures"].blocks)
             movable = self._possible()
             movable[np.arange(len(starts)), _references(movable)] = False
-            regression = Regression(moments, blocks, self._centre, self._scale)
+            regression = Regression(moments, blocks, self._basis)
             chain.transition_coefs = regression.maximized(
                 self.transition_coefs, self._barriers(), movable
             )
@@ -150,17 +148,16 @@ class LogitTransitions(Transitions):
 
     def _with_prior(self, moments: Array, blocks: list[Any]) -> tuple[Array, list[Any]]:
         """The prior counts as `transmat_prior` - 1 moves seen at the mean covariates."""
-        prior, possible = self._priors[1], self._possible()
+        prior, possible, centre = self._priors[1], self._possible(), self._basis.centre
         if (prior == 1).all():
             return moments, blocks
         extra = np.zeros(possible.shape)
-        extra[self.transmat.tocoo().coords if checks.is_sparse(self.transmat) else extra == 0] = (
-            prior - 1
-        )
+        stored = self.transmat.tocoo().coords if checks.is_sparse(self.transmat) else extra == 0
+        extra[stored] = prior - 1
         extra *= possible
         in_lanes = np.ones((1, 1, LANES))
-        block = self._centre[:, None] * in_lanes, extra.sum(axis=1)[:, None] * in_lanes / LANES
-        return moments + extra[..., None] * np.append(1.0, self._centre), [*blocks, block]
+        block = centre[:, None] * in_lanes, extra.sum(axis=1)[:, None] * in_lanes / LANES
+        return moments + extra[..., None] * np.append(1.0, centre), [*blocks, block]
 
     def _walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
         covariates = self._required(covariates)
@@ -177,11 +174,3 @@ def _dense(matrix: Any) -> Array:
 def _references(possible: Array) -> Array:
     """The move of each state that its others are measured against: staying, if it can."""
     return np.where(possible.diagonal(), np.arange(len(possible)), possible.argmax(axis=1))
-
-
-def _location_and_scale(column: Array) -> tuple[float, float]:
-    low, high = column.min(), column.max()
-    if high - low <= 1e-14 * abs(high):  # Constant but for rounding: it gets no slope.
-        return high, np.inf
-    unit = (column - low) / (high - low)  # Its squares neither overflow nor vanish.
-    return low + unit.mean() * (high - low), unit.std() * (high - low)

@@ -1,32 +1,57 @@
 """The M-step of covariate-driven transitions: a weighted multinomial logistic regression."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fasthmm.kernels import logit
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
+from fasthmm.transitions.descent import descend
 
 _CALL_WORK = 2e6  # Coefficients times steps in one kernel call.
 _FLAT = 2e-7  # A whitened slope below this promises a gain that is lost in rounding.
 
 
-class Regression:
-    """Q(θ) = Σ moments · θ - Σ leaving log Σ exp(logit), which is concave.
+class Basis(NamedTuple):
+    """Coordinates in which covariates have no unit: mean 0, variance 1 and no correlation.
 
-    It works on standardised covariates and weights, so that their units change nothing. An
-    infinite `scale` marks a constant covariate.
+    A direction in which they vary only by rounding is zero in both matrices, and gets no slope.
     """
 
-    def __init__(
-        self, moments: Array, blocks: list[tuple[Array, Array]], centre: Array, scale: Array
-    ) -> None:
-        self.centre, self.scale = centre, scale
-        self.covariates, self.leaving = map(np.concatenate, zip(*blocks, strict=True))
-        self.covariates -= centre[:, None]
-        self.covariates /= scale[:, None]
+    centre: Array
+    whiten: Array  # z = (x - centre) @ whiten
+    restore: Array  # x - centre = restore @ z
+
+    @classmethod
+    def of(cls, covariates: Array) -> "Basis":
+        columns = covariates.T.copy()
+        low, high = columns.min(axis=1), columns.max(axis=1)
+        varies = high - low > 1e-14 * np.abs(high)
+        span = np.where(varies, high - low, 1.0)
+        columns -= low[:, None]
+        columns *= (varies / span)[:, None]  # Now squares neither overflow nor vanish.
+        mean = columns.mean(axis=1)
+        columns -= mean[:, None]
+        covariance = np.array([[(a * b).mean() for a in columns] for b in columns])
+        variances, axes = np.linalg.eigh(covariance)
+        kept = variances > 1e-14 * variances[-1]
+        axes, deviations = axes * kept * varies[:, None], np.sqrt(np.where(kept, variances, 1.0))
+        span = span[:, None]
+        return cls(low + mean * span[:, 0], axes / deviations / span, axes * deviations * span)
+
+
+class Regression:
+    """Q(θ) = Σ moments · θ - Σ leaving log Σ exp(logit), which is concave."""
+
+    def __init__(self, moments: Array, blocks: list[tuple[Array, Array]], basis: Basis) -> None:
+        self.basis, self.size = basis, moments[..., 0].sum()
+        covariates, self.leaving = map(np.concatenate, zip(*blocks, strict=True))
+        covariates -= basis.centre[:, None]
+        self.covariates = np.einsum("tcl,cz->tzl", covariates, basis.whiten, order="C")
         self.moments = moments.copy()
-        self.moments[..., 1:] = (moments[..., 1:] - moments[..., :1] * centre) / scale
-        self.size = moments[..., 0].sum()
+        centred = moments[..., 1:] - moments[..., :1] * basis.centre
+        self.moments[..., 1:] = np.einsum("ijc,cz->ijz", centred, basis.whiten)
 
     def _evaluate(self, coefs: Array, barriers: Array, curvature: Array) -> tuple[float, Array]:
         """Q and its slope, for each unit of weight."""
@@ -40,18 +65,18 @@ class Regression:
 
     def maximized(self, coefs: Array, barriers: Array, free: Array) -> Array:
         """Coefficients that are no worse than `coefs`, changed only for the moves in `free`."""
-        from scipy.optimize import minimize
-
         if not (self.size > 0 and free.any()):
             return coefs
-        origin = coefs * np.append(1.0, np.where(self.scale < np.inf, self.scale, 0.0))
-        origin[..., 0] += (coefs[..., 1:] * self.centre).sum(axis=-1)
+        origin, (centre, whiten, restore) = coefs.copy(), self.basis
+        origin[..., 0] += (coefs[..., 1:] * centre).sum(axis=-1)
+        origin[..., 1:] = np.einsum("ijc,cz->ijz", coefs[..., 1:], restore)
         curvature = np.zeros((*coefs.shape, coefs.shape[-1], LANES))
         before, slope = self._evaluate(origin, barriers, curvature)
         axes = _whitening(curvature[free].sum(axis=-1) / self.size, slope[free])
         first = np.einsum("mp,mpq->mq", slope[free], axes)
         length = np.sqrt(np.square(first).sum())
-        if not length > _FLAT:
+        flat = _FLAT * np.sqrt(1 + np.abs(self.moments * origin).sum() / self.size)
+        if not length > flat:
             return coefs
         axes *= length  # L-BFGS-B begins with a step of length one, which is then Newton's.
 
@@ -67,20 +92,19 @@ class Regression:
             whitened = np.einsum("mp,mpq->mq", slope[free], axes).ravel()
             return (before - value) / length**2, -whitened / length**2
 
-        options = {"ftol": 1e-15, "gtol": _FLAT / length, "maxiter": 200}
-        found = minimize(loss, np.zeros(first.size), jac=True, method="L-BFGS-B", options=options)
-        if not found.fun < 0:
+        if (point := descend(loss, first.size, flat / length)) is None:
             return coefs
-        change = shift(found.x) / np.append(1.0, self.scale)
-        change[..., 0] -= (change[..., 1:] * self.centre).sum(axis=-1)
+        change = shift(point)
+        change[..., 1:] = np.einsum("ijz,cz->ijc", change[..., 1:], whiten)
+        change[..., 0] -= (change[..., 1:] * centre).sum(axis=-1)
         return coefs + change
 
 
 def _whitening(curvature: Array, slope: Array) -> Array:
     """For each move, axes along which the curvature is about one.
 
-    The ridge keeps a first step within one logit, and steps along what the data leave open small.
+    The ridge keeps a first step near one logit, and steps along what the data leave open small.
     """
     bends, axes = np.linalg.eigh(curvature)
-    ridge = np.abs(slope).max(axis=1, keepdims=True) + 1e-10 * bends[:, -1:] + 1e-16
+    ridge = np.sqrt(np.square(slope).sum(axis=1, keepdims=True)) + 1e-10 * bends[:, -1:] + 1e-16
     return axes / np.sqrt(np.abs(bends) + ridge)[:, None, :]

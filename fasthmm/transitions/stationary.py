@@ -13,8 +13,11 @@ from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
 from fasthmm.transitions import stationary_distribution as long_run
 from fasthmm.transitions.constant import TRANSMAT, Transitions
+from fasthmm.transitions.descent import descend
 
 _TOLERANCE = 1e-13  # Of the gain that is left, relative to the objective.
+_MOST_ROUNDS = 10
+_LIFT = 1e-6
 _CALL_WORK = 3e6  # Entries of the envelope that one kernel call may visit.
 
 
@@ -97,23 +100,23 @@ def _maximize(graph: long_run.Graph, moves: Array, counts: Array, starts: Array)
     scratch = long_run.new_entries(envelope), np.empty((3, n_states)), np.empty(n_states, np.int64)
     task = tied_start.Task(*graph, counts, starts, *scratch)
     n_steps = min(int(_CALL_WORK / (envelope.size + len(moves))) + 2, 200)
-    left = tied_start.climb(task, n_steps, _TOLERANCE, moves, np.empty((3, len(moves))))
-    if left > 0:
-        _finish(task, moves)
+    for _ in range(_MOST_ROUNDS):  # Each scales the logits anew, for where the last one ended.
+        left = tied_start.climb(task, n_steps, _TOLERANCE, moves, np.empty((3, len(moves))))
+        if not (left > 0 and _descend_on_logits(task, moves)):
+            break
     return not math.isnan(left)
 
 
-def _finish(task: tied_start.Task, moves: Array) -> None:
-    """Quasi-Newton steps on the logits, for where starts outweigh moves and simple steps crawl."""
-    from scipy.optimize import minimize
-
+def _descend_on_logits(task: tied_start.Task, moves: Array) -> bool:
+    """For where starts outweigh moves and simple steps crawl. Says whether it gained much."""
     firsts, widths, pulls = task.offsets[:-1], np.diff(task.offsets), np.empty_like(moves)
     before = tied_start.evaluate(task, moves, pulls)
     size = task.counts.sum() + task.starts.sum()
     # Scaled so that the curvature is near one where counts rule, whatever the weights' unit.
     scale = 1 / np.sqrt((task.counts + np.abs(pulls)) / size + 1e-9)
-    possible = moves > 0
-    origin = np.log(moves, out=np.full_like(moves, -np.inf), where=possible)
+    # A logit that is far down has no slope to come back by, so those that could rise are lifted.
+    lifted = np.maximum(moves, _LIFT * (pulls > task.counts))
+    origin = np.log(lifted, out=np.full_like(moves, -np.inf), where=moves > 0)
     floor = np.minimum(moves, tied_start.LEAST_MOVE)
 
     def moved(shift: Array) -> Array:
@@ -127,7 +130,7 @@ def _finish(task: tied_start.Task, moves: Array) -> None:
         slope -= trial * np.add.reduceat(slope, firsts).repeat(widths)
         return (before - value) / size, -slope * scale / size
 
-    options = {"ftol": 1e-15, "gtol": 1e-8, "maxiter": 500, "maxcor": 20}
-    found = minimize(loss, np.zeros_like(moves), jac=True, method="L-BFGS-B", options=options)
-    if loss(found.x)[0] < 0:
-        moves[:] = moved(found.x)
+    if (shift := descend(loss, len(moves), 1e-8)) is None:
+        return False
+    moves[:] = moved(shift)
+    return tied_start.evaluate(task, moves, pulls) - before > 1e-10 * size
