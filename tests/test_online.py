@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from fasthmm import hmm
+from fasthmm import hmm, left_to_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -176,3 +176,11 @@ def test_what_online_em_cannot_honour_is_refused():
         Hooked(2).partial_fit(X)
     with pytest.raises(ValueError, match="no covariates"):
         gaussian().partial_fit(X, covariates=X)
+
+
+def test_a_left_to_right_model_stays_one():
+    rng = np.random.default_rng(0)
+    batches = [rng.normal(np.repeat([0, 4, 8], 30))[:, None] for _ in range(4)]
+    model = stream(left_to_right(hmm.GaussianHMM(3, random_state=0)), batches)
+    assert model.startprob_.tolist() == [1, 0, 0]
+    np.testing.assert_array_equal(model.transmat_ > 0, np.eye(3) + np.eye(3, k=1))

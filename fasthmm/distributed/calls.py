@@ -42,6 +42,7 @@ def read(
     _refuse(lengths=lengths, covariates=covariates, **known)
     items, reader = Partitions.of(X).persist(), _for_workers(estimator)
     reader._schema = _learn_schema(estimator, model, items)
+    vars(reader).pop("transition_coefs_", None)  # An earlier fit's would ask for covariates.
     shards = items.map("read", partial(_observe, reader, model)).persist()
     source = BagSource(shards, model.emission.n_lags, checks.read_n_jobs(estimator.n_jobs))
     return source, Observations(source.rows.stand_in(model))
