@@ -79,9 +79,7 @@ def _read_candidates(candidates: Any) -> list[int]:
     return sorted(sizes)
 
 
-def _cross_validated(
-    estimator: Any, X: Any, lengths: Any, covariates: Any, n_folds: int
-) -> float:
+def _cross_validated(estimator: Any, X: Any, lengths: Any, covariates: Any, n_folds: int) -> float:
     """The log-likelihood of each fold under a fit to the others, in all."""
     # Adapted to all the data, so that every fold has the same symbols and variance floor.
     whole, observed = estimator._prepare(X, lengths, covariates)

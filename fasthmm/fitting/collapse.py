@@ -5,10 +5,12 @@ from functools import cached_property
 import numpy as np
 
 from fasthmm import engine
+from fasthmm.fitting.features import standardised
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
 
+_LEAST_TIES, _TIED_SHARE = 5, 0.9
 _RESTING_ROWS = 8  # Equal values in a row that make a constant stretch.
 _RESTING_SHARE = 0.5  # Of a state's rows, that such stretches must hold.
 
@@ -19,19 +21,44 @@ class Soundness:
     def __init__(self, sample: Observations) -> None:
         self.sample = sample
 
+    def is_at_risk(self, model: Model) -> bool:
+        return model.emission.collapsed() is not None and bool(self._ties.any())
+
     def __call__(self, model: Model) -> bool:
-        collapsed = model.emission.collapsed()
-        if collapsed is None or not collapsed.any():
-            return True
-        if not self._at_rest.any():
-            return False
+        return not self.spurious(model).any()
+
+    def spurious(self, model: Model) -> Array:
+        """Which states have collapsed without good reason."""
+        collapsed, n_states = model.emission.collapsed(), model.n_states
+        if collapsed is None or not (collapsed.any() or self._ties.any()):
+            return np.zeros(n_states, bool)
         path = np.zeros(self.sample.n_rows, np.int64)
         engine.smooth(self.sample.problem(model), path=path)
-        rows = np.bincount(path, minlength=model.n_states)
-        visits = np.bincount(path[np.diff(path, prepend=-1) != 0], minlength=model.n_states)
-        resting = np.bincount(path[self._at_rest], minlength=model.n_states)
+        rows = np.bincount(path, minlength=n_states)
+        # A stray neighbour or two can hold a state of ties just above the floor.
+        pairs, counts = np.unique(
+            (self._ties * n_states + path)[self._ties > 0], return_counts=True
+        )
+        states = pairs % n_states
+        collapsed = collapsed.copy()
+        collapsed[states[(counts >= _LEAST_TIES) & (counts > _TIED_SHARE * rows[states])]] = True
+        if collapsed[path].all() and self._ties.all():
+            return np.zeros(n_states, bool)  # The data is a few exact levels, and nothing else.
+        visits = np.bincount(path[np.diff(path, prepend=-1) != 0], minlength=n_states)
+        resting = np.bincount(path[self._at_rest], minlength=n_states)
         stays = rows >= _RESTING_ROWS / 2 * visits
-        return bool((stays & (resting > _RESTING_SHARE * rows))[collapsed].all())
+        return collapsed & ~(stays & (resting > _RESTING_SHARE * rows))
+
+    @cached_property
+    def _ties(self) -> Array:
+        """For each row that recurs often, a number from 1 up that its equals share; else 0."""
+        values = self.sample.data.values
+        # One number a row sorts many times faster than rows do.
+        weights = np.sqrt(np.arange(values.shape[1]) + np.pi)
+        rows = np.einsum("td,d->t", standardised(values.astype(np.float64)), weights)
+        _, groups, counts = np.unique(rows, return_inverse=True, return_counts=True)
+        is_tied = (counts[groups] >= _LEAST_TIES) & (values == values).any(axis=1)
+        return (groups + 1) * is_tied
 
     @cached_property
     def _at_rest(self) -> Array:

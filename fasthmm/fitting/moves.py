@@ -84,8 +84,18 @@ class Moves:
             path[rows[scores > scores.mean()]] = freed
         changed = np.isin(np.arange(self.model.n_states), (kept, freed, split))
         if self.starts.progress is not None:
-            return self.starts.from_path(self.starts.named(path))
-        return _spliced(self.starts.from_path(path), self.model, changed)
+            return self.starts.from_guess(self.starts.named(path))
+        return _spliced(self.starts.from_guess(path), self.model, changed)
+
+
+def twinned(model: Model, spurious: Array, starts: Starts) -> Model:
+    """A start in which the `spurious` states are copies of another, which EM leaves together."""
+    table = starts.posteriors(model)
+    table[:, spurious] = 0.0
+    twins = spurious.copy()
+    twins[host := table.sum(axis=0).argmax()] = True
+    table[:, twins] = table[:, [host]] / twins.sum()
+    return starts.from_guess(table)
 
 
 def _spliced(new: Model, old: Model, changed: Array) -> Model:

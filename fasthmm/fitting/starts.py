@@ -53,7 +53,7 @@ class Starts:
         while True:
             with one_thread():
                 path = next(guesses)
-            yield self.from_path(self.named(path))
+            yield self.from_guess(self.named(path))
 
     def _guesses(self) -> Iterator[Array]:
         n_states, known = self.n_states, self.known
@@ -86,27 +86,25 @@ class Starts:
         """Emission parameters that suit those that are given."""
         if self.sample.n_rows * self.n_states > _LARGEST_TABLE:
             return self.neutral
-        table = self.posteriors(self.neutral)
-        return self.from_path(table.argmax(axis=1), table)
+        return self.from_guess(self.posteriors(self.neutral))
 
     def posteriors(self, model: Model) -> Array:
         table = np.zeros((self.sample.n_rows, self.n_states))
         engine.smooth(self.sample.problem(model), table)
         return np.nan_to_num(table, copy=False)  # Those of an impossible sequence.
 
-    def from_path(self, path: Array, table: Array | None = None) -> Model:
-        """The model that fits one state for each row; its emissions fit `table` if given."""
+    def from_guess(self, guess: Array) -> Model:
+        """The model that fits one state for each row, or a `(T, K)` table of responsibilities."""
         emission = self.neutral.emission
         if self.sets_emission:
-            shares = path if table is None else table
             if not emission.closed_form:
                 emission = self._pooled()  # A mixture draws new components.
             for _ in range(1 if emission.closed_form else _OPEN_FORM_STEPS):
-                sums = assigned_statistics(emission, self.sample, shares, self.n_states)
+                sums = assigned_statistics(emission, self.sample, guess, self.n_states)
                 emission = emission.maximized(sums, self.unset)
             softness = dict.fromkeys(self.unset, _SOFTNESS)
             emission = _drawn_towards(emission, self.neutral.emission, softness)
-        return self._completed(emission, path)
+        return self._completed(emission, guess)
 
     def _pooled(self) -> Any:
         emission = self.template.emission
@@ -114,14 +112,13 @@ class Starts:
             emission = emission.pooled(self.n_states, self.sample.data, self.rng)
         return emission.with_values(self.given)
 
-    def _completed(self, emission: Any, path: Array | None) -> Model:
-        """A model whose unset transitions follow `path`, or are flat."""
+    def _completed(self, emission: Any, guess: Array | None) -> Model:
+        """A model whose unset transitions follow `guess`, or are flat."""
         n_states, matrix = self.n_states, None
         if "transmat" in self.unset:
             matrix = np.full((n_states, n_states), 1 / n_states)
-            if path is not None:
-                moves = np.bincount(path[:-1] * n_states + path[1:], minlength=n_states**2)
-                matrix += moves.reshape(matrix.shape)
+            if guess is not None:
+                matrix += _count_moves(guess, n_states)
                 matrix /= matrix.sum(axis=1, keepdims=True)
                 # Moves that the guess lacks get a share of those that it has.
                 leaving = _SOFTNESS * (1 - matrix.diagonal())[:, None]
@@ -137,6 +134,14 @@ def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
     transitions = _drawn_towards(model.transitions, neutral.transitions, shares)
     emission = _drawn_towards(model.emission, neutral.emission, shares)
     return Model(model.n_states, transitions, emission)
+
+
+def _count_moves(guess: Array, n_states: int) -> Array:
+    if guess.ndim == 2:
+        with one_thread():
+            return guess[:-1].T @ guess[1:]
+    moves = np.bincount(guess[:-1] * n_states + guess[1:], minlength=n_states**2)
+    return moves.reshape(n_states, n_states)
 
 
 def _is_left_to_right(transmat: Any) -> bool:
