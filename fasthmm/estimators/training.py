@@ -27,6 +27,7 @@ class Training(Decoding):
     implementation: str
     n_init: int | None = None
 
+    _monitored: dict[str, Any]  # The estimator's settings when the monitor last followed them.
     _n_free: dict[str, int] | None = None  # Scalars of each parameter that the last fit could set.
 
     @property

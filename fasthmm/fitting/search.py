@@ -129,7 +129,8 @@ def search(race: Race, starts: Starts, n_init: int | None) -> None:
             # Where others collapse, the runs that agree may just be those that never left a saddle.
             if race.count_agreeing() >= _ENOUGH_AGREEING and race.collapsed is None:
                 break
-    if starts.sets_emission and 1 < starts.n_states <= _MOST_MOVED_STATES:
+    may_move = starts.sets_emission and not race.sample.all_labelled
+    if may_move and 1 < starts.n_states <= _MOST_MOVED_STATES:
         _do_without_collapsed_states(race, starts)
         _improve(race, starts, race.n_passes + most_passes)
 
