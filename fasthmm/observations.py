@@ -43,6 +43,9 @@ class Observations:
                 f"sequence {data.lengths.argmin()} has {data.lengths.min()} rows, but the model "
                 f"conditions on the first {n_lags} and needs one more"
             )
+        if n_lags and labels is not None:  # The chain has no state at a row that is conditioned on.
+            self.labels = labels.astype(np.int64)
+            self.labels[data.bounds[:-1, None] + np.arange(n_lags)] = -1
 
     @property
     def n_rows(self) -> int:
@@ -50,7 +53,9 @@ class Observations:
 
     @property
     def all_labelled(self) -> bool:
-        return self.labels is not None and self.labels.min() >= 0
+        if self.labels is None:
+            return False
+        return bool(np.count_nonzero(self.labels < 0) == self.n_lags * self.data.n_sequences)
 
     def count_modelled_rows(self) -> int:
         """The rows that have a value and are not just conditioned on."""

@@ -7,8 +7,9 @@ import pytest
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
-from fasthmm import CategoricalHMM, GaussianHMM, PoissonHMM
+from fasthmm import HMM, CategoricalHMM, GaussianHMM, PoissonHMM
 from fasthmm.base import ConvergenceMonitor
+from fasthmm.emissions import Autoregressive
 from fasthmm.observations import Observations
 
 short_fit = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -232,3 +233,13 @@ def test_large_data_gets_few_full_passes(passes):
     GaussianHMM(3, random_state=0).fit(regimes(3_000_000, gap=3.0)[0])
     assert passes.count(3_000_000) <= 10
     assert sum(passes) < 15 * 3_000_000
+
+
+def test_labels_of_rows_that_are_conditioned_on_are_ignored(passes):
+    X, path = regimes()
+    path[:2] = (path[2] + 1) % 3
+    model = HMM(3, Autoregressive(2)).fit(X, states=path)
+    assert passes == [600]
+    assert model.startprob_[path[2]] == 1
+    model.set_params(init_params="").fit(X, states=path)
+    assert np.isfinite(model.monitor_.history).all()

@@ -26,6 +26,8 @@ class Moves:
             self.strains, self.sides = zip(*map(self._strain, range(model.n_states)), strict=True)
 
     def __iter__(self) -> Iterator[Model]:
+        if not self.model.emission.closed_form:  # A mixture has optima within each state too.
+            yield self.starts.from_guess(self.posteriors)
         splits = np.argsort(self.strains, kind="stable")[::-1]
         for depth in range(len(self.merges) + len(splits)):
             for rank in range(max(depth - len(splits) + 1, 0), min(depth + 1, len(self.merges))):

@@ -38,6 +38,16 @@ def by_dynamics(features: Features, n_states: int, rng: np.random.Generator) -> 
     return _k_means(features.predictable[:, : n_states - 1], n_states, rng)
 
 
+def by_role(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states with several modes: small clusters, grouped by what comes before and after."""
+    n_cells = min(int(rng.integers(2, 5)) * n_states + 1, _MOST_CAREFUL_SEEDS)
+    cells = _k_means(features.plain, n_cells, rng)
+    moves = np.bincount(cells[:-1] * n_cells + cells[1:], minlength=n_cells**2)
+    moves, sizes = moves.reshape(n_cells, n_cells), np.bincount(cells, minlength=n_cells) + 1
+    profiles = np.hstack([moves / np.sqrt(sizes), moves.T / np.sqrt(sizes)]) / sizes[:, None]
+    return _k_means(profiles[cells], n_states, rng)
+
+
 def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """Slices of random sizes across a random direction."""
     scores = features.narrow @ rng.standard_normal(features.narrow.shape[1])
@@ -63,6 +73,7 @@ KINDS: tuple[Kind, ...] = (
     by_dynamics,
     by_spread,
     by_neighbourhood,
+    by_role,
     by_era,
     by_quantile,
     by_chance,

@@ -116,8 +116,9 @@ class Race:
 def search(race: Race, starts: Starts, n_init: int | None) -> None:
     """Run `n_init` starts, or as many as seem needed, and then try to improve on the best."""
     most_passes, fresh = _BUDGET / _pass_cost(starts.neutral, race.sample), iter(starts)
-    # Short data has no room for the long stretches that only the later kinds of start would see.
-    n_abreast = _ENOUGH_AGREEING if race.sample.n_rows < _SHORT_ROWS else len(KINDS)
+    # The later kinds of start look for long stretches, and for states with several modes.
+    is_simple = race.sample.n_rows < _SHORT_ROWS and starts.template.emission.closed_form
+    n_abreast = _ENOUGH_AGREEING if is_simple else len(KINDS)
     n_abreast = int(np.clip(most_passes / (10 * _HEAT_STEPS), 1, n_abreast))
     if n_init is not None:
         for n_begun in range(0, n_init, n_abreast):
@@ -153,6 +154,7 @@ def _improve(race: Race, starts: Starts, most_passes: float) -> None:
             patience += starts.n_states // 2
         elif race.count_agreeing() == len(race.finished) >= _ENOUGH_AGREEING:
             patience = starts.n_states - 2
+        patience += not starts.template.emission.closed_form
         untried = iter(moves)
         while race.bar <= bar + race.resolution:
             if patience <= 0 or race.n_passes >= most_passes:
