@@ -126,7 +126,7 @@ def read_log_densities(value: Any, name: str, n_states: int) -> Array:
 
 
 def read_count(value: Any, name: str, least: int = 1) -> int:
-    if (type(value) is int or isinstance(value, Integral)) and value >= least:
+    if (type(value) is int or isinstance(value, Integral)) and int(value) >= least:
         return int(value)
     raise ValueError(f"{name} must be a whole number from {least} up, but is {value!r}")
 

@@ -50,7 +50,7 @@ class ViterbiResult(NamedTuple):
     path: Array
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     start: Array
     transmat: Any
     log_emission: Array
@@ -66,7 +66,7 @@ class _Arguments(NamedTuple):
         frames = engine.Table(self.log_emission)
         return engine.Problem(self.start, chain, frames, self.bounds, n_jobs=self.n_jobs)
 
-    def time_reversed(self) -> "_Arguments":
+    def time_reversed(self) -> "Arguments":
         """The problem whose forward predictions are this one's β."""
         if self.transmat.ndim == 3:
             transmat = np.roll(self.transmat[::-1], 1, axis=0).transpose(0, 2, 1)
@@ -74,12 +74,10 @@ class _Arguments(NamedTuple):
             flipped = self.transmat.T
             transmat = flipped.tocsr() if checks.is_sparse(flipped) else flipped.copy()
         start, bounds = np.ones_like(self.start), self.bounds[-1] - self.bounds[::-1]
-        return _Arguments(start, transmat, self.log_emission[::-1], bounds, self.n_jobs)
+        return Arguments(start, transmat, self.log_emission[::-1], bounds, self.n_jobs)
 
 
-def _read(
-    startprob: Any, transmat: Any, log_emission: Any, lengths: Any, n_jobs: Any
-) -> _Arguments:
+def _read(startprob: Any, transmat: Any, log_emission: Any, lengths: Any, n_jobs: Any) -> Arguments:
     start = checks.as_floats(startprob, "startprob")
     if start.ndim != 1:
         raise ValueError(f"startprob must have shape (K,), but has {start.shape}")
@@ -93,7 +91,7 @@ def _read(
         _require_stochastic(transmat, bounds)
     else:
         transmat = checks.read_transmat(transmat, "transmat", len(start))
-    return _Arguments(start, transmat, table, bounds, checks.read_n_jobs(n_jobs))
+    return Arguments(start, transmat, table, bounds, checks.read_n_jobs(n_jobs))
 
 
 def _require_stochastic(stack: Array, bounds: Array) -> None:
@@ -106,7 +104,7 @@ def _require_stochastic(stack: Array, bounds: Array) -> None:
         checks.require_distributions(stack[step], f"transmat[{step}]")
 
 
-def _log_predictions(arguments: _Arguments, filtered: Array | None) -> tuple[Array, Array]:
+def log_predictions(arguments: Arguments, filtered: Array | None) -> tuple[Array, Array]:
     """The log-likelihoods, and log p(zₜ, x before t) with the start probabilities left out."""
     shape = arguments.log_emission.shape
     table, log_evidence = np.empty(shape), np.empty((shape[0], 1))
@@ -126,7 +124,7 @@ def forward(
     """Compute each sequence's log-likelihood, the filtered probabilities and log α."""
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
     filtered = np.empty(arguments.log_emission.shape)
-    log_likelihood, log_alpha = _log_predictions(arguments, filtered)
+    log_likelihood, log_alpha = log_predictions(arguments, filtered)
     with np.errstate(divide="ignore", over="ignore"):
         log_alpha += arguments.log_emission
         log_alpha[arguments.bounds[:-1]] += np.log(arguments.start)
@@ -143,7 +141,7 @@ def backward(
 ) -> BackwardResult:
     """Compute log β, which is zero at each sequence's last step."""
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
-    _, reversed_log_beta = _log_predictions(arguments.time_reversed(), None)
+    _, reversed_log_beta = log_predictions(arguments.time_reversed(), None)
     return BackwardResult(reversed_log_beta[::-1].copy())
 
 

@@ -11,7 +11,6 @@ from fasthmm.emissions import Categorical, Gaussian, Independent
 from fasthmm.emissions.symbol_frames import SymbolFrames
 from fasthmm.engine import Window
 from fasthmm.engine.workspace import Workspace
-from fasthmm.estimators.symbols import Symbols
 from fasthmm.kernels.vectors import LANES
 from tests.oracles import enumerate_paths, log
 
@@ -186,13 +185,10 @@ def test_a_refit_keeps_the_symbols_only_with_the_table():
 
 
 def test_symbols_of_any_family():
-    class General(HMM, Symbols):
-        pass
-
-    model = General(2, Categorical(TABLE))
+    model = HMM(2, Categorical(TABLE))
     model.startprob_, model.transmat_, model.symbols_ = START, MOVES, list("zyx")
     assert model.score(list("xz")) == pytest.approx(enumerated(preset(), [2, 0]))
-    model = General(1, Independent({"size": Gaussian(), "word": Categorical()}))
+    model = HMM(1, Independent({"size": Gaussian(), "word": Categorical()}))
     assert not hasattr(model, "symbols_")
     model.fit(pd.DataFrame({"size": [1.0, 2, 4], "word": list("bab")}))
     assert {name: list(labels) for name, labels in model.symbols_.items()} == {"word": ["a", "b"]}

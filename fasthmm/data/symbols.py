@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .dataset import row_slices
 from .tables import NUMBER_KINDS, Column
 from .values import Complaint, look_up
 
@@ -26,12 +27,21 @@ def are_numbers(labels: np.ndarray) -> bool:
     return labels.dtype.kind in NUMBER_KINDS
 
 
+def count_distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted numbers that occur, without NaN, and how often. It works block by block."""
+    found = [np.unique(values[rows], return_counts=True) for rows in row_slices(len(values))]
+    numbers, counts = map(np.concatenate, zip(*found, strict=True))
+    distinct, positions = np.unique(numbers, return_inverse=True)
+    present = ~np.isnan(distinct)
+    return distinct[present], np.bincount(positions, counts)[present]
+
+
 def as_categories(values: np.ndarray) -> Column:
     """Plain numbers as categories, to be matched against labels that are numbers."""
-    distinct, codes = np.unique(values, return_inverse=True)
-    if np.isnan(distinct[-1]):
-        distinct = distinct[:-1]
-        codes[codes == len(distinct)] = -1
+    distinct, _ = count_distinct(values)
+    codes = np.empty(len(values), np.min_scalar_type(-len(distinct) - 1))
+    for rows in row_slices(len(values)):
+        codes[rows] = np.where(np.isnan(values[rows]), -1, distinct.searchsorted(values[rows]))
     return Column(codes, distinct.tolist())
 
 

@@ -21,7 +21,7 @@ from fasthmm.engine import add_statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model, Sums
 from fasthmm.observations import Observations
-from fasthmm.variational.normal_wishart import _VALUES_READ, NormalWishart
+from fasthmm.variational.normal_wishart import VALUES_READ, NormalWishart
 
 
 class RemoteRows:
@@ -57,7 +57,7 @@ class RemoteRows:
             return data
         # Its default priors are the moments of many more rows, which the records would distort.
         model.emission.adapted(model.n_states, data)  # Refuses records that are too large.
-        stride = -(-self.n_rows * data.n_columns // _VALUES_READ)
+        stride = -(-self.n_rows * data.n_columns // VALUES_READ)
         return self._take_rows(np.arange(0, self.n_rows, stride))
 
     def _take_rows(self, rows: Array) -> Dataset:

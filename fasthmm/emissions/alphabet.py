@@ -1,12 +1,14 @@
 """Read a column of symbols of which some may be rare, or new to the model."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fasthmm.data import Dataset, Schema, read_dataset
-from fasthmm.data.symbols import preview
+from fasthmm.data.dataset import row_slices
+from fasthmm.data.symbols import count_distinct, preview
 from fasthmm.kernels.jit import Array
 
 read_symbols = partial(read_dataset, one_column=True)
@@ -34,8 +36,10 @@ def read_known(
     emitted = np.ones(size, bool) if table is None else table.any(axis=0)
     if data.high < size and emitted.all():
         return data
-    known = np.append(emitted, False)[_capped(data, size)]
-    return _with_values(data, np.where(known, data.values, np.nan))
+    known = np.append(emitted, False)
+    return _recoded(
+        data, _code_type(size, True), lambda x: np.where(known[_capped(x, size)], x, np.nan)
+    )
 
 
 def read_pooled(
@@ -52,30 +56,41 @@ def read_pooled(
     data.require_counts()
     if n_preset is None or data.schema.symbols:
         return _pool_rare(data, min_count)
-    return _with_values(data, np.minimum(data.values, np.float64(n_preset - 1)))
+    last = np.float64(n_preset - 1)
+    return _recoded(data, _code_type(n_preset, data.has_missing), lambda x: np.minimum(x, last))
 
 
 def _pool_rare(data: Dataset, min_count: int) -> Dataset:
-    distinct, positions, counts = np.unique(
-        data.values[:, 0], return_inverse=True, return_counts=True
-    )
-    missing = np.isnan(distinct)
-    common = (counts >= min_count) & ~missing
-    if not common.any():
+    distinct, counts = count_distinct(data.values[:, 0])
+    common = distinct[counts >= min_count]
+    if not len(common):
         raise ValueError(f"no symbol of X occurs min_count = {min_count} times")
-    kept = distinct[common] if distinct.dtype == np.uint64 else distinct[common].astype(np.int64)
+
+    def codes(symbols: Array) -> Array:
+        at = common.searchsorted(symbols)
+        found = np.where(common.take(at, mode="clip") == symbols, at, len(common))
+        return np.where(np.isnan(symbols), np.nan, found)
+
+    kept = common if common.dtype == np.uint64 else common.astype(np.int64)
+    pooled = _recoded(data, _code_type(len(common), data.has_missing), codes)
     labels = data.schema.symbols[0][kept] if data.schema.symbols else kept
-    codes = np.where(common, common.cumsum() - 1, len(kept))
-    if data.has_missing:
-        codes = np.where(missing, np.nan, codes)
-    schema = Schema(data.schema.columns, {0: labels})
-    return Dataset(codes[positions, None], data.bounds, schema, data.origin)
+    pooled.schema = Schema(data.schema.columns, {0: labels})
+    return pooled
 
 
-def _capped(data: Dataset, most: int) -> Array:
+def _capped(symbols: Array, most: int) -> Array:
     """The symbols as indices, with `most` for those that are larger or missing."""
-    return np.fmin(data.values, np.float64(most)).astype(np.intp)
+    return np.fmin(symbols, np.float64(most)).astype(np.intp)
 
 
-def _with_values(data: Dataset, values: Array) -> Dataset:
+def _code_type(largest: int, has_missing: bool) -> np.dtype:
+    if has_missing:
+        return np.dtype(np.float32 if largest <= 2**24 else np.float64)
+    return np.dtype(np.uint8 if largest < 256 else np.int32)
+
+
+def _recoded(data: Dataset, dtype: np.dtype, recode: Callable[[Array], Array]) -> Dataset:
+    values = np.empty(data.values.shape, dtype)
+    for rows in row_slices(data.n_rows):
+        values[rows] = recode(data.values[rows])
     return Dataset(values, data.bounds, data.schema, data.origin)

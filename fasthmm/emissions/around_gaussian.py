@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
-from fasthmm.emissions.gaussian import Gaussian, require_numbers
+from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.kernels.jit import Array
 
 
@@ -18,20 +18,16 @@ class AroundGaussian(Emission):
     def _means_and_covars(self) -> tuple[Any, Any]:
         raise NotImplementedError
 
-    def _normal(self) -> Gaussian:
+    def as_normal(self) -> Gaussian:
         normal = Gaussian(*self._means_and_covars(), self.covariance_type, self.min_covar)
         normal._floor, normal._prior = self._floor, None
         return normal
 
     def n_columns(self) -> int | None:
-        return self._normal().n_columns()
-
-    def check_data(self, data: Dataset) -> None:
-        super().check_data(data)
-        require_numbers(data)
+        return self.as_normal().n_columns()
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
-        return self.replace(_floor=self._normal().adapted(n_states, data)._floor)
+        return self.replace(_floor=self.as_normal().adapted(n_states, data)._floor)
 
     def collapsed(self) -> Array | None:
-        return self._normal().collapsed()
+        return self.as_normal().collapsed()

@@ -47,13 +47,13 @@ class Autoregressive(AroundGaussian):
         return checks.read_count(self.order, "order")
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return _INTERCEPTS, _COEFFICIENTS, self._normal().parameters()[1]
+        return _INTERCEPTS, _COEFFICIENTS, self.as_normal().parameters()[1]
 
     def _means_and_covars(self) -> tuple[Any, Any]:
         return self.intercepts, self.covars
 
     def checked(self, n_states: int) -> Self:
-        covars = self._normal().replace(means=None).checked(n_states).covars
+        covars = self.as_normal().replace(means=None).checked(n_states).covars
         family = super(Autoregressive, self.replace(covars=covars)).checked(n_states)
         size, order = family.n_columns() or 0, self.n_lags
         if family.intercepts is not None:
@@ -66,7 +66,7 @@ class Autoregressive(AroundGaussian):
         return family
 
     def n_columns(self) -> int | None:
-        size = self._normal().replace(means=None).n_columns()
+        size = self.as_normal().replace(means=None).n_columns()
         shown = (
             each.shape[-1] for each in (self.intercepts, self.coefficients) if each is not None
         )
@@ -100,7 +100,7 @@ class Autoregressive(AroundGaussian):
         return values
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        noise, size = self._normal().pooled(1, data, rng), data.n_columns
+        noise, size = self.as_normal().pooled(1, data, rng), data.n_columns
         coefficients = np.zeros((1, self.n_lags, size, size))
         family = self.replace(
             intercepts=noise.means, coefficients=coefficients, covars=noise.covars
@@ -118,7 +118,7 @@ class Autoregressive(AroundGaussian):
         return LagFrames(self.intercepts, self._slopes(), covars, data)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
-        regression, slopes, noise = sums["regression"], self._slopes(), self._normal()
+        regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
         if "coefficients" in free:
             held = None if "intercepts" in free else self.intercepts
             slopes = regression.best_slopes(slopes, held)
@@ -151,7 +151,7 @@ class Autoregressive(AroundGaussian):
 
     def given(self, history: Array) -> Gaussian:
         """The family of the row after `history`, the last `order` rows with the oldest first."""
-        return self._normal().replace(means=self._predicted(self._read_history(history)))
+        return self.as_normal().replace(means=self._predicted(self._read_history(history)))
 
     def _read_history(self, history: Array) -> Array:
         history = checks.as_floats(history, "history")
@@ -166,7 +166,7 @@ class Autoregressive(AroundGaussian):
         states = np.arange(len(self.intercepts)).take(states)  # In range, for the kernel.
         paths = np.empty((n_paths, order + n_steps, size))
         paths[:, :order] = self._read_history(history)
-        paths[:, order:] = self._normal().sample(states.ravel(), rng).reshape(n_paths, -1, size)
+        paths[:, order:] = self.as_normal().sample(states.ravel(), rng).reshape(n_paths, -1, size)
         run_recursion(self._slopes(), states, paths.reshape(n_paths, -1))
         return paths[:, order:]
 
@@ -177,7 +177,7 @@ class Autoregressive(AroundGaussian):
 
     def mean(self) -> Array:
         """Where each state's recursion is at rest: its long-run mean, if it is stable."""
-        units = np.sqrt(self._normal().variances())
+        units = np.sqrt(self.as_normal().variances())
         pull = np.eye(units.shape[1]) - self.coefficients.sum(axis=1)
         inverse = np.linalg.pinv(pull * units[:, None] / units[:, :, None])
         return units * np.einsum("kij,kj->ki", inverse, self.intercepts / units)
@@ -190,7 +190,7 @@ class Autoregressive(AroundGaussian):
         from scipy.special import ndtr
 
         rows = self._with_history(data)
-        scales = np.sqrt(self._normal().variances())
+        scales = np.sqrt(self.as_normal().variances())
         return ndtr((rows[:, -1:] - self._predicted(rows[:, :-1])) / scales)
 
 

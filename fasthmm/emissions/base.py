@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm.data import Dataset, Schema, read_dataset
+from fasthmm.data.symbols import preview
 from fasthmm.engine import Frames, Statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Component
@@ -21,6 +22,7 @@ class Emission(Component):
 
     closed_form = True  # Whether one M-step on known states reaches the maximum.
     discrete = False  # Whether observations are whole numbers.
+    takes_labels = False  # Whether strings and categories may stand for those numbers.
     n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
 
     def n_columns(self) -> int | None:
@@ -36,6 +38,15 @@ class Emission(Component):
         expected = self.n_columns()
         if expected is not None and expected != data.n_columns:
             raise ValueError(f"X has {data.n_columns} columns, but the model has {expected}")
+        for position, labels in () if self.takes_labels else data.schema.symbols.items():
+            column = data.origin.columns[position] if data.origin.columns else position
+            raise ValueError(
+                f"{data.origin.name} must hold numbers, but column {column!r} has the labels "
+                f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
+            )
+
+    def check_streamed(self, data: Dataset) -> None:
+        """Refuse a stream's new rows if their densities need more than `n_lags` earlier ones."""
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         """A copy that is ready to be fitted: priors checked, floors and sizes taken from `data`.

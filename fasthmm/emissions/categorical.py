@@ -36,7 +36,7 @@ class Categorical(Emission):
     min_count: int | None = field(default=None, kw_only=True)
     unknown_symbols: str = field(default="error", kw_only=True)
 
-    discrete = True
+    discrete = takes_labels = True
     _prior: Array = field(init=False, repr=False)
     _n_seen: int = field(init=False, repr=False)
 

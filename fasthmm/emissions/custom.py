@@ -67,6 +67,8 @@ class CustomEmission(Emission):
         first: Any = next(iter(self.values().values()), None)
         return np.shape(first)[-1] if np.ndim(first) > 1 else None
 
+    takes_labels = True
+
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
         name = type(self).__name__

@@ -9,7 +9,6 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Dataset
-from fasthmm.data.symbols import preview
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.normal import floors, shapes
 from fasthmm.emissions.normal.density import NormalFrames
@@ -88,10 +87,6 @@ class Gaussian(Emission):
             return self.means.shape[-1]
         known = self.covars is not None and self.covariance_type != "spherical"
         return self.covars.shape[-1] if known else None
-
-    def check_data(self, data: Dataset) -> None:
-        super().check_data(data)
-        require_numbers(data)
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         if max(data.high, -data.low) > floors.LARGEST_VALUE:
@@ -239,15 +234,6 @@ def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:
     """An M-step that fills gaps with their expectations takes iteration, even on known states."""
     iterates = fills_gaps and data.has_missing and data.n_columns > 1
     return family.replace(closed_form=type(family).closed_form and not iterates)
-
-
-def require_numbers(data: Dataset) -> None:
-    for position, labels in data.schema.symbols.items():
-        column = data.origin.columns[position] if data.origin.columns else position
-        raise ValueError(
-            f"{data.origin.name} must hold numbers, but column {column!r} has the labels "
-            f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
-        )
 
 
 def _ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:

@@ -27,6 +27,8 @@ class Independent(Emission):
     parts: Mapping[Any, Any]
     columns: Sequence[str | int] | None = None
 
+    takes_labels = True  # Each part decides.
+
     def __getitem__(self, key: Any) -> Any:
         return self.parts[key]
 

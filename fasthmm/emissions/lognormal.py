@@ -31,10 +31,10 @@ class LogNormal(AroundGaussian):
         return self.means, self.covars
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return self._normal().parameters()
+        return self.as_normal().parameters()
 
     def checked(self, n_states: int) -> Self:
-        return self.with_values(self._normal().checked(n_states).values())
+        return self.with_values(self.as_normal().checked(n_states).values())
 
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
@@ -43,33 +43,33 @@ class LogNormal(AroundGaussian):
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         family = super().adapted(n_states, _logs_of(floors.telling_rows(data.values), data))
-        return minding_gaps(family, data, self._normal().has_matrices)
+        return minding_gaps(family, data, self.as_normal().has_matrices)
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        normal = self._normal().pooled(n_states, _logs_of(data.values, data), rng)
+        normal = self.as_normal().pooled(n_states, _logs_of(data.values, data), rng)
         return self.with_values(normal.values())
 
     def frames(self, data: Dataset) -> Frames:
-        covars = self._normal().covars_by_state()
+        covars = self.as_normal().covars_by_state()
         frames = _LogFrames(self.means, covars, data.values, data.has_missing)
         frames.cost += data.n_columns
         return frames
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
-        return self.with_values(self._normal().maximized(sums, free).values())
+        return self.with_values(self.as_normal().maximized(sums, free).values())
 
     def embed(self, data: Dataset) -> Array:
         return np.log(data.values, dtype=np.float64)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
-        return np.exp(self._normal().sample(states, rng))
+        return np.exp(self.as_normal().sample(states, rng))
 
     def mean(self) -> Array:
-        return np.exp(self.means + self._normal().variances() / 2)
+        return np.exp(self.means + self.as_normal().variances() / 2)
 
     def cdf(self, values: Array) -> Array:
         with np.errstate(divide="ignore"):
-            return self._normal().cdf(np.log(np.maximum(values, 0), dtype=np.float64))
+            return self.as_normal().cdf(np.log(np.maximum(values, 0), dtype=np.float64))
 
 
 def _logs_of(values: Array, data: Dataset) -> Dataset:

@@ -90,7 +90,7 @@ class GaussianMixture(AroundGaussian):
     def _components(self) -> Gaussian:
         """One family whose states are all the K · M components."""
         covars = self.covars if self.covariance_type == "tied" else _flat(self.covars)
-        return self._normal().replace(means=_flat(self.means), covars=covars, _prior=self._prior)
+        return self.as_normal().replace(means=_flat(self.means), covars=covars, _prior=self._prior)
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         shape = (n_states, self._count_components())
@@ -141,7 +141,7 @@ class GaussianMixture(AroundGaussian):
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         n_mix, size = self._count_components(), data.n_columns
-        normal = self._normal().pooled(n_mix, data, rng)
+        normal = self.as_normal().pooled(n_mix, data, rng)
         offsets = _standardised(rng.standard_normal((n_states, n_mix, size))) / np.sqrt(size)
         means = normal.means + _SPREAD * offsets * np.sqrt(normal.variances())
         covars = normal.covars[None].repeat(n_states, axis=0)

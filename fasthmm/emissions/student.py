@@ -70,12 +70,12 @@ class StudentT(AroundGaussian):
         last = (columns == columns).sum(axis=0, keepdims=True) - 1
         low, high = (np.take_along_axis(columns, i, 0) for i in (last // 50, last - last // 50))
         tame = Dataset(np.clip(columns, low, high), data.bounds, data.schema)
-        normal = self._normal().pooled(n_states, tame, rng)
+        normal = self.as_normal().pooled(n_states, tame, rng)
         dofs = np.full(n_states, _FIRST_DOFS)
         return self.replace(locations=normal.means, dispersions=normal.covars, dofs=dofs)
 
     def frames(self, data: Dataset) -> Frames:
-        return StudentFrames(self._normal().frames(data), self.dofs)
+        return StudentFrames(self.as_normal().frames(data), self.dofs)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
         """Each state takes the step that is sure to gain more: EM's, or that of `best_tails`."""
@@ -86,7 +86,7 @@ class StudentT(AroundGaussian):
         scatter = moments.scatter_about(locations)
         if "dispersions" in free:
             plain = Moments.of(counts, locations, scatter)
-            dispersions = self._normal().maximized({"moments": plain}, {"means", "covars"}).covars
+            dispersions = self.as_normal().maximized({"moments": plain}, {"means", "covars"}).covars
         before = _misfit(old, counts, moments.scatter_about(self.locations))
         gain = (before - _misfit(dispersions, counts, scatter)) / 2
 
@@ -109,7 +109,7 @@ class StudentT(AroundGaussian):
         return np.arcsinh(offsets.filled(np.nan) / unit)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
-        noise = self._normal().replace(means=0 * self.locations).sample(states, rng)
+        noise = self.as_normal().replace(means=0 * self.locations).sample(states, rng)
         halves = self.dofs.take(states) / 2
         noise *= np.sqrt(halves / rng.standard_gamma(halves))[:, None]
         return noise + self.locations.take(states, axis=0)
@@ -121,7 +121,7 @@ class StudentT(AroundGaussian):
     def cdf(self, values: Array) -> Array:
         from scipy.special import stdtr
 
-        scales = np.sqrt(self._normal().variances())
+        scales = np.sqrt(self.as_normal().variances())
         return stdtr(self.dofs[:, None], (values[:, None] - self.locations) / scales)
 
 

@@ -4,7 +4,7 @@ from fasthmm.engine.chains import Chain, ConstantChain, VaryingChain
 from fasthmm.engine.decoding import decode
 from fasthmm.engine.filtering import filter_states, score
 from fasthmm.engine.impossible import ImpossibleSequence, require_possible
-from fasthmm.engine.problem import Frames, Problem, Statistics, Table, add_statistics
+from fasthmm.engine.problem import Frames, Problem, Statistics, Table, Wrapped, add_statistics
 from fasthmm.engine.smoothing import Expectations, expect, smooth
 from fasthmm.engine.stack import Stack
 from fasthmm.engine.window import Window
@@ -21,6 +21,7 @@ __all__ = [
     "Table",
     "VaryingChain",
     "Window",
+    "Wrapped",
     "add_statistics",
     "decode",
     "expect",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fasthmm.engine.threads import count_threads
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
 
@@ -14,6 +15,7 @@ _TASK_NANOSECONDS = 1.5e5  # Less work is not worth waking a thread for.
 _MOST_TASKS = 64
 _STATISTICS_BYTES = 96 * 2**20  # Of all tasks together.
 _STEPS_PER_MARGIN = 24
+_WINDOWS_IN_ALL = 5  # Of the largest size, in memory at one time.
 
 
 class Demand(NamedTuple):
@@ -26,10 +28,14 @@ class Demand(NamedTuple):
     statistics_bytes: int  # Of one task.
 
     @property
+    def budget(self) -> int:
+        """Bytes for one window."""
+        return min(max(self.n_states * 2**18, 32 * 2**20), 256 * 2**20)
+
+    @property
     def most_steps(self) -> int:
         """The longest window, margins included, that the memory budget allows."""
-        budget = min(max(self.n_states * 2**18, 32 * 2**20), 256 * 2**20)
-        return max(budget // (self.row_bytes * LANES), 1)
+        return max(self.budget // (self.row_bytes * LANES), 1)
 
     @property
     def widest_margin(self) -> int:
@@ -48,6 +54,12 @@ class Plan(NamedTuple):
         return self.cuts[block * LANES : (block + 1) * LANES + 1]
 
 
+def limit_threads(demand: Demand, n_steps: int, n_jobs: int | None) -> int:
+    """As many threads as can hold a window each within the budget, and two in any case."""
+    window_bytes = demand.row_bytes * LANES * n_steps
+    return min(count_threads(n_jobs), max(_WINDOWS_IN_ALL * demand.budget // window_bytes, 2))
+
+
 def _count_tasks(demand: Demand, margin: int) -> int:
     work = demand.n_rows * demand.row_cost / max(_TASK_NANOSECONDS, 2 * demand.statistics_bytes)
     by_work = max(min(work, 2), work / 8)  # Short tasks would spend their time on the GIL.
@@ -62,7 +74,8 @@ def even_plan(demand: Demand, margin: int = 0, least_steps: int = 1) -> Plan:
     """Lanes of one length, wherever the sequences begin."""
     n_rows, n_tasks = demand.n_rows, _count_tasks(demand, margin)
     cached_steps = _CACHE_BYTES // (demand.row_bytes * LANES)
-    steps = max(cached_steps, _STEPS_PER_MARGIN * margin, 64)
+    # With many states nothing stays cached, and longer windows fill the register tiles.
+    steps = max(cached_steps, _STEPS_PER_MARGIN * margin, min(8 * cached_steps + 4, 64))
     steps = max(min(steps, demand.most_steps - 2 * margin), least_steps)
     n_blocks = -(-n_rows // (steps * LANES * n_tasks)) * n_tasks
     steps = -(-n_rows // (n_blocks * LANES))

@@ -51,6 +51,29 @@ class Frames:
         """Add the steps `window.begin` to `window.end`, under `weights[step, state, lane]`."""
 
 
+class Wrapped(Frames):
+    """Passes everything on to `frames`, for subclasses that change one thing."""
+
+    def __init__(self, frames: Frames) -> None:
+        self.frames = frames
+        self.width, self.cost, self.n_statistics = frames.width, frames.cost, frames.n_statistics
+
+    def read(self, window: Window) -> Any:
+        return self.frames.read(window)
+
+    def log_density(self, window: Window, observed: Any, out: Array) -> None:
+        self.frames.log_density(window, observed, out)
+
+    def probability(self, window: Window, observed: Any, out: Array) -> bool:
+        return self.frames.probability(window, observed, out)
+
+    def new_statistics(self) -> Statistics:
+        return self.frames.new_statistics()
+
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        self.frames.accumulate(window, observed, weights, sums)
+
+
 class Table(Frames):
     """Log-densities that exist already, as a `(T, K)` array."""
 

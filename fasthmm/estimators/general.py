@@ -8,6 +8,7 @@ import numpy as np
 from fasthmm import checks
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.base import Emission
+from fasthmm.estimators.symbols import Symbols
 from fasthmm.estimators.training import N_ITER, TOL
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
@@ -19,7 +20,7 @@ from fasthmm.transitions.stationary_distribution import stationary_distribution
 _NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
 
 
-class HMM(BaseHMM):
+class HMM(BaseHMM, Symbols):
     """A hidden Markov model whose states emit from `emission`, a family of `fasthmm.emissions`.
 
     The fitted family is `emission_`, and the letter "e" stands for all its parameters. Those

@@ -13,7 +13,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.emissions.base import Emission
-from fasthmm.engine import Frames, Statistics, Window, add_statistics
+from fasthmm.engine import Frames, Statistics, Window, Wrapped, add_statistics
 from fasthmm.fitting.blending import blended, entries, lifted
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model, Sums
@@ -175,21 +175,12 @@ def _expect(model: Model, batch: Observations) -> tuple[Sums, Array]:
     return sums, sums.emission.pop(_OCCUPANCY)
 
 
-class _Counting(Frames):
+class _Counting(Wrapped):
     """`frames`, with one more statistic."""
 
     def __init__(self, frames: Frames, n_states: int) -> None:
-        self.frames, self.n_states = frames, n_states
-        self.width, self.cost, self.n_statistics = frames.width, frames.cost, frames.n_statistics
-
-    def read(self, window: Window) -> Any:
-        return self.frames.read(window)
-
-    def probability(self, window: Window, observed: Any, out: Array) -> bool:
-        return self.frames.probability(window, observed, out)
-
-    def log_density(self, window: Window, observed: Any, out: Array) -> None:
-        self.frames.log_density(window, observed, out)
+        super().__init__(frames)
+        self.n_states = n_states
 
     def new_statistics(self) -> Statistics:
         return self.frames.new_statistics() | {_OCCUPANCY: np.zeros(self.n_states)}

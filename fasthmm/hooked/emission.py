@@ -22,7 +22,7 @@ class Opaque(Emission):
 
     width: int | None = None
 
-    closed_form = False
+    closed_form, takes_labels = False, True
 
     def parameters(self) -> tuple[Parameter, ...]:
         return ()
@@ -90,6 +90,16 @@ class Overridden(Emission):
                 )
             table[begin:end] = part
         return checks.read_log_densities(table, "the emission hook's log-likelihood", self.n_states)
+
+    def check_streamed(self, data: Dataset) -> None:
+        if self.densities is not None:
+            twice = Dataset(data.values[[0, 0]], np.array([0, 2]), data.schema, data.origin)
+            first, second = self.table(twice)
+            if not np.allclose(first, second, rtol=1e-12, atol=0):
+                raise ValueError(
+                    "the emission hook depends on earlier rows or on a row's position, and a "
+                    "stream shows it only the new rows; use filter"
+                )
 
     def frames(self, data: Dataset) -> Frames:
         frames = self.family.frames(data)

@@ -135,14 +135,14 @@ class Steps:
             labels = observed.labels[:, None]
             table[(labels >= 0) & (labels != np.arange(model.n_states))] = -np.inf
         start = model.transitions.start()
-        arguments = inference._Arguments(start, matrix, table, data.bounds, observed.n_jobs)
+        arguments = inference.Arguments(start, matrix, table, data.bounds, observed.n_jobs)
         problem, posteriors = arguments.problem(), np.empty(table.shape)
         total = observed.total(observed.possible(problem, engine.smooth(problem, posteriors)))
 
-        log_alpha = inference._log_predictions(arguments, None)[1] + table
+        log_alpha = inference.log_predictions(arguments, None)[1] + table
         with np.errstate(divide="ignore"):
             log_alpha[data.bounds[:-1]] += np.log(start)
-        log_beta = inference._log_predictions(arguments.time_reversed(), None)[1][::-1]
+        log_beta = inference.log_predictions(arguments.time_reversed(), None)[1][::-1]
         logs = shown = (table, log_alpha, log_beta)
         if self.estimator.implementation == "scaling":
             with np.errstate(under="ignore"):

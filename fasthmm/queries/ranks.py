@@ -67,7 +67,7 @@ def _middle_of_jumps(family: Any, values: Array) -> Array:
 def _deviations(family: Gaussian | LogNormal | Autoregressive, values: Array, rows: Array) -> Array:
     """How many standard deviations these rows lie above each state's mean, as `(n, K, D)`."""
     own = values[rows].astype(np.float64)
-    normal = family if isinstance(family, Gaussian) else family._normal()
+    normal = family if isinstance(family, Gaussian) else family.as_normal()
     means, variances = normal.means, normal.variances()
     if isinstance(family, Autoregressive):
         means = family.given(values[rows[:, None] + np.arange(-family.n_lags, 0)]).means

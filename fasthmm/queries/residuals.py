@@ -7,7 +7,7 @@ import numpy as np
 from fasthmm.data import Dataset
 from fasthmm.data.dataset import row_slices
 from fasthmm.emissions.categorical import Categorical
-from fasthmm.inference import _Arguments
+from fasthmm.inference import Arguments
 from fasthmm.kernels.jit import Array
 from fasthmm.queries.columns import families
 from fasthmm.queries.course import Course, bounds_within, log_predictions
@@ -70,7 +70,7 @@ def _given_others(course: Course) -> Iterator[tuple[int, Array]]:
             densities[-1] = course.log_filtered_at(part.end - 1, shared)
         rows = None if covariates is None else covariates[part.begin : part.end]
         arrays = (course.whole.start, model.transitions.matrices(rows), densities)
-        arguments = _Arguments(*arrays, course.bounds(part), course.whole.n_jobs)
+        arguments = Arguments(*arrays, course.bounds(part), course.whole.n_jobs)
         log_beta = log_predictions(arguments.time_reversed().problem())[0][::-1]
         if part.pauses:
             log_beta[-1] = shared

@@ -134,6 +134,7 @@ class Stream:
         if data.n_sequences > 1:
             raise ValueError(f"a stream is one sequence, but this block has {data.n_sequences}")
         self._model.emission.check_data(data)
+        self._model.emission.check_streamed(data)
         return data
 
     def _moves_into(self, covariates: Array | None) -> Moves:

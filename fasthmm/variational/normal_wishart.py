@@ -22,7 +22,7 @@ from fasthmm.parameters import Parameter
 from fasthmm.variational.dirichlet import read_positive
 
 _SHARE_OF_VARIANCE = 1e-3  # The default prior scale.
-_VALUES_READ = 2**21  # For the default priors.
+VALUES_READ = 2**21  # For the default priors.
 _LEAST_SPARE_DOF = 1e-9
 
 
@@ -66,7 +66,7 @@ class NormalWishart(Gaussian):
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         ready, kind, size = super().adapted(n_states, data), self.covariance_type, data.n_columns
-        rows = data.values[:: -(-data.values.size // _VALUES_READ)].astype(np.float64, order="C")
+        rows = data.values[:: -(-data.values.size // VALUES_READ)].astype(np.float64, order="C")
         with warnings.catch_warnings(action="ignore"):  # A column may be missing throughout.
             centre, variances = np.nan_to_num(np.nanmean(rows, axis=0)), np.nanvar(rows, axis=0)
         means = centre if self.means_prior is None else self.means_prior

@@ -20,7 +20,6 @@ class ByColumn(Emission):
     """Parameters are `(K, D)`. A `(K,)` stands for one column if `takes_vectors`."""
 
     takes_vectors = True
-    takes_labels = False
 
     def checked(self, n_states: int) -> Self:
         family = super().checked(n_states)
@@ -35,15 +34,6 @@ class ByColumn(Emission):
 
     def n_columns(self) -> int | None:
         return next((value.shape[1] for value in self.values().values() if value is not None), None)
-
-    def check_data(self, data: Dataset) -> None:
-        super().check_data(data)
-        for column, labels in () if self.takes_labels else data.schema.symbols.items():
-            name = data.origin.columns[column] if data.origin.columns else column
-            raise ValueError(
-                f"{type(self).__name__} emissions need numbers, but column {name!r} of "
-                f"{data.origin.name} holds labels such as {labels[:1].tolist()}"
-            )
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         what = f"the parameters of {n_states:,} states and {data.n_columns:,} columns"

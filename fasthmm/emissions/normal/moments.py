@@ -62,6 +62,8 @@ class Moments:
         return self.scatter + offsets * (offsets.transpose(0, 2, 1) if full else offsets)
 
     def __iadd__(self, other: Self) -> Self:
+        if other.scatter.shape != self.scatter.shape:  # They may have come from a file.
+            raise ValueError(f"cannot add moments of {other.scatter.shape} to {self.scatter.shape}")
         _merge(other.count, other.mean, other.scatter, self.count, self.mean, self.scatter)
         return self
 

@@ -7,7 +7,7 @@ from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.margins import SEAM_TOLERANCE, wider_margin
 from fasthmm.engine.plan import Demand, even_plan
 from fasthmm.engine.routes.whole import Route
-from fasthmm.engine.threads import Poll, run_tasks
+from fasthmm.engine.threads import Poll
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels import seams
 from fasthmm.kernels.jit import Array
@@ -39,10 +39,9 @@ class Split(Route):
             again = sorted(gaps)
             for task in again:
                 self._widen(task, gaps[task])
-            redone = run_tasks(
+            redone = self._in_parallel(
                 lambda index, poll: self._run_task(again[index], poll),  # noqa: B023
                 len(again),
-                self.problem.n_jobs,
             )
             for task, share in zip(again, redone, strict=True):
                 shares[task] = share

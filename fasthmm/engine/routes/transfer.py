@@ -4,7 +4,7 @@ import numpy as np
 
 from fasthmm.engine.chains import as_numbers
 from fasthmm.engine.routes.whole import Route
-from fasthmm.engine.threads import Poll, run_tasks
+from fasthmm.engine.threads import Poll
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels import frames, transfer
 from fasthmm.kernels.semirings import MAX_PLUS, SCALED, WIDE, n_parts
@@ -22,7 +22,7 @@ class Transfer(Route):
         safe = MAX_PLUS if self.ring is MAX_PLUS else WIDE
         shape = (n_parts(safe) * n_states, LANES)
         self.matrices = np.empty((n_blocks, n_states, *shape))
-        run_tasks(self._find_matrices, len(self.plan.tasks), self.problem.n_jobs)
+        self._in_parallel(self._find_matrices, len(self.plan.tasks))
         self.edges = []
         for backward in (False, True)[: 1 + self.job.runs_backward]:
             edges = np.empty((n_blocks, *shape))

@@ -1,10 +1,11 @@
 """Lanes of whole sequences, and what all routes share."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fasthmm.engine.job import Job, Share
 from fasthmm.engine.lattice import Lattice
-from fasthmm.engine.plan import Plan
+from fasthmm.engine.plan import Plan, limit_threads
 from fasthmm.engine.threads import Poll, keep_going, run_tasks
 from fasthmm.engine.window import Window
 from fasthmm.engine.workspace import Workspace
@@ -27,7 +28,13 @@ class Route:
         return shares
 
     def _run_tasks(self) -> list[Share]:
-        return run_tasks(self._run_task, len(self.plan.tasks), self.problem.n_jobs)
+        return self._in_parallel(self._run_task, len(self.plan.tasks))
+
+    def _in_parallel(self, task: Callable[[int, Poll], Any], count: int) -> list[Any]:
+        if count == 1:
+            return [task(0, keep_going)]
+        demand, n_jobs = self.job.demand(self.ring), self.problem.n_jobs
+        return run_tasks(task, count, limit_threads(demand, max(self.plan.steps), n_jobs))
 
     def _new_share(self, blocks: range) -> Share:
         bounds, cuts = self.problem.bounds, self.plan.cuts
