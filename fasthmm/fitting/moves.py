@@ -1,14 +1,17 @@
 """Ways out of a local optimum, where two states share one job and another state has two."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from fasthmm.fitting.features import moving_average, one_thread, whitening
+from fasthmm.fitting.partitions import halved_by_role
 from fasthmm.fitting.starts import Starts
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 
+_SHARE_BY_ROLE = 0.7
 _LEAST_ROWS = 8  # Of a state that is worth splitting.
 
 
@@ -26,8 +29,6 @@ class Moves:
             self.strains, self.sides = zip(*map(self._strain, range(model.n_states)), strict=True)
 
     def __iter__(self) -> Iterator[Model]:
-        if not self.model.emission.closed_form:  # A mixture has optima within each state too.
-            yield self.starts.from_guess(self.posteriors)
         splits = np.argsort(self.strains, kind="stable")[::-1]
         for depth in range(len(self.merges) + len(splits)):
             for rank in range(max(depth - len(splits) + 1, 0), min(depth + 1, len(self.merges))):
@@ -43,9 +44,13 @@ class Moves:
         sizes = np.sqrt(overlap.diagonal()) + 1e-9
         likeness = overlap / sizes / sizes[:, None]
         np.fill_diagonal(likeness, -1)
-        first, second = np.triu_indices(len(usage), 1)
-        order = np.argsort(-likeness[first, second], kind="stable")[: len(usage)]
-        pairs = list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+        pairs = _top_pairs(likeness)
+        if not self.model.emission.closed_form:
+            # Two modes of one mixture are never confused, but they lead to the same places.
+            moves = self.posteriors[:-1].T @ self.posteriors[1:]
+            roots = np.sqrt(np.hstack([moves, moves.T]) / (usage[:, None] + 1e-9))
+            alternating = zip(_top_pairs(roots @ roots.T), pairs, strict=True)
+            pairs = list(dict.fromkeys(itertools.chain(*alternating)))
         rarest = int(usage.argmin())
         pair = (int(likeness[rarest].argmax()), rarest)
         pairs = [other for other in pairs if set(other) != set(pair)]
@@ -77,17 +82,32 @@ class Moves:
         """If `split` is one of the merged pair, their rows are divided anew."""
         split = kept if split == freed else split
         path = np.where(self.path == freed, kept, self.path)
-        rows, rich = np.flatnonzero(path == split), self.starts.features.rich
-        direction = self.sides[split] if guided else self.rng.standard_normal(rich.shape[1])
-        scores = np.einsum("td,d->t", rich[rows], direction)
-        if len(rows):
-            if not guided and self.rng.random() < 0.5:
-                scores = moving_average(scores, int(self.rng.integers(2, 32)))
-            path[rows[scores > scores.mean()]] = freed
+        if len(rows := np.flatnonzero(path == split)):
+            path[rows[self._half(path, rows, split if guided else None)]] = freed
         changed = np.isin(np.arange(self.model.n_states), (kept, freed, split))
         if self.starts.progress is not None:
             return self.starts.from_guess(self.starts.named(path))
         return _spliced(self.starts.from_guess(path), self.model, changed)
+
+    def _half(self, path: Array, rows: Array, guide: int | None) -> Array:
+        """Which of `rows` move to the freed state, by the strain of the state `guide` if any."""
+        features, rng = self.starts.features, self.rng
+        # No straight cut parts two mixtures whose modes interleave.
+        if not self.model.emission.closed_form and rng.random() < _SHARE_BY_ROLE:
+            with one_thread():
+                return halved_by_role(features, path, rows, rng) > 0
+        rich = features.rich[rows]
+        direction = rng.standard_normal(rich.shape[1]) if guide is None else self.sides[guide]
+        scores = np.einsum("td,d->t", rich, direction)
+        if guide is None and rng.random() < 0.5:
+            scores = moving_average(scores, int(rng.integers(2, 32)))
+        return scores > scores.mean()
+
+
+def _top_pairs(likeness: Array) -> list[tuple[int, int]]:
+    first, second = np.triu_indices(len(likeness), 1)
+    order = np.argsort(-likeness[first, second], kind="stable")[: len(likeness)]
+    return list(zip(first[order].tolist(), second[order].tolist(), strict=True))
 
 
 def twinned(model: Model, spurious: Array, starts: Starts) -> Model:

@@ -12,7 +12,7 @@ from fasthmm.kernels.jit import Array
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
-_LEAST_TIES = 5
+_LEAST_TIES, _CELLS_OF_A_SPLIT = 5, 6
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
 
@@ -41,11 +41,22 @@ def by_dynamics(features: Features, n_states: int, rng: np.random.Generator) -> 
 def by_role(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states with several modes: small clusters, grouped by what comes before and after."""
     n_cells = min(int(rng.integers(2, 5)) * n_states + 1, _MOST_CAREFUL_SEEDS)
-    cells = _k_means(features.plain, n_cells, rng)
+    return _k_means(_roles(_k_means(features.plain, n_cells, rng)), n_states, rng)
+
+
+def halved_by_role(features: Features, path: Array, rows: Array, rng: np.random.Generator) -> Array:
+    """Like `by_role` for two states, on `rows` alone. The other rows have the states of `path`."""
+    cells = path + _CELLS_OF_A_SPLIT
+    cells[rows] = _k_means(features.plain[rows], _CELLS_OF_A_SPLIT, rng)
+    return _k_means(_roles(cells)[rows], 2, rng)
+
+
+def _roles(cells: Array) -> Array:
+    """For each row, how often its cell leads to each other cell, and follows it."""
+    n_cells = cells.max() + 1
     moves = np.bincount(cells[:-1] * n_cells + cells[1:], minlength=n_cells**2)
-    moves, sizes = moves.reshape(n_cells, n_cells), np.bincount(cells, minlength=n_cells) + 1
-    profiles = np.hstack([moves / np.sqrt(sizes), moves.T / np.sqrt(sizes)]) / sizes[:, None]
-    return _k_means(profiles[cells], n_states, rng)
+    moves, sizes = moves.reshape(n_cells, n_cells), np.bincount(cells) + 1
+    return (np.hstack([moves / np.sqrt(sizes), moves.T / np.sqrt(sizes)]) / sizes[:, None])[cells]
 
 
 def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:

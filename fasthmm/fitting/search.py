@@ -154,7 +154,6 @@ def _improve(race: Race, starts: Starts, most_passes: float) -> None:
             patience += starts.n_states // 2
         elif race.count_agreeing() == len(race.finished) >= _ENOUGH_AGREEING:
             patience = starts.n_states - 2
-        patience += not starts.template.emission.closed_form
         untried = iter(moves)
         while race.bar <= bar + race.resolution:
             if patience <= 0 or race.n_passes >= most_passes:
