@@ -1,11 +1,14 @@
 """The time of a whole small script, from the interpreter's start to its exit."""
 
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
+import fasthmm
 from bench.timing import Call
 
 SCRIPT = """
@@ -18,6 +21,8 @@ assert len(hmm.GaussianHMM(2, random_state=0).fit(X).predict(X)) == 300
 
 def script_times(rounds: int = 3) -> Iterator[tuple[str, dict[str, float]]]:
     """Seconds of both libraries on the first run ever, and then with the compiled code cached."""
+    # An installer compiles the bytecode, as it did hmmlearn's.
+    compileall.compile_dir(Path(fasthmm.__file__).parent, quiet=2)
     with tempfile.TemporaryDirectory() as cache:
 
         def call(library: str) -> Call:

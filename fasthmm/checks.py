@@ -21,6 +21,8 @@ def as_floats(value: Any, name: str) -> Array:
     """`value` as the kernels take parameters: float64, C order, writable. Often not a copy."""
     if type(value) is np.ndarray and value.dtype is _FLOAT64 and value.flags.carray:
         return value
+    if type(value) is float:
+        return np.array(value)
     try:
         if np.iscomplexobj(value):
             raise TypeError("it is complex")

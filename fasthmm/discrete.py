@@ -9,6 +9,8 @@ from fasthmm import checks
 from fasthmm.kernels import dirichlet, draws
 from fasthmm.kernels.jit import Array
 
+_FLAT = np.ones(1)
+
 
 @lru_cache(maxsize=16)
 def dense_offsets(size: int, width: int) -> Array:
@@ -17,6 +19,8 @@ def dense_offsets(size: int, width: int) -> Array:
 
 def read_prior(value: Any, name: str, shape: tuple[int, ...]) -> Array:
     """A Dirichlet prior for `estimate`: flat, with one entry or one for each probability."""
+    if type(value) is float and value == 1:
+        return _FLAT
     prior = checks.as_floats(value, name)
     checks.require_non_negative(prior, name)
     return (prior if prior.size == 1 else checks.broadcast(prior, name, shape)).ravel()
@@ -25,9 +29,9 @@ def read_prior(value: Any, name: str, shape: tuple[int, ...]) -> Array:
 def estimate(old: Array, counts: Array, prior: Array, offsets: Array | None = None) -> Array:
     """The posterior mode, in which zeros of `old` stay zero and rows without counts stay."""
     offsets = dense_offsets(old.size, old.shape[-1]) if offsets is None else offsets
-    new = np.empty(old.size)
-    dirichlet.dirichlet_modes(old.ravel(), counts.ravel(), prior, offsets, new)
-    return new.reshape(old.shape)
+    new = np.empty(old.shape)
+    dirichlet.dirichlet_modes(old.ravel(), counts.ravel(), prior, offsets, new.ravel())
+    return new
 
 
 def cumulative(probabilities: Array, offsets: Array) -> Array:

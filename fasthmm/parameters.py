@@ -64,7 +64,7 @@ class Component:
         raise NotImplementedError
 
     def values(self) -> dict[str, Any]:
-        return {parameter.name: getattr(self, parameter.name) for parameter in self.parameters()}
+        return {name: getattr(self, name) for name, _, _, _ in self.parameters()}
 
     def replace(self, **changes: Any) -> Self:
         copy = object.__new__(type(self))

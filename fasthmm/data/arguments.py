@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .dataset import bounds_of, row_slices
+from fasthmm.kernels.checks import sum_lengths
+
+from .dataset import row_slices
 from .tables import Column, array_of, as_array, as_column, is_nested, join_arrays, lengths_of
 from .values import read_values
 
@@ -15,17 +17,19 @@ def read_lengths(lengths: Any, n_rows: int) -> np.ndarray:
     """The int64 row offsets of the sequences. None means one sequence."""
     if lengths is None:
         return np.array((0, n_rows), np.int64)
-    array = _as_array(lengths)
-    if array.dtype == bool:
-        raise ValueError("lengths must hold whole numbers, not Booleans")
-    values = _as_numbers(array, "lengths")
-    valid = (values >= 1) & (values <= n_rows)
-    if values.dtype.kind == "f":
-        valid &= np.floor(values) == values
-    _require(valid, array, "lengths", f"whole numbers from 1 to the number of rows, {n_rows}")
-    bounds = bounds_of(values)
-    # No length exceeds n_rows, so a running sum passes n_rows before it can overflow.
-    if bounds[-1] != n_rows or bounds.max() > n_rows:
+    if type(lengths) is np.ndarray and lengths.dtype == np.int64 and lengths.ndim == 1:
+        array = values = lengths
+    else:
+        array = _as_array(lengths)
+        if array.dtype == bool:
+            raise ValueError("lengths must hold whole numbers, not Booleans")
+        values = _as_numbers(array, "lengths")
+        values = values.astype(np.float64 if values.dtype.kind == "f" else np.int64, order="C")
+    bounds = np.empty(len(values) + 1, np.int64)
+    if (bad := sum_lengths(values, n_rows, bounds)) >= 0:
+        what = f"whole numbers from 1 to the number of rows, {n_rows}"
+        _require(np.arange(len(values)) != bad, array, "lengths", what)
+    if bounds.item(-1) != n_rows:
         total = sum(map(int, values.tolist()))
         raise ValueError(f"lengths sum to {total}, but the data has {n_rows} rows")
     return bounds

@@ -36,6 +36,11 @@ def read_dataset(
             f"unknown_symbols must be one of {_UNKNOWN_SYMBOLS}, not {unknown_symbols!r}"
         )
     if type(X) is np.ndarray and X.ndim == 2:
+        bare = schema is None or not (schema.columns or schema.symbols)
+        fits = X.size and (X.shape[1] == 1 or not one_column)
+        if bare and fits and X.dtype in KERNEL_DTYPES and X.flags.aligned:  # Nothing to convert.
+            bounds = read_lengths(lengths, len(X))
+            return Dataset(X, bounds, schema or Schema(None, {}), Origin(name))
         table, own_lengths = Table(X), None
     else:
         table, own_lengths = read_layout(X, one_column, name)

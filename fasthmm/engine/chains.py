@@ -112,10 +112,8 @@ class ConstantChain(Chain):
         return sources, targets, matrix[sources, targets]
 
     def may_forget(self) -> bool:
-        if self.n_states == 1 or (self._dense and self.transmat[-1, 0] and self.transmat[0, -1]):
+        if self.n_states == 1 or (self._dense and self.transmat.item(-1, 0)):
             return True
-        if self._dense:
-            return bool(np.tril(self.transmat, -1).any())
         sources, targets, _ = self._edges
         return bool((targets < sources).any())
 

@@ -20,7 +20,8 @@ def decode(problem: Problem, path: Array) -> Array:
 class _Decoding(Job):
     rings = (MAX_PLUS,)
     n_passes = 2
-    needs_lanes = looks_ahead = True
+    needs_lanes = True
+    most_ahead = 64  # It only makes the guess at a lane's last state a good one.
 
     def __init__(self, problem: Problem, path: Array) -> None:
         self.problem, self.path = problem, path[:, None]

@@ -31,7 +31,7 @@ class Job:
     n_buffers = 1  # Of one number for each row and state.
     n_passes = 1  # Products with the transition matrix, for each row.
     needs_lanes = False  # Whether a relay leaves work to do.
-    looks_ahead = False  # Whether windows need a margin after them too.
+    most_ahead = 0  # The longest margin that a window needs after it.
     runs_backward = False
 
     def __init__(self, problem: Problem) -> None:

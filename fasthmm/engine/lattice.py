@@ -10,7 +10,7 @@ from fasthmm.engine.window import Window
 from fasthmm.kernels import backward, flows, forward, frames, layout, relay
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.products import Moves
-from fasthmm.kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring
+from fasthmm.kernels.semirings import MAX_PLUS, WIDE, Semiring
 from fasthmm.kernels.vectors import LANES
 
 NO_BUFFER = np.empty((0, 0, LANES))
@@ -58,11 +58,13 @@ class Lattice:
         self.emission = take(n_steps, self.n_numbers, LANES) if keep_emission else self.alpha[1:]
         values = window.buffer(self.n_states) if ring is WIDE else self.emission
         self.observed = source.read(window)
-        if ring is SCALED and source.probability(window, self.observed, values):
-            frames.apply_start(start, False, restarts, values)
+        if ring is not MAX_PLUS and source.probability(window, self.observed, values):
+            if ring is WIDE:
+                frames.widen(values, self.emission)
+            frames.apply_start(ring, start, restarts, self.scratch, self.emission)
             return
         source.log_density(window, self.observed, values)
-        frames.apply_start(start, True, restarts, values)
+        frames.apply_start(MAX_PLUS, start, restarts, self.scratch, values)
         if ring is not MAX_PLUS:
             self.shifts = take(n_steps, LANES)
             frames.exponentiate(ring, values, self.shifts, self.emission)

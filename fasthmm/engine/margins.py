@@ -40,9 +40,9 @@ def first_margin(problem: Problem, ring: Semiring, demand: Demand, widest: int) 
         gap = max(_pilot_gap(problem, ring, demand.n_rows, int(n_steps)), 1e-18)
         if gap < 1e-3:
             return int(1.4 * n_steps * math.log(SEAM_TOLERANCE) / math.log(gap)) + 8
-        n_steps *= 4
-        if n_steps > _USUAL_MARGIN and 3 * n_steps > widest:
+        if n_steps > widest / 2:
             break
+        n_steps = min(4 * n_steps, widest // 2 + 1)
     return math.inf
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fasthmm.engine.threads import count_threads
+from fasthmm.kernels import layout
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
 
 _CACHE_BYTES = 3 * 2**20  # A block of this size stays cached, yet outweighs its Python calls.
-_TASK_NANOSECONDS = 1.5e5  # Less work is not worth waking a thread for.
+_TASK_NANOSECONDS = 1.8e5  # Less work is not worth waking a thread for.
 _MOST_TASKS = 64
 _STATISTICS_BYTES = 96 * 2**20  # Of all tasks together.
 _STEPS_PER_MARGIN = 24
@@ -102,14 +103,9 @@ def whole_plan(demand: Demand, bounds: Array, least_steps: int, most_padding: fl
     if n_sequences * most_padding < LANES:
         return None
     even = even_plan(demand, 0, min(least_steps, demand.most_steps // 2 + 1))
-    if (bounds[1:] - bounds[:-1]).max() * n_sequences == demand.n_rows:
-        # Of equal sequences, all lanes of a block can take the same number.
-        n_blocks = len(even.steps)
-        ranks = np.diff(np.arange(n_blocks + 1) * -(-n_sequences // LANES) // n_blocks)
-        cuts = bounds[np.minimum(np.append(0, ranks.repeat(LANES).cumsum()), n_sequences)]
-    else:
-        cuts = bounds[bounds.searchsorted(even.cuts)]
-    steps = (cuts[1:] - cuts[:-1]).reshape(-1, LANES).max(axis=1).tolist()
+    cuts, longest = np.empty_like(even.cuts), np.empty(len(even.steps), np.int64)
+    layout.cut_between_sequences(bounds, even.cuts, cuts, longest)
+    steps = longest.tolist()
     if sum(steps) * LANES > most_padding * demand.n_rows or max(steps) > demand.most_steps:
         return None
     tasks = [task for task in even.tasks if any(steps[task.start : task.stop])]

@@ -41,7 +41,7 @@ class Frames:
         raise NotImplementedError
 
     def probability(self, window: Window, observed: Any, out: Array) -> bool:
-        """Fill `out` with probabilities and say so, if that is quicker than going by logs."""
+        """Fill `out` with probabilities and say so, if none has underflowed and logs are slower."""
         return False
 
     def new_statistics(self) -> Statistics:

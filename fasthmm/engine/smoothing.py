@@ -1,5 +1,6 @@
 """Jobs that run forward and backward: posteriors, and the statistics of an E-step."""
 
+import sys
 from functools import reduce
 from typing import NamedTuple
 
@@ -49,7 +50,8 @@ def expect(
 
 class _Smoothing(Job):
     n_buffers, n_passes = 3, 3
-    needs_lanes = looks_ahead = runs_backward = True
+    needs_lanes = runs_backward = True
+    most_ahead = sys.maxsize
 
     def __init__(self, problem: Problem, posteriors: Array | None, path: Array | None = None):
         self.problem, self.posteriors, self.path = problem, posteriors, path

@@ -15,7 +15,8 @@ from fasthmm.engine.routes.whole import Route
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import Semiring, n_parts
 
-_FEW_ROWS, _FEW_EDGES = 2048, 100  # Up to here, planning would take longer than the work.
+# Up to these, planning would take longer than the work.
+_FEW_ROWS, _FEW_PRODUCTS = 2048, 200_000
 _TRANSFER_FROM_ROWS = 20_000
 # The padding that whole sequences may cost, against margins and against the slower routes.
 _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
@@ -28,7 +29,9 @@ class Outcome(NamedTuple):
 
 
 def sweep(job: Job) -> Outcome:
-    for ring in job.rings:
+    chain = job.problem.chain
+    # The first steps of a left-to-right chain cannot reach its last states, which ends scaling.
+    for ring in job.rings if chain.n_states < 3 or chain.may_forget() else job.rings[-1:]:
         try:
             shares = _run_best_route(job, ring)
             break
@@ -46,7 +49,7 @@ def _run_best_route(job: Job, ring: Semiring) -> list[Share]:
     problem = job.problem
     bounds, chain = problem.bounds, problem.chain
     n_rows = bounds.item(-1)
-    if n_rows <= _FEW_ROWS and chain.n_edges + problem.frames.cost < _FEW_EDGES:
+    if n_rows <= _FEW_ROWS and n_rows * (chain.n_edges + problem.frames.cost) < _FEW_PRODUCTS:
         return [relay_one_window(job, ring, n_rows)]
 
     demand = job.demand(ring)

@@ -125,12 +125,13 @@ class Training(Decoding):
     def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
         """Make a fit's result the estimator's state."""
         # Zeros that were preset are structural. Those that the fit found are estimates.
-        origin = fit.template.values()
-        starts = {
-            name: _with_no_zeros(value) if origin[name] is None else origin[name]
-            for name, value in model.values().items()
-        }
-        self._n_free = model.with_values(starts).count_free(starts.keys())
+        shown = fit.template
+        if unset := shown.unset():
+            values = model.values()
+            shown = model.with_values(
+                shown.values() | {n: _with_no_zeros(values[n]) for n in unset}
+            )
+        self._n_free = shown.count_free(model.values().keys())
         n_free = sum(count for name, count in self._n_free.items() if name in fit.free)
         n_values = fit.source.n_rows * observed.data.n_columns
         if n_free > n_values:

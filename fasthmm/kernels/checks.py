@@ -50,3 +50,14 @@ def float_range(values: Array) -> tuple[bool, float, float]:
         run = splat(float(values[i]))
         lows, highs, gaps = minimum(run, lows), maximum(run, highs), where(run == run, gaps, 1.0)
     return total(gaps) > 0, least(lows), -least(-highs)
+
+
+@kernel
+def sum_lengths(lengths: Array, n_rows: int, bounds: Array) -> int:
+    """Fill `bounds`, up to `n_rows + 1`. Returns the first length that is invalid, or -1."""
+    bounds[0] = 0
+    for i in range(len(lengths)):
+        if not (1 <= lengths[i] <= n_rows and int(lengths[i]) == lengths[i]):
+            return i
+        bounds[i + 1] = min(bounds[i] + int(lengths[i]), n_rows + 1)
+    return -1

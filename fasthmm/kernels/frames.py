@@ -7,8 +7,10 @@ import numpy as np
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.semirings import (
+    WIDE,
     Semiring,
     from_logs,
+    from_real,
     get,
     inverse,
     put,
@@ -19,6 +21,7 @@ from fasthmm.kernels.vectors import (
     LANES,
     flush_subnormals,
     load,
+    load_integer,
     maximum,
     minimum,
     restore_mode,
@@ -33,14 +36,26 @@ _LOWEST = -sys.float_info.max  # Finite, so that a step impossible in all states
 
 
 @kernel
-def apply_start(start: Array, in_logs: bool, restarts: Array, emission: Array) -> None:
+def apply_start(
+    ring: Semiring, start: Array, restarts: Array, scratch: Array, emission: Array
+) -> None:
     """Fold the start probabilities into the emission of each sequence's first step."""
+    for k in range(len(start)):
+        put(scratch, from_real(ring, load(start, k)), 0, k, 0)
     for t in range(len(emission)):
-        if restarts[t]:
+        restarting = load_integer(restarts, t)
+        if restarting:
             for k in range(len(start)):
-                density = load(emission, t, k)
-                started = density + log(start[k]) if in_logs else density * start[k]
-                store(emission, where(restarts[t], started, density), t, k)
+                density = get(ring, emission, t, k)
+                started = density * get(ring, scratch, 0, k, 0)
+                put(emission, where(restarting, started, density), t, k)
+
+
+@kernel
+def widen(probabilities: Array, numbers: Array) -> None:
+    for t in range(len(probabilities)):
+        for k in range(probabilities.shape[1]):
+            put(numbers, from_real(WIDE, load(probabilities, t, k)), t, k)
 
 
 @kernel

@@ -52,7 +52,9 @@ class _CacheOfSingleEntries(caching.FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         self._select_file(signature, context.codegen())
-        return super().load_overload(signature, context)
+        # Numba's own version first loads all its registries, which only a compile needs.
+        with contextlib.suppress(OSError):
+            return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         self._select_file(signature, compiled.codegen)

@@ -11,8 +11,10 @@ from fasthmm.kernels.semirings import (
     count_states,
     get,
     inverse,
+    is_wide,
     one,
     put,
+    rough_sum,
     settled,
     track_underflow,
     zero,
@@ -59,7 +61,11 @@ def relay_forward(
                 smallest = track_underflow(smallest, arriving)
                 joint = settled(arriving * scale * get(ring, emission, t, k, lane))
                 put(alpha, joint, k)
-                evidence = joint if k == 0 else evidence + joint
+                evidence = joint if k == 0 else rough_sum(evidence, joint)
+            if is_wide(ring) and (t + 1 == n_steps or load_integer(restarts, t + 1) >> lane & 1):
+                evidence = zero(ring)  # The scales cancel, but for the last of a stretch.
+                for k in range(n_states):
+                    evidence += get(ring, alpha, k)
             smallest = track_underflow(smallest, evidence)
             put(mass, evidence, t + 1, 0, lane)
         for t in range(n_steps, len(emission)):
@@ -104,7 +110,7 @@ def relay_backward(
             for k in range(n_states):
                 weighted = settled(get(ring, beta, k) * scale * get(ring, emission, t, k, lane))
                 put(pull, weighted, k)
-                size = weighted if k == 0 else size + weighted
+                size = weighted if k == 0 else rough_sum(size, weighted)
             move(ring, moves, OUT_OF, t, lane, pull, beta)
             if load_integer(restarts, t) >> lane & 1:
                 size = one(ring)

@@ -218,7 +218,7 @@ put = traced(write_number)
 
 
 @traced
-def from_logs(ring: _Number, first: Real, second: Real) -> list[_Number]:
+def from_logs(ring: Any, first: Real, second: Real) -> list[_Number]:
     """`from_log` of two vectors at once, whose long chains of arithmetic then overlap."""
     parts = ring.from_log(first.followed_by(second)).parts
     return [ring.from_parts(*(part.part(at, LANES) for part in parts)) for at in (0, LANES)]
@@ -233,6 +233,14 @@ def count_states(ring: _Number, array: Memory) -> Bits:
 def track_underflow(smallest: Real, number: _Number) -> Real:
     """Keep the least scaled number seen, to compare with `SAFE_MASS`. Others cannot underflow."""
     return number.parts[0].at_most(smallest) if isinstance(number, ScaledNumber) else smallest
+
+
+@traced
+def rough_sum(a: _Number, b: _Number) -> Any:
+    """A sum that is good enough to scale by: of wide numbers, just the larger power of two."""
+    if isinstance(a, WideNumber):
+        return a.from_parts(Real.of(a.builder, 1.0), a.parts[1].at_least(b.parts[1]))
+    return a + b  # type: ignore[operator]
 
 
 @traced

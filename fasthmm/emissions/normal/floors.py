@@ -45,7 +45,8 @@ def telling_rows(values: Array) -> Array:
     A column that is mostly missing or mostly one value is searched for the other values.
     """
     stride = sample_stride(len(values))
-    sample = np.sort(values[::stride].astype(np.float64), axis=0)
+    sample = values[::stride].astype(np.float64, order="F")
+    sample.sort(axis=0)
     if stride > 1:
         for d in np.flatnonzero((sample[1:] > sample[:-1]).sum(axis=0) < _RUN):
             column = values[:: sample_stride(len(values) // _SEARCHED + 1), d]
@@ -58,7 +59,7 @@ def telling_rows(values: Array) -> Array:
 
 def resolution(values: Array) -> Array:
     """For each column, a distance well below the spread of even its tightest cluster."""
-    columns = telling_rows(values).T.copy()
+    columns = telling_rows(values).T
     spacings = np.empty(len(columns))
     _finest_spacings(columns, spacings)
     if not spacings.all():

@@ -125,10 +125,12 @@ def _sum_diagonal(
 ) -> None:
     mode = flush_subnormals()
     n_states, size = centres.shape
+    n_pairs = (size + 1) // 2  # Two columns at a time share the loads of the weights.
     for begin in range(0, len(weights), _STEPS):
         steps = range(begin, min(begin + _STEPS, len(weights)))
-        for k in range(n_states):
-            for d in range(0, size, 2):  # Two columns at a time share the loads of the weights.
+        for outer in range(max(n_states, n_pairs)):  # The inner loop's operands stay in the cache.
+            for inner in range(min(n_states, n_pairs)):
+                k, d = (outer, 2 * inner) if n_states >= n_pairs else (inner, 2 * outer)
                 e = min(d + 1, size - 1)
                 centre_d, centre_e = splat(load(centres, k, d)), splat(load(centres, k, e))
                 d0 = d1 = d2 = e0 = e1 = e2 = splat(0.0)

@@ -39,7 +39,7 @@ class Route:
     def _new_share(self, blocks: range) -> Share:
         bounds, cuts = self.problem.bounds, self.plan.cuts
         first, end = 0, len(bounds) - 1
-        if end > 1:
+        if end > 1 and len(blocks) < len(self.plan.steps):
             first = int(bounds.searchsorted(cuts[blocks.start * LANES], "right")) - 1
             end = int(bounds.searchsorted(cuts[blocks.stop * LANES]))
         share = Share(first, end - first)
@@ -58,7 +58,7 @@ class Route:
         poll()
         workspace.rewind()
         cuts, steps = self.plan.block_cuts(block), self.plan.steps[block]
-        ahead = margin if self.job.looks_ahead else 0
+        ahead = min(margin, self.job.most_ahead)
         window = Window(self.problem.bounds, cuts, steps, margin, ahead, workspace, poll)
         return Lattice(self.problem, self.ring, window, keep_emission or self.job.runs_backward)
 
