@@ -6,9 +6,11 @@ import numpy as np
 
 from fasthmm import engine
 from fasthmm.emissions.base import Emission
-from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.engine import Frames, Statistics, Window, Wrapped
 from fasthmm.kernels.jit import Array
 from fasthmm.observations import Observations
+
+_FEW_ROWS = 20
 
 
 def assigned_statistics(
@@ -16,32 +18,34 @@ def assigned_statistics(
 ) -> Statistics:
     """`responsibilities` is a `(T, K)` table, or one state for each row, with -1 for none.
 
-    Each state also gets a faint copy of the whole sample, so that none starts on a single point.
+    A state with few rows also gets a faint copy of the whole sample, so that it does not start on
+    a single point. The others get none, since far rows would swamp the spread of a tight state.
     """
     frames = _Assigned(emission.frames(sample.data), responsibilities, n_states)
     chain = engine.ConstantChain(np.ones((1, 1)))
     return engine.expect(sample.posed(np.ones(1), chain, frames)).emission
 
 
-class _Assigned(Frames):
+class _Assigned(Wrapped):
     """To the engine a single state, whose weight is then shared out among the real ones."""
 
     def __init__(self, frames: Frames, responsibilities: Array, n_states: int) -> None:
-        self.frames, self.n_states, self.is_table = frames, n_states, responsibilities.ndim == 2
+        super().__init__(frames)
+        self.n_states, self.is_table = n_states, responsibilities.ndim == 2
         self.shares = responsibilities.reshape(len(responsibilities), -1).astype(np.float64)
         self.shares.flags.writeable = False
-        self.faint = 0.5 / len(responsibilities)
+        if self.is_table:
+            rows = responsibilities.sum(axis=0)
+        else:
+            rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
+        self.faint = (rows < _FEW_ROWS)[:, None] * (0.5 / len(responsibilities))
         self.width, self.cost = frames.width + 3 * n_states + 1, frames.cost + 2 * n_states
-        self.n_statistics = frames.n_statistics
 
-    def read(self, window: Window) -> Any:
-        return self.frames.read(window)
+    def probability(self, window: Window, observed: Any, out: Array) -> bool:
+        return False
 
     def log_density(self, window: Window, observed: Any, out: Array) -> None:
         out[:] = 0.0
-
-    def new_statistics(self) -> Statistics:
-        return self.frames.new_statistics()
 
     def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
         own, shared = slice(window.begin, window.end), window.buffer(self.n_states)

@@ -311,11 +311,8 @@ def test_labels_are_not_taken_for_numbers(family):
         fasthmm.HMM(1, family).fit(pd.DataFrame({"a": [1, 2, 4], "b": ["9", "10", "9"]}))
 
 
-FAINT_COPY = pytest.mark.xfail(reason="each start has a faint copy of the other state's rows")
-
-
 @BY_KIND
-@pytest.mark.parametrize("gap", [30, pytest.param(1e5, marks=FAINT_COPY)])
+@pytest.mark.parametrize("gap", [30, 1e5])
 def test_the_search_places_mixture_components(kind, gap):
     rng = np.random.default_rng(0)
     centres = gap * np.repeat(rng.integers(0, 2, 60), 20) + 5 * rng.integers(0, 2, 1200)
