@@ -3,22 +3,19 @@
 import math
 from typing import Any
 
-from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.engine import Frames, Window, Wrapped
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.vectors import load, store, where
 
 
-class Labelled(Frames):
+class Labelled(Wrapped):
     """`frames`, with density zero for states that contradict `labels`; -1 contradicts none."""
 
     def __init__(self, frames: Frames, labels: Array) -> None:
-        self.frames, self.labels = frames, labels[:, None]
+        super().__init__(frames)
+        self.labels = labels[:, None]
         self.labels.flags.writeable = False
         self.width, self.cost = frames.width + 1, frames.cost + 1
-        self.n_statistics = frames.n_statistics
-
-    def read(self, window: Window) -> Any:
-        return self.frames.read(window)
 
     def probability(self, window: Window, observed: Any, out: Array) -> bool:
         if direct := self.frames.probability(window, observed, out):
@@ -28,12 +25,6 @@ class Labelled(Frames):
     def log_density(self, window: Window, observed: Any, out: Array) -> None:
         self.frames.log_density(window, observed, out)
         _rule_out(window.gather(self.labels), -math.inf, out)
-
-    def new_statistics(self) -> Statistics:
-        return self.frames.new_statistics()
-
-    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
-        self.frames.accumulate(window, observed, weights, sums)
 
 
 @kernel
