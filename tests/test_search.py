@@ -185,3 +185,13 @@ def test_selection_refuses_bad_arguments(settings, message):
 def test_exact_levels_each_get_a_state():
     X = np.random.default_rng(0).choice([0.0, 5.0, 7.0], 300)
     np.testing.assert_allclose(GaussianHMM(3, random_state=0).fit(X).means_[:, 0], [0, 5, 7])
+
+
+@pytest.mark.parametrize(("value", "n_rows"), [(-9999, 1), (-9999, 30), (1e9, 3), (60, 10)])
+def test_a_remote_value_gets_a_state_and_spoils_no_other(value, n_rows):
+    rng = np.random.default_rng(0)
+    X = rng.normal(4.0 * rng.integers(2, size=100).repeat(15))
+    X[rng.choice(len(X), n_rows, replace=False)] = value
+    for seed in range(3):
+        means = GaussianHMM(3, random_state=seed).fit(X).means_.ravel()
+        np.testing.assert_allclose(means, sorted([0, 4, value]), atol=0.2)

@@ -13,6 +13,7 @@ from fasthmm.observations import Observations
 _LEAST_TIES, _TIED_SHARE = 5, 0.9
 _RESTING_ROWS = 8  # Equal values in a row that make a constant stretch.
 _RESTING_SHARE = 0.5  # Of a state's rows, that such stretches must hold.
+_REMOTE = 2.0  # Times the range of a state's own rows: about 13 standard deviations past its edge.
 
 
 class Soundness:
@@ -47,7 +48,12 @@ class Soundness:
         visits = np.bincount(path[np.diff(path, prepend=-1) != 0], minlength=n_states)
         resting = np.bincount(path[self._at_rest], minlength=n_states)
         stays = rows >= _RESTING_ROWS / 2 * visits
-        return collapsed & ~(stays & (resting > _RESTING_SHARE * rows))
+        spurious = collapsed & ~(stays & (resting > _RESTING_SHARE * rows))
+        spread_out = ~collapsed & (rows > 0)
+        if spurious.any() and spread_out.any():
+            points = model.emission.embed(self.sample.data)
+            spurious &= ~_remote(points, path, spurious, spread_out)
+        return spurious
 
     @cached_property
     def _ties(self) -> Array:
@@ -69,3 +75,20 @@ class Soundness:
         changes = changes[changes[:, 1:].any(axis=1)]
         runs = changes.cumsum().reshape(changes.shape)
         return (np.bincount(runs.ravel())[runs] >= _RESTING_ROWS).any(axis=0)
+
+
+def _remote(points: Array, path: Array, suspects: Array, others: Array) -> Array:
+    """Which of the states `suspects` have rows far outside those of each of the states `others`.
+
+    An outlier or a code such as -9999 earns a state under any floor. Denied one, it would
+    stretch another state until the rest of the data looked alike.
+    """
+    low, high = np.full((2, len(suspects), points.shape[1]), np.nan)
+    states, rows = np.unique(path, return_counts=True)
+    grouped, firsts = points[path.argsort()], rows.cumsum() - rows
+    low[states], high[states] = np.fmin.reduceat(grouped, firsts), np.fmax.reduceat(grouped, firsts)
+    reach, remote = _REMOTE * (high - low)[others], np.zeros_like(suspects)
+    for state in np.flatnonzero(suspects):
+        gaps = np.maximum(low[state] - high[others], low[others] - high[state])
+        remote[state] = ((gaps > reach) & (reach > 0)).any(axis=1).all()
+    return remote
