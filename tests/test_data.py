@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from collections import UserList, deque
 from decimal import Decimal
 
 import numpy as np
@@ -275,3 +276,24 @@ def test_frame_libraries_are_not_imported():
         "assert not {'pandas', 'polars', 'sklearn'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("lengths", [[2, 2], [1, 3]])
+@pytest.mark.parametrize("holder", [deque, UserList, lambda items: dict(enumerate(items)).values()])
+def test_other_holders_of_sequences_mean_what_a_list_does(holder, lengths):
+    parts = np.split(np.arange(4), lengths[:1])
+    assert read_dataset(holder(parts), one_column=True).lengths.tolist() == lengths
+    with pytest.raises(ValueError, match="rows or sequences"):
+        read_dataset(holder(parts))
+
+
+def test_polars_structs_go_by_field_name():
+    schema = read_dataset(pl.DataFrame({"a": [1.0], "b": [2.0]})).schema
+    structs = pl.DataFrame({"b": [2.0], "a": [1.0]}).to_struct()
+    assert read_dataset(structs, schema=schema).values.tolist() == [[1, 2]]
+    assert read_dataset([structs, structs], schema=schema).values.tolist() == [[1, 2]] * 2
+
+
+def test_a_grouped_frame_is_refused_with_the_spelling_that_works():
+    with pytest.raises(ValueError, match="group for _, group in X"):
+        read_dataset(pd.DataFrame({"a": [1.0, 2.0]}).groupby([0, 1]))

@@ -1,6 +1,7 @@
 """Decide what in the input is a row and what is a sequence, from its types alone."""
 
-from collections.abc import Sequence
+from collections import UserList, deque
+from collections.abc import Sequence, ValuesView
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from .tables import (
     as_table,
     is_instance,
     is_nested,
+    is_polars_table,
     join_arrays,
     join_tables,
     lengths_of,
@@ -23,13 +25,19 @@ def read_layout(X: Any, one_column: bool, name: str) -> tuple[Table, np.ndarray 
     """All rows as one table, and the lengths of the sequences if X itself tells them."""
     if isinstance(X, str | bytes):
         raise ValueError(f"{name} is a single string. For one symbol a character, pass list(text)")
+    if isinstance(X, deque | UserList | ValuesView):
+        X = list(X)
     if isinstance(X, list | tuple):
         if X and is_nested(X[0]) and not _are_plain_rows(X):
             return _read_sequences(X, one_column, name)
         return as_table(X, name), None
     _refuse_sparse(X, name)
-    if is_instance(X, "pandas", "DataFrame") or is_instance(X, "polars", "DataFrame"):
+    if is_instance(X, "pandas", "DataFrame") or is_polars_table(X):
         return as_table(X, name), None
+    if is_instance(X, "pandas.api.typing", "DataFrameGroupBy", "SeriesGroupBy"):
+        raise ValueError(
+            f"{name} is grouped. For one sequence a group, pass [group for _, group in {name}]"
+        )
     column = as_column(X)
     if column is not None and column.categories is not None:
         return Table([column]), None
@@ -61,7 +69,8 @@ def _are_plain_rows(items: Sequence[Any]) -> bool:
 def _n_dimensions(item: Any) -> int:
     if isinstance(item, list | tuple | range):
         return 2 if item and is_nested(item[0]) else 1
-    return 2 if isinstance(item, np.ndarray) and item.dtype.names else len(item.shape)
+    has_fields = (isinstance(item, np.ndarray) and item.dtype.names) or is_polars_table(item)
+    return 2 if has_fields else len(item.shape)
 
 
 def _read_sequences(items: Sequence[Any], one_column: bool, name: str) -> tuple[Table, np.ndarray]:

@@ -62,6 +62,13 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
 
 
+def is_polars_table(data: Any) -> bool:
+    """Whether this has named columns: a frame, or a Series of structs."""
+    if is_instance(data, "polars", "Series"):
+        return is_instance(data.dtype, "polars", "Struct")
+    return is_instance(data, "polars", "DataFrame")
+
+
 def array_of(items: Sequence[Any]) -> np.ndarray:
     """A 1-D array. Unlike `np.array`, it never turns numbers or NaN among strings into text."""
     if all(issubclass(kind, _NUMBER_TYPES) for kind in set(map(type, items))):
@@ -106,8 +113,9 @@ def as_table(data: Any, name: str) -> Table:
         if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
             return Table(data.to_numpy(), _names(data.columns))
         return _table_of([series for _, series in data.items()], data.columns, name)
-    if is_instance(data, "polars", "DataFrame"):
-        return _table_of(data.get_columns(), data.columns, name)
+    if is_polars_table(data):
+        frame = data.struct.unnest() if len(data.shape) == 1 else data
+        return _table_of(frame.get_columns(), frame.columns, name)
     column = as_column(data)
     if column is not None and column.categories is not None:
         return Table([column])
