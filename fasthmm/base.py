@@ -14,6 +14,14 @@ from fasthmm.fitting.monitor import ConvergenceMonitor
 __all__ = ["DECODER_ALGORITHMS", "BaseHMM", "ConvergenceMonitor"]
 
 
+def __getattr__(name: str) -> Any:
+    if name != "VariationalBaseHMM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fasthmm.estimators.variational import VariationalBaseHMM  # It imports this module.
+
+    return VariationalBaseHMM
+
+
 class BaseHMM(Hooks, Queries, Keeping, Online):
     """A hidden Markov model with `n_components` states. Subclasses supply the emissions.
 

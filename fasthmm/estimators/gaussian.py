@@ -31,13 +31,28 @@ class Columns(Training):
 class Covariances(Columns):
     """`covars_` is kept in its type's compact shape, and reads as `(K, D, D)`."""
 
-    covariance_type: str
+    @property
+    def covariance_type(self) -> str:
+        if "covariance_type" not in self.__dict__:
+            raise AttributeError("covariance_type is not set")
+        return self.__dict__["covariance_type"]
+
+    @covariance_type.setter
+    def covariance_type(self, kind: str) -> None:
+        # With as many states as columns, "tied" and "diag" would misread each other's arrays.
+        old = self.__dict__.get("covariance_type")
+        shape = np.shape(self.__dict__.get("_covars_", ()))
+        if old in ("tied", "diag") and kind != old and shape == (self.n_components,) * 2:
+            self._covars_: Array = self.covars_.copy()
+        self.__dict__["covariance_type"] = kind
 
     @property
     def covars_(self) -> Array:
         """Read-only unless "full", since an edit to a copy would be lost. Assign it instead."""
+        if "_covars_" not in self.__dict__:
+            raise AttributeError(f"this {type(self).__name__} lacks covars_: call fit, or set it")
         kind, compact = self.covariance_type, self._covars_
-        if kind == "full":
+        if kind == "full" or compact.ndim == 3:
             return compact
         size = self.n_features if kind == "spherical" else compact.shape[-1]
         matrices = shapes.as_matrices(compact, kind, self.n_components, size)
@@ -46,6 +61,9 @@ class Covariances(Columns):
 
     @covars_.setter
     def covars_(self, covars: Any) -> None:
+        if covars is None:
+            self.__dict__.pop("_covars_", None)
+            return
         family = Gaussian(covars=covars, covariance_type=self.covariance_type)
         n_states = checks.read_count(self.n_components, "n_components")
         self._covars_ = family.checked(n_states).covars.copy()

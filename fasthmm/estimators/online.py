@@ -4,6 +4,7 @@ import copy
 import warnings
 from typing import Any, Self, cast
 
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from fasthmm.estimators.attributes import is_bag
@@ -39,7 +40,13 @@ class Online(Training):
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 self.fit(X, lengths, **known)
             self._open_unseen()
-            return self
+        else:
+            with np.errstate(under="ignore"):
+                self._step(X, lengths, known)
+        self._note_checksums()
+        return self
+
+    def _step(self, X: Any, lengths: Any, known: dict[str, Any]) -> None:
         fit, batch = self._continuing()._prepare(X, lengths, None, **known)
         model, running = fit.template, self._running
         if model.unset():
@@ -50,7 +57,6 @@ class Online(Training):
         model, running = running.step(model, batch, fit.free)
         self._store(model.checked())
         self._schema, self._running = batch.data.schema, running
-        return self
 
     def _require_online(self, X: Any, covariates: Any) -> None:
         if is_bag(X):

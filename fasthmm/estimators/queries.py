@@ -69,7 +69,8 @@ class Queries(Training):
         except ValueError as error:
             raise ValueError(f"future_covariates, one row for each step: {error}") from None
         rng = self._generator(random_state) if course.observed.n_lags else None
-        return forecast.forecast(course, steps, levels, future, n_simulations, rng)
+        with np.errstate(under="ignore"):
+            return forecast.forecast(course, steps, levels, future, n_simulations, rng)
 
     def sample_posterior(
         self,
@@ -83,7 +84,8 @@ class Queries(Training):
         """Independent draws of whole paths from p(path | X), as `(n_paths, T)`."""
         n_paths = checks.read_count(n_paths, "n_paths")
         rng = self._generator(random_state)
-        return sampling.sample_paths(self._course(X, lengths, covariates), n_paths, rng)
+        with np.errstate(under="ignore"):
+            return sampling.sample_paths(self._course(X, lengths, covariates), n_paths, rng)
 
     def decode_nbest(
         self, X: Any, lengths: Any = None, *, n: int, covariates: Any = None
@@ -105,4 +107,5 @@ class Queries(Training):
         """
         if kind not in residuals.KINDS:
             raise ValueError(f"kind must be 'forecast' or 'ordinary', but is {kind!r}")
-        return residuals.pseudo_residuals(self._course(X, lengths, covariates), kind)
+        with np.errstate(under="ignore"):
+            return residuals.pseudo_residuals(self._course(X, lengths, covariates), kind)

@@ -4,8 +4,10 @@ import copy
 import logging
 import math
 import warnings
+import zlib
 from typing import Any, Self
 
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from fasthmm import checks
@@ -29,6 +31,7 @@ class Training(Decoding):
 
     _monitored: dict[str, Any]  # The estimator's settings when the monitor last followed them.
     _n_free: dict[str, int] | None = None  # Scalars of each parameter that the last fit could set.
+    _checksums: dict[str, int | None] | None = None  # Of the parameters that the last fit left.
 
     @property
     def monitor_(self) -> ConvergenceMonitor:
@@ -62,9 +65,19 @@ class Training(Decoding):
         if not initialised:
             return model
         for name, value in model.values().items():
-            if name in initialised and value is not None and self._n_free is None:
+            if name not in initialised or value is None:
+                continue
+            if self._n_free is None or self._is_edited(name, value):
                 _log.warning("%s_ is set, but will be overwritten: init_params names it", name)
         return model.with_values(dict.fromkeys(initialised))
+
+    def _is_edited(self, name: str, value: Any) -> bool:
+        """Whether a parameter has been changed since the last fit left it."""
+        return self._checksums is not None and self._checksums.get(name) != _checksum(value)
+
+    def _note_checksums(self) -> None:
+        values = self._unchecked_model().values()
+        self._checksums = {name: _checksum(value) for name, value in values.items()}
 
     def _prepare(self, X: Any, lengths: Any, covariates: Any, **known: Any) -> tuple[Fit, Any]:
         """A fit that is ready to run, and the observations that it was adapted to."""
@@ -102,24 +115,26 @@ class Training(Decoding):
         `states` gives known states, with -1 for unknown, and `sample_weight` one weight for each
         sequence. An error leaves the model as it was; Ctrl-C leaves the best model so far.
         """
-        fit, observed = self._prepare(
-            X, lengths, covariates, states=states, sample_weight=sample_weight
-        )
-        monitor = fit.monitor
-        record = copy.copy(monitor.history), monitor.iter
-        monitor._reset()
-        try:
-            model = fit.run()
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and fit.best is not None:
-                self._keep(fit, fit.best, observed)
-            else:
-                monitor.history, monitor.iter = record
-            raise
-        self._keep(fit, model, observed)
-        if fit.n_iter and not (monitor._solved or monitor.converged):
-            message = f"the fit had not converged after n_iter={fit.n_iter} iterations"
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        with np.errstate(under="ignore"):
+            fit, observed = self._prepare(
+                X, lengths, covariates, states=states, sample_weight=sample_weight
+            )
+            monitor, before = fit.monitor, dict(vars(self))
+            record = copy.copy(monitor.history), monitor.iter, monitor._solved
+            try:
+                monitor._reset()
+                self._keep(fit, fit.run(), observed)
+                if fit.n_iter and not (monitor._solved or monitor.converged):
+                    # A warning filter may make an error of this too.
+                    message = f"the fit had not converged after n_iter={fit.n_iter} iterations"
+                    warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) and fit.best is not None:
+                    self._keep(fit, fit.best, observed)
+                else:
+                    self.__dict__ = before
+                    monitor.history, monitor.iter, monitor._solved = record
+                raise
         return self
 
     def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
@@ -139,6 +154,7 @@ class Training(Decoding):
             _log.warning(message, n_free, n_values)
         self._schema = observed.data.schema
         self._store(model)
+        self._note_checksums()
 
     def n_parameters(self) -> int:
         """How many numbers a fit chooses: those in `params`, less the zeros that were preset."""
@@ -155,6 +171,11 @@ class Training(Decoding):
         observed = self._observe(self._model(), X, lengths, covariates)
         penalty = self.n_parameters() * math.log(max(observed.count_modelled_rows(), 1))
         return penalty - 2 * self.score(X, lengths, covariates=covariates)
+
+
+def _checksum(value: Any) -> int | None:
+    array = value.data if checks.is_sparse(value) else value
+    return zlib.crc32(array.tobytes()) if isinstance(array, np.ndarray) else None
 
 
 def _with_no_zeros(value: Any) -> Any:

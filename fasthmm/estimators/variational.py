@@ -29,10 +29,20 @@ class VariationalBaseHMM(BaseHMM):
 
     def _believed_emission(self, n_states: int) -> Emission:
         """The family with its prior and posterior, for fitting."""
-        raise NotImplementedError
+        raise NotImplementedError(
+            f"{type(self).__name__} has no variational family. Derive it from "
+            "VariationalCategoricalHMM or VariationalGaussianHMM, or for emissions of your own, "
+            "from BaseHMM"
+        )
 
     def _starting_model(self) -> Model:
-        self._blanked(self._unchecked_model())  # For its checks and warnings.
+        points = self._blanked(self._unchecked_model())  # For its checks and warnings.
+        for name, value in points.values().items():
+            posterior = ("scale" if name == "covars" else name) + "_posterior_"
+            is_derived = name != "means" and getattr(self, posterior, None) is not None
+            if is_derived and value is not None and self._is_edited(name, value):
+                message = "%s_ is set, but will be overwritten: the fit starts from %s"
+                _log.warning(message, name, posterior)
         n_states = checks.read_count(self.n_components, "n_components")
         start, start_total = self._dirichlet("startprob", "s", (n_states,))
         matrix, matrix_total = self._dirichlet("transmat", "t", (n_states, n_states))

@@ -18,7 +18,7 @@ from fasthmm.observations import Observations
 def with_settings(estimator: Any, **settings: Any) -> Any:
     """A shallow copy that gives no warning about presets."""
     twin = object.__new__(type(estimator))
-    vars(twin).update(vars(estimator), _n_free={}, **settings)
+    vars(twin).update(vars(estimator), _n_free={}, _checksums=None, **settings)
     return twin
 
 

@@ -34,6 +34,8 @@ def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
     if isinstance(object.__getstate__(thing), tuple):
         raise ValueError(f"cannot save a {kind.__name__}, which keeps values in __slots__")
     held = dict(vars(thing))
+    if isinstance(thing, Training):
+        held.pop("_checksums", None)  # They only decide on a warning.
     if isinstance(thing, Training) and "_monitor" in held:
         held["_monitor"] = thing.monitor_  # Brings its settings up to date.
         del held["_monitored"]
