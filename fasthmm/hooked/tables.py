@@ -6,6 +6,7 @@ from fasthmm import engine
 from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.fitting.assigned import _Assigned
 from fasthmm.kernels.jit import Array
 from fasthmm.queries import course
 
@@ -28,30 +29,12 @@ class Replaced(engine.Table):
         self.frames.accumulate(window, own, weights, sums)
 
 
-class _Weighed(Frames):
-    """One state that emits anything, whose weight is shared out by a table of posteriors."""
-
-    def __init__(self, frames: Frames, posteriors: Array) -> None:
-        self.relay, self.posteriors = Replaced(frames, posteriors), posteriors
-        self.width, self.cost = frames.width + 2 * posteriors.shape[1], self.relay.cost
-        self.n_statistics = frames.n_statistics
-
-    def log_density(self, window: Window, observed: None, out: Array) -> None:
-        out.fill(0.0)
-
-    def new_statistics(self) -> Statistics:
-        return self.relay.new_statistics()
-
-    def accumulate(self, window: Window, observed: None, weights: Array, sums: Statistics) -> None:
-        shares, own = window.gather(self.posteriors), slice(window.begin, window.end)
-        shares[own] *= weights[own]  # Zero in the padding.
-        self.relay.accumulate(window, None, shares, sums)
-
-
 def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
     return course.log_densities(family.frames(data), n_states, data.bounds, 0, data.n_rows)
 
 
 def weighted_sums(family: Emission, data: Dataset, posteriors: Array) -> Statistics:
-    frames, chain = _Weighed(family.frames(data), posteriors), engine.ConstantChain(np.ones((1, 1)))
+    frames = _Assigned(family.frames(data), posteriors, posteriors.shape[1])
+    frames.faint = np.zeros_like(frames.faint)  # These weights are exact, not a start.
+    chain = engine.ConstantChain(np.ones((1, 1)))
     return engine.expect(engine.Problem(np.ones(1), chain, frames, data.bounds, n_jobs=1)).emission
