@@ -12,7 +12,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from tests.compat.exclusions import EXCLUSIONS
+from tests.compat.exclusions import BY_CHANCE, CERTAIN
 
 
 def alias():
@@ -35,17 +35,20 @@ def name_of(item):
 
 
 class Expectations:
-    """An excluded test must fail, and each exclusion must name a test."""
+    """Each exclusion must name a test, and one that is certain must fail."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items):
-        for pattern, reason in EXCLUSIONS.items():
+        for pattern, reason in (CERTAIN | BY_CHANCE).items():
             glob = pattern.replace("[", "[[]")
             matches = [item for item in items if fnmatchcase(name_of(item), glob)]
             if not matches:
                 raise pytest.UsageError(f"the exclusion {pattern} names no test")
             for item in matches:
-                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+                if pattern in CERTAIN:
+                    item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+                else:  # Only a comparison may fail: a crash is still an error.
+                    item.add_marker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item):
