@@ -195,3 +195,11 @@ def test_a_remote_value_gets_a_state_and_spoils_no_other(value, n_rows):
     for seed in range(3):
         means = GaussianHMM(3, random_state=seed).fit(X).means_.ravel()
         np.testing.assert_allclose(means, sorted([0, 4, value]), atol=0.2)
+
+
+@pytest.mark.parametrize("seed", [1, 5, 10, 11])
+def test_spreads_that_lie_orders_apart_each_get_a_state(seed):
+    rng, sds = np.random.default_rng(seed), np.array([1e-4, 1e-2, 1, 100])
+    X = rng.normal(0, sds[rng.integers(4, size=150).repeat(10)])
+    found = GaussianHMM(4, random_state=seed).fit(X).covars_.ravel() ** 0.5
+    np.testing.assert_allclose(np.sort(found), sds, rtol=0.2)

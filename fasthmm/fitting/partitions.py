@@ -67,7 +67,9 @@ def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> 
 
 def by_spread(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states that differ only in variance."""
-    sizes = np.einsum("td,td->t", features.plain, features.plain)
+    # The widest state can pull the mean further than the tight ones spread.
+    offsets = features.plain - np.median(features.plain, axis=0)
+    sizes = np.einsum("td,td->t", offsets, offsets)
     return _sliced(moving_average(sizes, int(rng.integers(1, 8))), n_states, rng)
 
 
