@@ -15,6 +15,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
+from fasthmm import hmm
 from fasthmm.data import read_dataset
 
 A = np.arange(12.0).reshape(6, 2)
@@ -297,3 +298,18 @@ def test_polars_structs_go_by_field_name():
 def test_a_grouped_frame_is_refused_with_the_spelling_that_works():
     with pytest.raises(ValueError, match="group for _, group in X"):
         read_dataset(pd.DataFrame({"a": [1.0, 2.0]}).groupby([0, 1]))
+
+
+@pytest.mark.parametrize("reader", [pd.read_csv, pl.read_csv])
+def test_the_cell_that_spoils_a_column_of_numbers_is_named(reader):
+    text = "load\n" + "".join(f"{row}.5\n" for row in range(20)) + "about 7\n8\n"
+    with pytest.raises(ValueError, match="has 'about 7' at row 20, column 'load'"):
+        hmm.GaussianHMM(2).fit(reader(io.StringIO(text)))
+
+
+def test_symbols_may_mix_digits_and_words_even_under_a_hook():
+    class Hooked(hmm.CategoricalHMM):
+        def _compute_log_likelihood(self, X):
+            return super()._compute_log_likelihood(X)
+
+    assert Hooked(1).fit(["1", "x"]).score(["x", "1"]) == pytest.approx(np.log(0.25))

@@ -63,6 +63,14 @@ def _find_range(values: np.ndarray) -> tuple[bool, float, float]:
     return any(gaps), min(lows), max(highs)
 
 
+def _spells_a_number(label: Any) -> bool:
+    try:
+        float(label)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 class Dataset:
     """Sequences of observations, as made by `read_dataset`.
 
@@ -164,6 +172,20 @@ class Dataset:
                 raise ValueError(
                     f"{self.origin.name} must hold {what}, but has {block[row, column]!s} at "
                     f"{self.origin.place(self.bounds, rows.start + row, column)}"
+                )
+
+    def refuse_stray_text(self) -> None:
+        """Name the first cell that made a CSV reader take a column of numbers for text."""
+        for column, labels in self.schema.symbols.items():
+            is_text = np.array([not _spells_a_number(label) for label in labels.tolist()], bool)
+            if is_text.all():
+                continue
+            rows = np.isin(codes := self.values[:, column], np.flatnonzero(is_text))
+            if rows[row := int(rows.argmax())]:
+                raise ValueError(
+                    f"{self.origin.name} must hold numbers, but has "
+                    f"{labels.item(int(codes[row]))!r} at "
+                    f"{self.origin.place(self.bounds, row, column)}"
                 )
 
     def require_counts(self, limit: int | None = None, what: str | None = None) -> None:

@@ -157,6 +157,8 @@ class Attributes(BaseEstimator):
             self._check_tied_start(model.transitions, overwriting="s" in self.init_params)
         afresh = learn and not self._is_bound_to_schema(emission)
         data = emission.read(X, lengths, None if afresh else self._schema)
+        if data.schema.symbols and not emission.takes_labels:
+            data.refuse_stray_text()
         emission.check_data(data)
         return Observations(
             data,

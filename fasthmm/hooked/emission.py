@@ -59,6 +59,7 @@ class Overridden(Emission):
 
     def __post_init__(self) -> None:
         self.discrete, self.n_lags = self.family.discrete, self.family.n_lags
+        self.takes_labels = self.family.takes_labels
 
     def parameters(self) -> tuple[Parameter, ...]:
         return self.family.parameters()
