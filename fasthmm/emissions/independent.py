@@ -9,7 +9,7 @@ import numpy as np
 from fasthmm.data import Dataset, Schema, read_dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.columns import Layout, locate, only_named, read_keys, split
-from fasthmm.emissions.product_frames import ProductFrames, sums_of_part
+from fasthmm.emissions.product_frames import ProductFrames, sums_by_part
 from fasthmm.engine import Frames, Statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
@@ -164,9 +164,10 @@ class Independent(Emission):
         return ProductFrames(frames, next(sizes, 1), data.bounds, self.n_lags)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+        by_part = sums_by_part(sums, len(self.parts))
         return self._with_parts(
-            part.maximized(sums_of_part(sums, index), _own(prefix, part, free))
-            for index, (prefix, part) in enumerate(self._prefixed())
+            part.maximized(own, _own(prefix, part, free))
+            for (prefix, part), own in zip(self._prefixed(), by_part, strict=True)
         )
 
     def embed(self, data: Dataset) -> Array:

@@ -39,12 +39,15 @@ class ProductFrames(Frames):
     def accumulate(
         self, window: Window, observed: list[Any], weights: Array, sums: Statistics
     ) -> None:
-        for index, (part, seen) in enumerate(zip(self.parts, observed, strict=True)):
-            own = sums_of_part(sums, index)
+        by_part = sums_by_part(sums, len(self.parts))
+        for index, (part, seen, own) in enumerate(zip(self.parts, observed, by_part, strict=True)):
             part.accumulate(window, seen, weights, own)
             sums.update((f"{index}.{name}", value) for name, value in own.items())
 
 
-def sums_of_part(sums: Statistics, index: int) -> Statistics:
-    prefix = f"{index}."
-    return {name[len(prefix) :]: value for name, value in sums.items() if name.startswith(prefix)}
+def sums_by_part(sums: Statistics, n_parts: int) -> list[Statistics]:
+    by_index: dict[str, Statistics] = {}
+    for name, value in sums.items():
+        index, _, own_name = name.partition(".")
+        by_index.setdefault(index, {})[own_name] = value
+    return [by_index.get(str(index), {}) for index in range(n_parts)]
