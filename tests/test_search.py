@@ -203,3 +203,14 @@ def test_spreads_that_lie_orders_apart_each_get_a_state(seed):
     X = rng.normal(0, sds[rng.integers(4, size=150).repeat(10)])
     found = GaussianHMM(4, random_state=seed).fit(X).covars_.ravel() ** 0.5
     np.testing.assert_allclose(np.sort(found), sds, rtol=0.2)
+
+
+@pytest.mark.parametrize(("value", "n_mix"), [(60, 2), (9999, 3)])
+def test_a_remote_value_gets_a_mixture_component(value, n_mix):
+    rng = np.random.default_rng(0)
+    path = rng.integers(2, size=100).repeat(15)
+    X = rng.normal(4.0 * path)
+    X[rng.choice(len(X), 5, replace=False)] = value
+    for seed in range(3):
+        found = fasthmm.GMMHMM(2, n_mix=n_mix, random_state=seed).fit(X).predict(X)
+        assert max(np.mean(found == path), np.mean(found != path)) > 0.98

@@ -28,6 +28,7 @@ _COVARS = {
     "tied": (Parameter("covars", "c", "covariance"), "(n_components, n_features, n_features)"),
 }
 _SPREAD = 0.8  # Of new components about their state's mean, in its standard deviations.
+_REMOTE = 16.0  # Standard deviations from every component that has a spread.
 
 
 @dataclass(eq=False)
@@ -182,8 +183,17 @@ class GaussianMixture(AroundGaussian):
         return centres + _SPREAD * _standardised(lean + 0.1 * chance) * deviations[:, None]
 
     def collapsed(self) -> Array | None:
-        floored: Any = self._components().collapsed()
-        return None if floored is None else floored.reshape(self.weights.shape).any(axis=1)
+        components = self._components()
+        floored: Any = components.collapsed()
+        if floored is None:
+            return None
+        others = ~floored & (self.weights.ravel() > 0)
+        if floored.any() and others.any():  # A remote value earns a component under any floor.
+            reach = _REMOTE * np.sqrt(components.variances()[others])
+            for index in np.flatnonzero(floored):
+                gaps = abs(components.means[index] - components.means[others])
+                floored[index] = not (gaps > reach).any(axis=1).all()
+        return floored.reshape(self.weights.shape).any(axis=1)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         components = states * self.weights.shape[1] + discrete.draw(self.weights, states, rng)
