@@ -1,6 +1,7 @@
 # Every target sets up the environment that it needs.
 #   make bench PART="core corners"       only bench/bench_core.py and bench/bench_corners.py
 #   make bench ARGS="-k 'K16 and score'" ARGS goes to the target's program
+#   make test ARGS=-n0                   in one process, as a debugger needs
 #   make speed-check ARGS=--calibrate    write this CPU's floors to bench/floors.json
 
 PYTHON ?= python3
@@ -12,7 +13,7 @@ PART ?= $(filter-out peers,$(patsubst bench/bench_%.py,%,$(wildcard bench/bench_
 	test-portable test-avx2 test-baseline test-bounds test-oldest test-install
 
 test: $(READY)
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
