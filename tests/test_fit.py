@@ -243,3 +243,8 @@ def test_labels_of_rows_that_are_conditioned_on_are_ignored(passes):
     assert model.startprob_[path[2]] == 1
     model.set_params(init_params="").fit(X, states=path)
     assert np.isfinite(model.monitor_.history).all()
+
+
+def test_params_are_letters_not_names():
+    with pytest.raises(ValueError, match="params must be a string of letters"):
+        GaussianHMM(2, params=["means"]).fit(regimes()[0])

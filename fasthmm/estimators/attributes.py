@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Set
+from collections.abc import Collection, Set
 from typing import Any, Self
 
 import numpy as np
@@ -121,7 +121,9 @@ class Attributes(BaseEstimator):
     def _named(self, model: Model, setting: str) -> Set[str]:
         """The parameters that the letters of `params` or `init_params` stand for."""
         letters = getattr(self, setting)
-        if not hasattr(letters, "__contains__"):
+        if type(letters) is not str and not (
+            isinstance(letters, Collection) and all(len(str(each)) == 1 for each in letters)
+        ):
             raise ValueError(f"{setting} must be a string of letters, but is {letters!r}")
         return {parameter.name for parameter in model.parameters() if parameter.letter in letters}
 

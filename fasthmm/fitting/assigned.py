@@ -21,24 +21,27 @@ def assigned_statistics(
     A state with few rows also gets a faint copy of the whole sample, so that it does not start on
     a single point. The others get none, since far rows would swamp the spread of a tight state.
     """
-    frames = _Assigned(emission.frames(sample.data), responsibilities, n_states)
+    if responsibilities.ndim == 2:
+        rows = responsibilities.sum(axis=0)
+    else:
+        rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
+    faint = (rows < _FEW_ROWS)[:, None] * (0.5 / len(responsibilities))
+    frames = Assigned(emission.frames(sample.data), responsibilities, n_states, faint)
     chain = engine.ConstantChain(np.ones((1, 1)))
     return engine.expect(sample.posed(np.ones(1), chain, frames)).emission
 
 
-class _Assigned(Wrapped):
+class Assigned(Wrapped):
     """To the engine a single state, whose weight is then shared out among the real ones."""
 
-    def __init__(self, frames: Frames, responsibilities: Array, n_states: int) -> None:
+    def __init__(
+        self, frames: Frames, responsibilities: Array, n_states: int, faint: Any = 0.0
+    ) -> None:
         super().__init__(frames)
         self.n_states, self.is_table = n_states, responsibilities.ndim == 2
         self.shares = responsibilities.reshape(len(responsibilities), -1).astype(np.float64)
         self.shares.flags.writeable = False
-        if self.is_table:
-            rows = responsibilities.sum(axis=0)
-        else:
-            rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
-        self.faint = (rows < _FEW_ROWS)[:, None] * (0.5 / len(responsibilities))
+        self.faint = faint
         self.width, self.cost = frames.width + 3 * n_states + 1, frames.cost + 2 * n_states
 
     def probability(self, window: Window, observed: Any, out: Array) -> bool:

@@ -6,7 +6,7 @@ from fasthmm import engine
 from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.fitting.assigned import _Assigned
+from fasthmm.fitting.assigned import Assigned
 from fasthmm.kernels.jit import Array
 from fasthmm.queries import course
 
@@ -34,7 +34,6 @@ def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
 
 
 def weighted_sums(family: Emission, data: Dataset, posteriors: Array) -> Statistics:
-    frames = _Assigned(family.frames(data), posteriors, posteriors.shape[1])
-    frames.faint = np.zeros_like(frames.faint)  # These weights are exact, not a start.
+    frames = Assigned(family.frames(data), posteriors, posteriors.shape[1])
     chain = engine.ConstantChain(np.ones((1, 1)))
     return engine.expect(engine.Problem(np.ones(1), chain, frames, data.bounds, n_jobs=1)).emission

@@ -122,7 +122,8 @@ def test_long_input(kind, layout, contrast):
     rng = np.random.default_rng(KINDS.index(kind))
     lengths = {"one": [3001], "ragged": [1, 1500, 2, *rng.integers(1, 90, 30)], "equal": [9] * 256}
     n_rows, n_states = sum(lengths[layout]), rng.integers(2, 8)
-    log_emission = rng.normal(size=(n_rows, n_states)) * contrast
+    # Of one sign, since sums that cancel from 1e5 to 10 have no thirteen digits to compare.
+    log_emission = -abs(rng.normal(size=(n_rows, n_states))) * contrast
     assert_matches_textbook(*make_chain(kind, n_states, n_rows, rng), log_emission, lengths[layout])
 
 

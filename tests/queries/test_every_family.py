@@ -224,3 +224,14 @@ def test_hooks_give_all_that_needs_only_densities():
     stream = model.stream()
     model.centres_ += 5
     assert_allclose([stream.update(row) for row in X], twin.model.filter(X))
+
+
+def test_a_stream_refuses_a_hook_that_looks_back():
+    class Differencing(Hooked):
+        def _compute_log_likelihood(self, X):
+            return super()._compute_log_likelihood(np.diff(X, axis=0, prepend=0))
+
+    model = Differencing(2)
+    model.startprob_, model.transmat_, model.centres_ = START, TRANSMAT, np.array([0.0, 2.0])
+    with pytest.raises(ValueError, match="depends on earlier rows"):
+        model.stream().update(0.3)
