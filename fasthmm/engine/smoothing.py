@@ -24,8 +24,9 @@ class Expectations(NamedTuple):
 
 def smooth(problem: Problem, posteriors: Array | None = None, path: Array | None = None) -> Array:
     """Fill in γ, or its likeliest state at each step, and return the log-likelihoods."""
-    job = _Smoothing(problem._replace(weights=UNWEIGHTED), posteriors, path)
-    return sweep(job).log_likelihood
+    if len(problem.weights):
+        problem = problem._replace(weights=UNWEIGHTED)
+    return sweep(_Smoothing(problem, posteriors, path)).log_likelihood
 
 
 def expect(
