@@ -19,6 +19,7 @@ from bench.tables import LARGE, RESULTS, Row, markdown, ratios, summary
 
 DOCS = Path(__file__).parents[1] / "docs"
 FOLDED_FROM = 25
+GRID = (2, 4, 16, 64, 256)  # Other state counts have one shape each, which no line should join.
 PANELS = {"score": "Score", "viterbi": "Viterbi", "posteriors": "Posteriors", "em": "EM step"}
 COLOURS = ("#0072b2", "#e69f00", "#009e73")
 
@@ -50,7 +51,7 @@ def speed_ups(rows: list[Row], operation: str) -> dict[str, dict[int, float]]:
     for row in rows:
         if row["case"].startswith(f"{operation} ") and row["steps"] >= LARGE:
             states = int(re.findall(r" K(\d+) ", row["case"])[0])
-            for rival, ratio in ratios(row).items():
+            for rival, ratio in ratios(row).items() if states in GRID else ():
                 found.setdefault(rival, {}).setdefault(states, []).append(ratio)
     return {
         rival: {states: geometric_mean(cells[states]) for states in sorted(cells)}
@@ -69,7 +70,7 @@ def chart(table: dict[str, Any]) -> Figure:
             (lines[rival],) = axes.plot(points.keys(), points.values(), "o-", c=colour, ms=4)
         axes.axhline(1, color="0.3", linewidth=1)
         axes.set(title=title, xlabel="states", xscale="log", yscale="log")
-        axes.set_xticks([2, 4, 16, 64, 256], ["2", "4", "16", "64", "256"])
+        axes.set_xticks(GRID, list(map(str, GRID)))
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
         axes.yaxis.set_major_formatter("{x:g}×")
         axes.minorticks_off()
@@ -79,7 +80,7 @@ def chart(table: dict[str, Any]) -> Figure:
     panels[0].set_ylabel("fasthmm's speed-up")
     labels = [f"over {rival}" for rival in lines]
     figure.legend(lines.values(), labels, loc="outside upper center", ncols=3, frameon=False)
-    note = f"Geometric mean of the cells of {LARGE:,} steps or more. {hardware(table['machine'])}."
+    note = f"Geometric means on the fixed grid, {LARGE:,}+ steps. {hardware(table['machine'])}."
     figure.supxlabel(note, fontsize=8, color="0.3")
     return figure
 
