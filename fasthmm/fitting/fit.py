@@ -51,16 +51,10 @@ class Fit:
         assert self.best is not None
         return self.best
 
-    def _is_closed(self) -> bool:
-        """Whether one M-step on known states fits the emissions."""
-        emission, data = self.template.emission, getattr(self.source, "data", None)
-        # Under a full covariance, the gaps in a row are filled in by the current parameters.
-        fills_gaps = any(parameter.domain == "covariance" for parameter in emission.parameters())
-        return emission.closed_form and not (fills_gaps and getattr(data, "has_missing", False))
-
     def _can_count(self) -> bool:
         is_known = self.n_iter > 0 and self.source.all_labelled
-        return is_known and self.template.transitions.closed_form and self._is_closed()
+        _, transitions, emission = self.template
+        return is_known and transitions.closed_form and emission.closed_form
 
     def _count(self, model: Model, names: Set[str]) -> None:
         objective, self.best = em_step(model, self.source, names)
