@@ -23,10 +23,12 @@ def filter_states(
     `filtered` is p(stateₜ | observations up to t). `predictions` are the `(T, K)` and `(T, 1)`
     results of `kernels.forward.log_predictions`.
     """
-    return sweep(_Filtering(problem, filtered, predictions)).log_likelihood
+    return sweep(Filtering(problem, filtered, predictions)).log_likelihood
 
 
-class _Filtering(Job):
+class Filtering(Job):
+    """Fills the tables of `filter_states` that are not None."""
+
     n_buffers, n_passes, needs_lanes = 3, 2, True
 
     def __init__(

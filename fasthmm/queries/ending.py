@@ -3,7 +3,8 @@
 import numpy as np
 
 from fasthmm.engine import Problem, Window
-from fasthmm.engine.job import Job, Share
+from fasthmm.engine.filtering import Filtering
+from fasthmm.engine.job import Share
 from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.sweep import sweep
 from fasthmm.kernels import forward, frames
@@ -20,12 +21,12 @@ def filter_to_end(problem: Problem, filtered: Array | None = None) -> tuple[Arra
         return log_likelihood, np.log(problem.start)
 
 
-class _Ending(Job):
-    n_buffers, n_passes, needs_lanes = 3, 2, True
+class _Ending(Filtering):
     log_predicted: Array
 
     def __init__(self, problem: Problem, filtered: Array | None) -> None:
-        self.problem, self.filtered, self.last = problem, filtered, problem.bounds.item(-1) - 1
+        super().__init__(problem, filtered, None)
+        self.last = problem.bounds.item(-1) - 1
 
     def _owns_last(self, window: Window) -> bool:
         return window.cuts.item(0) <= self.last < window.cuts.item(-1)
@@ -33,17 +34,15 @@ class _Ending(Job):
     def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
         if self._owns_last(lattice.window):
             lattice.predicted = lattice.window.buffer(lattice.n_numbers)
-        lattice.forward(entering)
+        super().recurse(lattice, entering, leaving)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
-        ring, window = lattice.ring, lattice.window
-        values = window.buffer(lattice.n_states)
-        if self.filtered is not None:
-            frames.normalise(ring, lattice.alpha[1:], values)
-            window.scatter(values, self.filtered)
+        super().harvest(lattice, block, share)
+        window = lattice.window
         if self._owns_last(window):
             lane = window.cuts.searchsorted(self.last, "right") - 1
             step = window.begin + self.last - window.cuts[lane]
             inputs = (lattice.predicted[step:], lattice.mass[step:], frames.NO_SHIFTS)
-            forward.log_predictions(ring, *inputs, values[:1], window.buffer(1))
+            values = window.buffer(lattice.n_states)[:1]
+            forward.log_predictions(lattice.ring, *inputs, values, window.buffer(1))
             self.log_predicted = values[0, :, lane].copy()
