@@ -90,6 +90,7 @@ class ConstantChain(Chain):
         self.transmat, self._every_edge = transmat, every_edge
         self.n_states = n_states = transmat.shape[0]
         self._moves: dict[type, Moves] = {}
+        self._listed: dict[type, Edges] = {}
         if not isinstance(transmat, np.ndarray):
             self.n_edges, self._dense = transmat.nnz, False
         elif every_edge or n_states < 8:
@@ -135,8 +136,11 @@ class ConstantChain(Chain):
         return matrices
 
     def _edge_moves(self, ring: Semiring) -> Edges:
-        sources, targets, probabilities = self._edges
-        return (*_edge_lists(self.n_states, sources, targets), as_numbers(ring, probabilities))
+        if type(ring) not in self._listed:
+            sources, targets, probabilities = self._edges
+            lists = _edge_lists(self.n_states, sources, targets)
+            self._listed[type(ring)] = (*lists, as_numbers(ring, probabilities))
+        return self._listed[type(ring)]
 
     def new_counts(self, ring: Semiring) -> Statistics:
         shape = self.transmat.shape if self.is_dense(ring) else len(self._edges[0])
@@ -147,9 +151,7 @@ class ConstantChain(Chain):
         if self.is_dense(lattice.ring):
             window.add_outer_products(lattice.alpha, lattice.emission, sums)
         else:
-            small = isinstance(lattice.moves[0], float)
-            edges = self._edge_moves(lattice.ring) if small else lattice.moves
-            lattice.follow_edges(flows.add_flows, edges, sums)
+            lattice.follow_edges(flows.add_flows, self._edge_moves(lattice.ring), sums)
 
     def finish(self, ring: Semiring, counts: Statistics) -> Statistics:
         if self.is_dense(ring):
