@@ -15,8 +15,9 @@ from fasthmm.emissions.poisson import Poisson
 from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.rows import indices, take
 from fasthmm.kernels.special import deviance, log_peak
-from fasthmm.kernels.vectors import LANES, indices, load, splat, store, take, where
+from fasthmm.kernels.vectors import LANES, load, splat, store, where
 from fasthmm.parameters import Parameter
 
 _PARAMETERS = (

@@ -7,20 +7,17 @@ import numpy as np
 from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.vectors import (
-    LANES,
-    add_at,
+from fasthmm.kernels.rows import (
+    add_rows,
+    flat,
     inside_or,
     lane_origins,
-    load,
     shifted,
-    store,
-    take,
+    spread,
     take_integers,
+    take_rows,
 )
-
-# In a small table the lanes would queue for the same few entries, so each gets its own.
-_COUNTED_BY_LANE, _STEPS_BY_LANE = 64, 512
+from fasthmm.kernels.vectors import LANES, load, store
 
 
 class SymbolFrames(Frames):
@@ -50,13 +47,7 @@ class SymbolFrames(Frames):
         return {"symbols": np.zeros(self.shape)}
 
     def accumulate(self, window: Window, observed: None, weights: Array, sums: Statistics) -> None:
-        own = weights[window.begin : window.end]
-        if self.n_statistics > _COUNTED_BY_LANE or len(own) < _STEPS_BY_LANE:
-            _count(self.symbols, window.cuts, own, sums["symbols"])
-            return
-        by_lane = np.zeros((*self.shape, LANES))
-        _count(self.symbols, window.cuts, own, by_lane)
-        sums["symbols"] += by_lane.sum(axis=2)
+        _count(self.symbols, window.cuts, weights[window.begin : window.end], sums["symbols"])
 
 
 @kernel
@@ -72,24 +63,23 @@ def _tabulate(probabilities: Array, in_logs: bool, table: Array) -> None:
 
 
 @inline
-def _table_rows(symbols: Array, cuts: Array, shift: int, n_table_rows: int) -> Any:
-    rows = shifted(lane_origins(cuts), shift)
+def _find_rows(table: Array, symbols: Array, origins: Any, t: int) -> Any:
+    """Where each lane's row of the flat table begins. The last row is for missing symbols."""
+    rows, last = shifted(origins, t), len(table) - 1
     if rows[0] < 0 or rows[LANES - 1] >= len(symbols):  # The lanes are in the data's order.
         rows = inside_or(rows, len(symbols), 0)
-    return inside_or(take_integers(symbols, rows), n_table_rows, n_table_rows - 1)
+    return spread(inside_or(take_integers(symbols, rows), last, last), table.shape[1])
 
 
 @kernel
 def _look_up(table: Array, symbols: Array, cuts: Array, shift: int, out: Array) -> None:
+    origins = shifted(lane_origins(cuts), shift)
     for t in range(len(out)):
-        rows = _table_rows(symbols, cuts, shift + t, len(table))
-        for k in range(out.shape[1]):
-            store(out, take(table, rows, k), t, k)
+        take_rows(flat(table), _find_rows(table, symbols, origins, t), out, t)
 
 
 @kernel
 def _count(symbols: Array, cuts: Array, weights: Array, counts: Array) -> None:
+    origins = lane_origins(cuts)
     for t in range(len(weights)):
-        rows = _table_rows(symbols, cuts, t, len(counts))
-        for k in range(counts.shape[1]):
-            add_at(counts, rows, k, load(weights, t, k))
+        add_rows(flat(counts), _find_rows(counts, symbols, origins, t), weights, t)

@@ -89,8 +89,8 @@ class ConstantChain(Chain):
     def __init__(self, transmat: Any, *, every_edge: bool = False) -> None:
         self.transmat, self._every_edge = transmat, every_edge
         self.n_states = n_states = transmat.shape[0]
-        self._moves: dict[type, Moves] = {}
-        self._listed: dict[type, Edges] = {}
+        self._moves: dict[Semiring, Moves] = {}
+        self._listed: dict[Semiring, Edges] = {}
         if not isinstance(transmat, np.ndarray):
             self.n_edges, self._dense = transmat.nnz, False
         elif every_edge or n_states < 8:
@@ -119,9 +119,9 @@ class ConstantChain(Chain):
         return bool((targets < sources).any())
 
     def load(self, ring: Semiring, window: Window) -> tuple[Moves, None]:
-        moves = self._moves.get(type(ring))
+        moves = self._moves.get(ring)
         if moves is None:
-            moves = self._moves[type(ring)] = self._pack(ring)
+            moves = self._moves[ring] = self._pack(ring)
         return moves, None
 
     def _pack(self, ring: Semiring) -> Moves:
@@ -136,11 +136,11 @@ class ConstantChain(Chain):
         return matrices
 
     def _edge_moves(self, ring: Semiring) -> Edges:
-        if type(ring) not in self._listed:
+        if ring not in self._listed:
             sources, targets, probabilities = self._edges
             lists = _edge_lists(self.n_states, sources, targets)
-            self._listed[type(ring)] = (*lists, as_numbers(ring, probabilities))
-        return self._listed[type(ring)]
+            self._listed[ring] = (*lists, as_numbers(ring, probabilities))
+        return self._listed[ring]
 
     def new_counts(self, ring: Semiring) -> Statistics:
         shape = self.transmat.shape if self.is_dense(ring) else len(self._edges[0])

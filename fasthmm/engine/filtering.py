@@ -49,7 +49,7 @@ class Filtering(Job):
             window.scatter(values, self.filtered)
         if self.predictions is not None:
             evidence = window.buffer(1)
-            inputs = (lattice.predicted, lattice.mass, lattice.shifts)
+            inputs = (lattice.predicted, lattice.mass, lattice.shifts, lattice.restarts)
             forward.log_predictions(ring, *inputs, values, evidence)
             window.scatter(values, self.predictions[0])
             window.scatter(evidence, self.predictions[1])

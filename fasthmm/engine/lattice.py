@@ -121,7 +121,6 @@ class Lattice:
             window.begin,
             window.end,
             self.owned,
-            window.take(2, LANES),
             first_sequence,
             log_likelihood,
         )

@@ -56,9 +56,13 @@ class Window:
 
     def add_outer_products(self, left: Array, right: Array, out: Array) -> None:
         """out[i, j] += Σ left[t, i, lane] right[t, j, lane], leaving out the margins."""
-        scratch = self.take(*outer.outer_scratch_shape(out.shape[1]))
+        if min(out.shape) < outer.WIDE_FROM:
+            add, scratch = outer.add_outer_products, []
+        else:
+            add = outer.add_wide_outer_products
+            scratch = [self.take(*shape) for shape in outer.wide_scratch_shapes(out.shape[1])]
         for begin, end in self.slices(0.07 * out.size, self.begin, self.end):
-            outer.add_outer_products(left[begin:end], right[begin:end], scratch, out)
+            add(left, right, begin, end, out, *scratch)
 
     def slices(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:
         """Split the steps into short kernel calls. It counts down if `begin` exceeds `end`."""

@@ -10,18 +10,17 @@ from numba import types
 
 from fasthmm.kernels.jit import Array, by_type, inline, kernel
 from fasthmm.kernels.products import INTO, Edges, Moves, Small, edge_weight, is_small, small_matrix
+from fasthmm.kernels.rows import indices, take_pair
 from fasthmm.kernels.semirings import MAX_PLUS, to_log
 from fasthmm.kernels.symbolic import Bits, Real
 from fasthmm.kernels.tracing import Memory, traced
 from fasthmm.kernels.vectors import (
     LANES,
-    indices,
     lanes_where,
     load,
     maximum,
     splat,
     store,
-    take,
     where,
 )
 
@@ -38,17 +37,18 @@ def likeliest_states(scores: Array, t: int) -> Any:
 
 @traced
 def _unrolled(ring: Any, moves: list[Real], delta: Memory, t: Bits, targets: Real) -> Real:
-    """The best source of every target, and then of each lane's own: only that choice waits."""
     matrix = small_matrix(ring, moves)
-    scores = [delta.read([t, i, 0], LANES) for i in range(len(matrix))]
-    chosen = targets
-    for j in range(len(matrix)):
-        best, state = scores[0] + matrix[0][j].to_log(), Real.of(t.builder, 0.0)
-        for i in range(1, len(matrix)):
-            score = scores[i] + matrix[i][j].to_log()
+    wanted = [targets == float(j) for j in range(1, len(matrix))]
+    for i, row in enumerate(matrix):
+        weight = row[0].to_log()
+        for is_target, other in zip(wanted, row[1:], strict=True):
+            weight = is_target.choose(other.to_log(), weight)
+        score = delta.read([t, i, 0], LANES) + weight
+        if i == 0:
+            best, state = score, Real.of(t.builder, 0.0).broadcast(LANES)
+        else:
             state, best = (score > best).choose(float(i), state), score.at_least(best)
-        chosen = (targets == float(j)).choose(state, chosen)
-    return chosen
+    return state
 
 
 def _small_predecessors(moves: Small, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
@@ -58,9 +58,14 @@ def _small_predecessors(moves: Small, delta: Array, t: int, targets: Any, scratc
 def _dense_predecessors(moves: Array, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
     rows, into = indices(targets), moves[INTO]
     best, state = splat(-math.inf), splat(0.0)
-    for i in range(len(into)):
-        score = load(delta, t, i) + take(into, rows, i)
-        state = where(score > best, float(i), state)
+    for i in range(0, len(into), 2):  # The padding of the rows completes an odd count.
+        first, second = take_pair(into, rows, i)
+        first, second = (
+            first + load(delta, t, i),
+            second + load(delta, t, min(i + 1, len(into) - 1)),
+        )
+        score = maximum(second, first)
+        state = where(score > best, where(second > first, i + 1.0, float(i)), state)
         best = maximum(score, best)
     return state
 

@@ -10,11 +10,20 @@ from fasthmm.kernels.semirings import (
     inverse,
     is_wide,
     put,
+    rescaling,
     settled,
     to_real,
     zeros,
 )
-from fasthmm.kernels.vectors import flush_subnormals, load, load_integer, restore_mode, store, where
+from fasthmm.kernels.vectors import (
+    flush_subnormals,
+    load,
+    load_integer,
+    restore_mode,
+    short_loop,
+    store,
+    where,
+)
 
 
 @kernel
@@ -31,16 +40,18 @@ def backward(
     scratch: Array,
     posterior: Array,
 ) -> None:
-    """βₜ₋₁ = A (bₜ ∘ βₜ) / Σαₜ₋₁ and γₜ = αₜ ∘ βₜ, from step `end` down to `begin`.
+    """βₜ₋₁ = A (bₜ ∘ βₜ), rescaled like αₜ, and γₜ = αₜ ∘ βₜ, from step `end` down to `begin`.
 
     β comes and goes in `scratch[0]`, at any scale. Each γₜ sums to its sequence's weight, which
     `closing[t]` gives for the sequences that end before step t. `emission` is overwritten with
-    the "pull" bₜ ∘ βₜ / Σαₜ₋₁, from which ξₜ(i, j) = αₜ₋₁(i) A(i, j) pullₜ(j).
+    the "pull", the rescaled bₜ ∘ βₜ, from which ξₜ(i, j) = αₜ₋₁(i) A(i, j) pullₜ(j). Where that is
+    not wanted and the numbers are not wide, `posterior` may be `emission`.
     """
     mode = flush_subnormals()
     beta, pull = state_vector(ring, moves, scratch[0]), state_vector(ring, moves, scratch[1])
     n_states = count_states(ring, beta)
     for k in range(n_states):
+        short_loop()
         put(beta, get(ring, scratch, 0, k), k)
     weight = load(closing, end)
     for t in range(end - 1, begin - 1, -1):
@@ -48,30 +59,36 @@ def backward(
         if t == end - 1 or is_wide(ring):
             overlap = zeros(ring)
             for k in range(n_states):
+                short_loop()
                 overlap += get(ring, alpha, t + 1, k) * get(ring, beta, k)
             rescale = where(weight > 0, inverse(overlap) * from_real(ring, weight), zeros(ring))
             for k in range(n_states):
+                short_loop()
                 if is_wide(ring):
                     joint = get(ring, alpha, t + 1, k) * get(ring, beta, k)
                     store(posterior, to_real(joint * rescale), t, k)
                 put(beta, get(ring, beta, k) * rescale, k)
         restarting = load_integer(restarts, t)
-        scale = inverse(get(ring, mass, t, 0))
-        carried = where(restarting, zeros(ring), scale) if restarting else scale
+        scale = rescaling(get(ring, mass, t, 0))
+        if restarting:
+            scale = where(restarting, zeros(ring), scale)
         for k in range(n_states):
+            short_loop()
             future = get(ring, beta, k)
-            if not is_wide(ring):
-                store(posterior, to_real(get(ring, alpha, t + 1, k) * future), t, k)
-            pulled = settled(get(ring, emission, t, k) * carried * future)
+            pulled = settled(get(ring, emission, t, k) * scale * future)
             put(pull, pulled, k)
             put(emission, pulled, t, k)
+            if not is_wide(ring):
+                store(posterior, to_real(get(ring, alpha, t + 1, k) * future), t, k)
         move(ring, moves, OUT_OF, t, None, pull, beta)
         if restarting:
             weight = where(restarting, load(closing, t), weight)
-            fresh = from_real(ring, weight) * scale
+            fresh = from_real(ring, weight) * inverse(get(ring, mass, t, 0))
             for k in range(n_states):
+                short_loop()
                 put(beta, where(restarting, fresh, get(ring, beta, k)), k)
     store(closing, weight, begin)  # For the call that goes on from here.
     for k in range(n_states):
+        short_loop()
         put(scratch, get(ring, beta, k), 0, k)
     restore_mode(mode)

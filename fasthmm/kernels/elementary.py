@@ -52,19 +52,31 @@ def split_float(x: Real) -> tuple[Real, Real]:
     return mantissa, exponent.reinterpreted() - (2.0**_FRACTION_BITS + _BIAS)
 
 
-def split_exp(x: Real, *, any_size: bool) -> tuple[Real, Real]:
-    """eˣ as a mantissa near 1 and a whole exponent of two."""
-    exponent = (x * (1 / _LN2) + _ROUNDER) - _ROUNDER
+def inverse_power_of_two(x: Real) -> Real:
+    """2 to the minus exponent of `split_float`, for x below 2¹⁰²³."""
+    exponent = x.bits() & ((2 * _BIAS + 1) << _FRACTION_BITS)
+    return ((2 * _BIAS << _FRACTION_BITS) - exponent).reinterpreted()
+
+
+def _exp_of_rest(x: Real, exponent: Real, *, any_size: bool) -> Real:
     rest = (exponent * -_LN2_HIGH + x) + exponent * -_LN2_LOW
     if any_size:  # For huge x the rest is only rounding noise, and for -inf it is NaN.
         rest = rest.at_least(-0.5).at_most(0.5)
-    return polynomial(rest, _exp_series()[1:]) * rest + 1.0, exponent
+    return polynomial(rest, _exp_series()[1:]) * rest + 1.0
+
+
+def split_exp(x: Real) -> tuple[Real, Real]:
+    """eˣ as a mantissa near 1 and a whole exponent of two."""
+    exponent = (x * (1 / _LN2) + _ROUNDER) - _ROUNDER
+    return _exp_of_rest(x, exponent, any_size=True), exponent
 
 
 def exp_of(x: Real) -> Real:
     """eˣ for x up to 709. Results below 1e-308 become 0."""
-    mantissa, exponent = split_exp(x.at_least(-710.0), any_size=False)
-    return mantissa * power_of_two(exponent)
+    x = x.at_least(-_BIAS * _LN2)
+    biased = x * (1 / _LN2) + (_ROUNDER + _BIAS)
+    mantissa = _exp_of_rest(x, biased - (_ROUNDER + _BIAS), any_size=False)
+    return mantissa * (biased.bits() << _FRACTION_BITS).reinterpreted()
 
 
 def log_of_parts(mantissa: Real, exponent: Real) -> Real:

@@ -1,12 +1,15 @@
 """The forward recursion, which is also Viterbi's when it runs in `MAX_PLUS`.
 
-Buffers are `[step, state, lane]`. Slot t + 1 of `alpha` holds p(state, observation t | earlier
-observations) and slot t + 1 of `mass` its sum; slot 0 is what enters the window.
+Buffers are `[step, state, lane]`. Slot t + 1 of `alpha` holds αₜ and slot t + 1 of `mass` its sum;
+slot 0 is what enters the window. Each step divides by the `magnitude` of the mass before it, a
+power of two, which neither rounds nor waits for a division.
 `restarts[t]` has a bit for each lane in which a sequence begins at step t. The start
 probabilities are already part of such a step's emission.
 """
 
-from fasthmm.kernels.jit import Array, kernel
+from typing import Any
+
+from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.products import INTO, Moves, move, state_vector
 from fasthmm.kernels.semirings import (
     SAFE_MASS,
@@ -14,8 +17,10 @@ from fasthmm.kernels.semirings import (
     count_states,
     get,
     inverse,
+    magnitude,
     ones,
     put,
+    rescaling,
     settled,
     to_log,
     track_underflow,
@@ -29,7 +34,9 @@ from fasthmm.kernels.vectors import (
     load,
     load_integer,
     restore_mode,
+    short_loop,
     splat,
+    stash,
     store,
     where,
 )
@@ -48,9 +55,9 @@ def forward(
     alpha: Array,
     mass: Array,
 ) -> bool:
-    """αₜ = (αₜ₋₁ / Σαₜ₋₁) A ∘ bₜ for the steps `begin` to `end`. False if it underflowed.
+    """αₜ = αₜ₋₁ A ∘ bₜ, rescaled, for the steps `begin` to `end`. False if it underflowed.
 
-    `predicted` receives the factor before bₜ, unless it is empty. `alpha[1:]` may be `emission`.
+    `predicted` receives p(stateₜ | earlier), unless it is empty. `alpha[1:]` may be `emission`.
     """
     mode = flush_subnormals()
     current, prior = state_vector(ring, moves, scratch[0]), state_vector(ring, moves, scratch[1])
@@ -58,21 +65,25 @@ def forward(
     smallest = splat(1.0)
     evidence = zeros(ring)
     for k in range(n_states):
+        short_loop()
         put(current, get(ring, alpha, begin, k), k)
         evidence += get(ring, current, k)
     put(mass, evidence, begin, 0)
     for t in range(begin, end):
         move(ring, moves, INTO, t, None, current, prior)
-        scale = inverse(evidence)
         restarting = load_integer(restarts, t)
         if restarting:
-            scale = where(restarting, ones(ring), scale)
+            evidence = where(restarting, ones(ring), evidence)
             for k in range(n_states):
+                short_loop()
                 put(prior, where(restarting, ones(ring), get(ring, prior, k)), k)
         if len(predicted):
             for k in range(n_states):
-                put(predicted, get(ring, prior, k) * scale, t, k)
+                short_loop()
+                put(predicted, get(ring, prior, k) * inverse(evidence), t, k)
+        scale = rescaling(evidence)
         for k in range(n_states):
+            short_loop()
             arriving = get(ring, prior, k)
             smallest = track_underflow(smallest, arriving)
             joint = settled(arriving * scale * get(ring, emission, t, k))
@@ -85,6 +96,13 @@ def forward(
     return least(smallest) >= SAFE_MASS
 
 
+@inline
+def _kept_back(ring: Semiring, mass: Array, restarts: Array, t: int) -> Any:
+    """The factor by which αₜ exceeds p(stateₜ, observationₜ | earlier), inverted."""
+    before = where(load_integer(restarts, t), ones(ring), get(ring, mass, t, 0))
+    return magnitude(before) * inverse(widened(before))
+
+
 @kernel
 def tally(
     ring: Semiring,
@@ -94,32 +112,33 @@ def tally(
     begin: int,
     end: int,
     owned: Array,
-    scratch: Array,
     first_sequence: int,
     log_likelihood: Array,
 ) -> None:
-    """Add log Πₜ Σαₜ to each sequence's entry, with one logarithm a sequence and lane.
+    """Undo the rescaling, and add each lane's log-likelihoods to their sequences' entries.
 
-    Lane l holds parts of the sequences `owned[0, l]` up to `owned[1, l]`. `shifts` is what was
-    taken off each step's log-densities, and is empty if nothing was.
+    Lane l holds parts of the sequences `owned[0, l]` up to `owned[1, l]`, and counts them off.
+    `shifts` is what was taken off each step's log-densities, and is empty if nothing was.
     """
-    product, shift = widened(ones(ring)), splat(0.0)
+    taken_off, shift, unfinished = _kept_back(ring, mass, restarts, begin), splat(0.0), 0
     for lane in range(LANES):
-        scratch[1, lane] = owned[0, lane]
+        unfinished |= (owned[0, lane] < owned[1, lane]) << lane
     for t in range(begin, end):
-        product = settled(product * widened(get(ring, mass, t + 1, 0)))
+        evidence = get(ring, mass, t + 1, 0)
         if len(shifts):
             shift += load(shifts, t)
-        ending = load_integer(restarts, t + 1) if t + 1 < end else 2**LANES - 1
+        ending = load_integer(restarts, t + 1) & unfinished if t + 1 < end else unfinished
         if ending:
-            store(scratch, to_log(product) + shift, 0)
+            logs = stash(to_log(taken_off * widened(evidence)) + shift)
             for lane in range(LANES):
-                sequence = int(scratch[1, lane])
-                if ending >> lane & 1 and sequence < owned[1, lane]:
-                    log_likelihood[sequence - first_sequence] += scratch[0, lane]
-                    scratch[1, lane] += 1
-            product = where(ending, widened(ones(ring)), product)
+                if ending >> lane & 1:
+                    log_likelihood[owned[0, lane] - first_sequence] += logs[lane]
+                    owned[0, lane] += 1
+                    unfinished ^= (owned[0, lane] == owned[1, lane]) << lane
+            evidence = where(ending, ones(ring), evidence)
+            taken_off = where(ending, widened(ones(ring)), taken_off)
             shift = where(ending, 0.0, shift)
+        taken_off *= magnitude(evidence)
 
 
 @kernel
@@ -128,6 +147,7 @@ def log_predictions(
     predicted: Array,
     mass: Array,
     shifts: Array,
+    restarts: Array,
     log_prior: Array,
     log_evidence: Array,
 ) -> None:
@@ -136,4 +156,5 @@ def log_predictions(
         for k in range(log_prior.shape[1]):
             store(log_prior, to_log(get(ring, predicted, t, k)), t, k)
         shift = load(shifts, t) if len(shifts) else splat(0.0)
-        store(log_evidence, to_log(get(ring, mass, t + 1, 0)) + shift, t, 0)
+        evidence = widened(get(ring, mass, t + 1, 0)) * _kept_back(ring, mass, restarts, t)
+        store(log_evidence, to_log(evidence) + shift, t, 0)

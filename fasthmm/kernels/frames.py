@@ -25,6 +25,7 @@ from fasthmm.kernels.vectors import (
     maximum,
     minimum,
     restore_mode,
+    short_loop,
     splat,
     store,
     where,
@@ -72,6 +73,7 @@ def exponentiate(ring: Semiring, logs: Array, shifts: Array, numbers: Array) -> 
         if len(shifts):
             top_t = top_u = splat(_LOWEST)
             for k in range(n_states):
+                short_loop()
                 top_t, top_u = maximum(load(logs, t, k), top_t), maximum(load(logs, u, k), top_u)
             store(shifts, top_t, t)
             store(shifts, top_u, u)
@@ -90,9 +92,11 @@ def normalise(ring: Semiring, numbers: Array, probabilities: Array) -> None:
     for t in range(n_steps):
         mass = zeros(ring)
         for k in range(n_states):
+            short_loop()
             mass += get(ring, numbers, t, k)
         scale = inverse(mass)
         for k in range(n_states):
+            short_loop()
             store(probabilities, to_real(get(ring, numbers, t, k) * scale), t, k)
     restore_mode(mode)
 

@@ -1,7 +1,20 @@
 """Moving rows of data into lanes and back. Lane l owns the rows `cuts[l]` to `cuts[l + 1]`."""
 
-from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.vectors import LANES, inside_or, lane_origins, load, shifted, store, take
+from typing import Any
+
+from fasthmm.kernels.jit import Array, by_type, inline, kernel
+from fasthmm.kernels.rows import (
+    flat,
+    inside_or,
+    lane_origins,
+    one_step,
+    shifted,
+    spread,
+    take,
+    take_down,
+    take_rows,
+)
+from fasthmm.kernels.vectors import LANES, load, store
 
 _TILE = 2048 // LANES  # Values a lane in one tile of a transposition: 16 kB in all.
 
@@ -72,39 +85,60 @@ def mark_sequences(
                 sequence += 1
 
 
+def _gather_runs(table: Array, origins: Any, lanes: Array) -> None:
+    take_rows(flat(table), spread(origins, table.shape[1]), one_step(lanes), 0)
+
+
+def _gather_columns(table: Array, origins: Any, lanes: Array) -> None:
+    for first in range(0, len(lanes), _TILE // 8):
+        for column in range(table.shape[1]):
+            for t in range(first, min(first + _TILE // 8, len(lanes))):
+                store(lanes, take(table, shifted(origins, t), column), t, column)
+
+
+@by_type
+def _gather_inside(table: Any, origins: Any, lanes: Any) -> Any:
+    return _gather_runs if table.layout == "C" else _gather_columns
+
+
 @kernel
 def gather(table: Array, cuts: Array, shift: int, lanes: Array) -> None:
     """lanes[t, :, l] = table[cuts[l] + shift + t], or row 0 where that lies outside."""
-    n_steps, n_columns, _ = lanes.shape
-    origins = lane_origins(cuts)
-    if (
-        n_columns == 1
-        and origins[0] + shift >= 0
-        and origins[LANES - 1] + shift + n_steps <= len(table)
-    ):
-        for t in range(n_steps):  # With one column, the test of each row would be most of the work.
-            store(lanes, take(table, shifted(origins, shift + t), 0), t, 0)
-        return
-    for t in range(n_steps):
-        rows = inside_or(shifted(origins, shift + t), len(table), 0)
-        for column in range(n_columns):
-            store(lanes, take(table, rows, column), t, column)
+    n_steps, origins = len(lanes), shifted(lane_origins(cuts), shift)
+    begin = min(max(-origins[0], 0), n_steps)
+    end = max(min(len(table) - origins[LANES - 1], n_steps), begin)
+    _gather_inside(table, shifted(origins, begin), lanes[begin:end])
+    for edge in range(n_steps - (end - begin)):
+        t = edge if edge < begin else edge + (end - begin)
+        take_rows(table, inside_or(shifted(origins, t), len(table), 0), lanes, t)
+
+
+def _scatter_run(lanes: Array, begin: int, end: int, lane: int, table: Array, row: int) -> None:
+    source, target, width = one_step(lanes), flat(table), table.shape[1]
+    origin, whole = row * width, end * width - (end - begin) * width % LANES
+    for i in range(begin * width, whole, LANES):
+        store(target, take_down(source, i, lane), origin + i)
+    for i in range(whole, end * width):
+        store(target, load(source, 0, i, lane), origin + i)
+
+
+def _scatter_values(lanes: Array, begin: int, end: int, lane: int, table: Array, row: int) -> None:
+    for column in range(table.shape[1]):
+        for t in range(begin, end):
+            store(table, load(lanes, t, column, lane), row + t, column)
+
+
+@by_type
+def _scatter_lane(lanes: Any, begin: Any, end: Any, lane: Any, table: Any, row: Any) -> Any:
+    return _scatter_run if table.layout == "C" else _scatter_values
 
 
 @kernel
 def scatter(lanes: Array, cuts: Array, table: Array) -> None:
     """table[cuts[l] + t] = lanes[t, :, l], for the rows that each lane owns."""
-    n_steps, n_columns, _ = lanes.shape
-    tile = max(_TILE // n_columns, 1)
-    for first in range(0, n_steps, tile):
+    tile = max(_TILE // lanes.shape[1], 1)
+    for first in range(0, len(lanes), tile):
         for lane in range(LANES):
-            origin = cuts[lane]
-            end = min(first + tile, cuts[lane + 1] - origin)
-            if n_columns < 8:  # The longer loop goes inside.
-                for column in range(n_columns):
-                    for t in range(first, end):
-                        store(table, load(lanes, t, column, lane), origin + t, column)
-            else:
-                for t in range(first, end):
-                    for column in range(n_columns):
-                        store(table, load(lanes, t, column, lane), origin + t, column)
+            end = min(first + tile, cuts[lane + 1] - cuts[lane])
+            if end > first:
+                _scatter_lane(lanes, first, end, lane, table, cuts[lane])

@@ -1,25 +1,32 @@
 """Sums of outer products over steps and lanes: Σξ, and the statistics of many families."""
 
 from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.rows import indices, shifted, take_rows
+from fasthmm.kernels.symbolic import Bits, Mask, Real, sum_over
+from fasthmm.kernels.tiles import WIDEST, for_width, tile_width
+from fasthmm.kernels.tracing import Memory, traced
 from fasthmm.kernels.vectors import (
     LANES,
     REGISTER,
+    count_from,
     flush_subnormals,
     load,
     load_register,
     restore_mode,
+    short_loop,
     splat_register,
     store,
     total,
 )
 
 TILE_ROWS, TILE_COLUMNS = 4, 3  # Twelve accumulators and four operands fill sixteen registers.
-_STEPS = 384 // LANES  # A strip of four rows then takes 12 kB of the first-level cache.
-_PACK_FROM = 16  # Wider buffers are copied into strips: their strides collide in the cache.
+_STEPS = 512 // LANES  # Over which narrow buffers stay in the first-level cache.
+WIDE_FROM = 16  # Rows and columns, from which transposing the right side pays.
+_WIDE_STEPS = 256 // LANES  # A tile of the left side then takes 12 kB.
 
 
-def outer_scratch_shape(n_columns: int) -> tuple[int, ...]:
-    return (2 + n_columns // TILE_COLUMNS, _STEPS, TILE_ROWS, LANES)
+def wide_scratch_shapes(n_columns: int) -> tuple[tuple[int, ...], ...]:
+    return (-(-n_columns // LANES), _WIDE_STEPS, LANES, LANES), (WIDEST, _WIDE_STEPS * LANES + 8)
 
 
 @inline
@@ -58,26 +65,71 @@ def add_tile(
 
 
 @kernel
-def add_outer_products(left: Array, right: Array, scratch: Array, out: Array) -> None:
-    """out[i, j] += Σ left[t, i, lane] right[t, j, lane], over all steps and lanes."""
+def add_outer_products(left: Array, right: Array, begin: int, end: int, out: Array) -> None:
+    """out[i, j] += Σ left[t, i, lane] right[t, j, lane], over the steps `begin` to `end`."""
+    mode = flush_subnormals()
+    for first in range(begin, end, _STEPS):
+        rows, columns, n_steps = left[first:], right[first:], min(_STEPS, end - first)
+        for i in range(0, out.shape[0], TILE_ROWS):
+            for j in range(0, out.shape[1], TILE_COLUMNS):
+                add_tile(rows, i, columns, j, n_steps, out, i, j)
+    restore_mode(mode)
+
+
+@traced
+def _add_wide_tile(
+    rows: Memory,
+    strip: Memory,
+    depth: Bits,
+    out: Memory,
+    row: Bits,
+    column: Bits,
+    is_new: Mask,
+    width: Bits,
+) -> None:
+    strip = strip.reshaped([depth, LANES])
+
+    def write_tile(width: int) -> None:
+        def terms(r: Bits) -> list[Real]:
+            columns = strip.read([r, 0], LANES)
+            return [columns * rows.read([i, r], 1) for i in range(width)]
+
+        for i, sums in enumerate(sum_over(depth, terms)):
+            place = [row + i, column]
+            out.write(place, out.read(place, LANES) + is_new.choose(sums, 0.0))
+
+    for_width(width, WIDEST, write_tile)
+
+
+@kernel
+def add_wide_outer_products(
+    left: Array, right: Array, begin: int, end: int, out: Array, strips: Array, rows: Array
+) -> None:
+    """The same for `WIDE_FROM` rows and columns or more, with vectors across the columns.
+
+    The last strip of columns overlaps the one before, where it adds nothing.
+    """
     mode = flush_subnormals()
     n_rows, n_columns = out.shape
-    packed = min(n_rows, n_columns) >= _PACK_FROM
-    for begin in range(0, len(left), _STEPS):
-        n_steps = min(_STEPS, len(left) - begin)
-        for t in range(n_steps if packed else 0):
-            for j in range(n_columns):
-                store(
-                    scratch, load(right, begin + t, j), 1 + j // TILE_COLUMNS, t, j % TILE_COLUMNS
+    lane_numbers = count_from(0.0)
+    for first in range(begin, end, _WIDE_STEPS):
+        n_steps = min(_WIDE_STEPS, end - first)
+        for t in range(n_steps):
+            for strip in range(len(strips)):
+                columns = shifted(indices(lane_numbers), min(strip * LANES, n_columns - LANES))
+                take_rows(right[first + t], columns, strips[strip], t)
+        row = 0
+        while row < n_rows:
+            width = tile_width(n_rows - row, WIDEST)
+            for t in range(n_steps):
+                for i in range(width):
+                    short_loop()
+                    store(rows, load(left, first + t, row + i), i, t * LANES)
+            for strip in range(len(strips)):
+                column = min(strip * LANES, n_columns - LANES)
+                is_new = lane_numbers >= strip * LANES - column
+                _add_wide_tile(
+                    rows, strips[strip], n_steps * LANES, out, row, column, is_new, width
                 )
-        for i in range(0, n_rows, TILE_ROWS):
-            for t in range(n_steps if packed else 0):
-                for r in range(min(TILE_ROWS, n_rows - i)):
-                    store(scratch, load(left, begin + t, i + r), 0, t, r)
-            rows, first_row = (scratch[0], 0) if packed else (left[begin:], i)
-            for j in range(0, n_columns, TILE_COLUMNS):
-                columns, first = (
-                    (scratch[1 + j // TILE_COLUMNS], 0) if packed else (right[begin:], j)
-                )
-                add_tile(rows, first_row, columns, first, n_steps, out, i, j)
+            row += width
     restore_mode(mode)

@@ -31,7 +31,8 @@ from fasthmm.kernels.semirings import (
     zeros,
     zeros_like,
 )
-from fasthmm.kernels.symbolic import Bits, Mask, Real
+from fasthmm.kernels.symbolic import INT64, Bits, Mask, Real, sum_over
+from fasthmm.kernels.tiles import for_width, tile_width
 from fasthmm.kernels.tracing import Memory, traced
 from fasthmm.kernels.vectors import LANES, load
 
@@ -112,32 +113,35 @@ def _small(
     _unrolled(ring, moves, direction == INTO, source, out)
 
 
+_widest_tile = traced(lambda ring: Bits(ring.builder, INT64(ring.WIDEST_TILE)))
+
+
+@traced
+def _move_tile(
+    ring: Any, moves: Memory, direction: Bits, source: Memory, out: Memory, first: Bits, width: Bits
+) -> None:
+    unit = Real.of(first.builder, source.extent(0)).at_most(1.0)  # LLVM must not know it.
+
+    def write_tile(width: int) -> None:
+        def terms(i: Bits) -> list[Any]:
+            mass = read_number(ring, source, [i], LANES)
+            weights = (read_number(ring, moves, [direction, first + j, i], 1) for j in range(width))
+            return [mass.times_in_tile(weight, unit) for weight in weights]
+
+        for j, arriving in enumerate(sum_over(source.extent(0), terms)):
+            write_number(out, arriving, first + j)
+
+    for_width(width, ring.WIDEST_TILE, write_tile)
+
+
 def _dense_across_lanes(
     ring: Semiring, moves: Array, direction: int, step: int, lane: None, source: Array, out: Array
 ) -> None:
-    n_states = len(source)
-    whole = n_states - n_states % 4
-    for j in range(0, whole, 4):
-        a = b = c = d = zeros(ring)
-        for i in range(n_states):
-            mass = get(ring, source, i)
-            a += mass * get(ring, moves, direction, j, i)
-            b += mass * get(ring, moves, direction, j + 1, i)
-            c += mass * get(ring, moves, direction, j + 2, i)
-            d += mass * get(ring, moves, direction, j + 3, i)
-        put(out, a, j)
-        put(out, b, j + 1)
-        put(out, c, j + 2)
-        put(out, d, j + 3)
-    for j in range(whole, n_states, 2):
-        beside = min(j + 1, n_states - 1)
-        a = b = zeros(ring)
-        for i in range(n_states):
-            mass = get(ring, source, i)
-            a += mass * get(ring, moves, direction, j, i)
-            b += mass * get(ring, moves, direction, beside, i)
-        put(out, a, j)
-        put(out, b, beside)
+    first = 0
+    while first < len(source):
+        width = tile_width(len(source) - first, _widest_tile(ring))
+        _move_tile(ring, moves, direction, source, out, first, width)
+        first += width
 
 
 def _dense_across_states(

@@ -10,10 +10,10 @@ from fasthmm.kernels.semirings import (
     Semiring,
     count_states,
     get,
-    inverse,
     is_wide,
     one,
     put,
+    rescaling,
     rough_sum,
     settled,
     track_underflow,
@@ -48,10 +48,11 @@ def relay_forward(
         for k in range(n_states):
             put(entering, get(ring, alpha, k), k, lane)
             evidence += get(ring, alpha, k)
+        put(mass, evidence, 0, 0, lane)
         n_steps = cuts[lane + 1] - cuts[lane]
         for t in range(n_steps):
             move(ring, moves, INTO, t, lane, alpha, prior)
-            scale = inverse(evidence)
+            scale = rescaling(evidence)
             if load_integer(restarts, t) >> lane & 1:
                 scale = one(ring)
                 for k in range(n_states):
@@ -63,7 +64,7 @@ def relay_forward(
                 put(alpha, joint, k)
                 evidence = joint if k == 0 else rough_sum(evidence, joint)
             if is_wide(ring) and (t + 1 == n_steps or load_integer(restarts, t + 1) >> lane & 1):
-                evidence = zero(ring)  # The scales cancel, but for the last of a stretch.
+                evidence = zero(ring)  # Only the last of a stretch is more than a scale.
                 for k in range(n_states):
                     evidence += get(ring, alpha, k)
             smallest = track_underflow(smallest, evidence)
@@ -104,9 +105,9 @@ def relay_backward(
         for k in range(n_states):
             size += get(ring, beta, k)
         for k in range(n_states):
-            put(leaving, get(ring, beta, k) * inverse(size), k, lane)
+            put(leaving, get(ring, beta, k) * rescaling(size), k, lane)
         for t in range(cuts[lane + 1] - cuts[lane] - 1, -1, -1):
-            scale = inverse(size)
+            scale = rescaling(size)
             for k in range(n_states):
                 weighted = settled(get(ring, beta, k) * scale * get(ring, emission, t, k, lane))
                 put(pull, weighted, k)

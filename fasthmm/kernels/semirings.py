@@ -3,7 +3,7 @@
 A kernel takes a tag (`SCALED`, `WIDE` or `MAX_PLUS`), reads numbers of that kind with `get`,
 and combines them with `+` and `*`.
 
-- `SCALED`: plain float64, renormalised at every step. Fastest, and exact unless it underflows.
+- `SCALED`: plain float64, rescaled at every step. Fastest, and exact unless it underflows.
 - `WIDE`: a mantissa with a float64 exponent of its own, which cannot underflow.
 - `MAX_PLUS`: logarithms, in which `+` keeps the better path. Forward in it is Viterbi.
 
@@ -14,15 +14,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from llvmlite import ir
 
 from fasthmm.kernels import elementary
 from fasthmm.kernels.elementary import power_of_two, split_float
 from fasthmm.kernels.symbolic import Bits, Mask, Real
-from fasthmm.kernels.tracing import Memory, traced
-from fasthmm.kernels.vectors import LANES
+from fasthmm.kernels.tiles import WIDEST
+from fasthmm.kernels.tracing import Memory, Tag, new_tag, traced
+from fasthmm.kernels.vectors import LANES, REGISTER
 
 
 class _Number:
@@ -30,6 +31,7 @@ class _Number:
 
     ZERO: tuple[float, ...]
     ONE: tuple[float, ...]
+    WIDEST_TILE = WIDEST
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
@@ -52,11 +54,20 @@ class _Number:
     def constant(cls, builder: ir.IRBuilder, parts: Sequence[float], width: int = 1) -> Self:
         return cls.from_parts(*(Real.of(builder, part).broadcast(width) for part in parts))
 
+    def times_in_tile(self, weight: Any, unit: Real) -> Any:
+        """The product, where many are summed. `unit` is 1."""
+        return self * weight
+
     def settled(self) -> Self:
         return self
 
     def widened(self) -> _Number:
         return self
+
+    def magnitude(self) -> _Number:
+        """About as large as this, in a form that multiplies without rounding or underflow."""
+        exponent = self.widened().parts[1]
+        return WideNumber.from_parts(Real.of(self.builder, 1.0), exponent)
 
 
 class ScaledNumber(_Number):
@@ -78,6 +89,9 @@ class ScaledNumber(_Number):
 
     def inverse(self) -> Self:
         return self.from_parts(1.0 / self.parts[0])
+
+    def rescaling(self) -> Self:
+        return self.from_parts(elementary.inverse_power_of_two(self.parts[0]))
 
     def widened(self) -> _Number:
         return WideNumber.from_parts(*split_float(self.parts[0]))
@@ -101,7 +115,7 @@ class WideNumber(_Number):
 
     @classmethod
     def from_log(cls, logarithm: Real) -> Self:
-        return cls.from_parts(*elementary.split_exp(logarithm, any_size=True))
+        return cls.from_parts(*elementary.split_exp(logarithm))
 
     def __add__(self, other: Self) -> Self:
         (a, a_exponent), (b, b_exponent) = self.parts, other.parts
@@ -120,6 +134,10 @@ class WideNumber(_Number):
         mantissa, exponent = self.settled().parts
         return self.from_parts(1.0 / mantissa, _negated_unless_impossible(exponent))
 
+    def rescaling(self) -> Self:
+        exponent = _negated_unless_impossible(self.parts[1])
+        return self.from_parts(Real.of(self.builder, 1.0), exponent)
+
     def to_real(self) -> Real:
         return self.parts[0] * power_of_two(self.parts[1].at_most(900.0))
 
@@ -129,6 +147,7 @@ class WideNumber(_Number):
 
 class MaxPlusNumber(_Number):
     ZERO, ONE = (-math.inf,), (0.0,)
+    WIDEST_TILE = 3  # Its products need registers too.
 
     @classmethod
     def from_real(cls, real: Real) -> Self:
@@ -147,6 +166,17 @@ class MaxPlusNumber(_Number):
     def inverse(self) -> Self:
         return self.from_parts(_negated_unless_impossible(self.parts[0]))
 
+    rescaling = inverse
+
+    def times_in_tile(self, weight: Any, unit: Real) -> Any:
+        # On AMD, sums and maxima share two ports. As a multiply-add, a sum takes another.
+        logs, term = self.parts[0], weight.parts[0].broadcast(REGISTER)
+        low, high = logs.part(0, REGISTER) + term, term * unit + logs.part(REGISTER, REGISTER)
+        return self.from_parts(low.followed_by(high))
+
+    def magnitude(self) -> _Number:
+        return self
+
     def to_log(self) -> Real:
         return self.parts[0]
 
@@ -156,27 +186,12 @@ def _negated_unless_impossible(exponent: Real) -> Real:
     return (exponent > -math.inf).choose(-exponent, exponent)
 
 
-class Scaled(NamedTuple):
-    @staticmethod
-    def number(builder: ir.IRBuilder) -> _Number:
-        return ScaledNumber.constant(builder, ScaledNumber.ONE)
+def _tag_of(kind: type[_Number]) -> Tag:
+    return new_tag(lambda builder: kind.constant(builder, kind.ONE))
 
 
-class Wide(NamedTuple):
-    @staticmethod
-    def number(builder: ir.IRBuilder) -> _Number:
-        return WideNumber.constant(builder, WideNumber.ONE)
-
-
-class MaxPlus(NamedTuple):
-    @staticmethod
-    def number(builder: ir.IRBuilder) -> _Number:
-        return MaxPlusNumber.constant(builder, MaxPlusNumber.ONE)
-
-
-# Empty named tuples are types that Numba tells apart quickly. Compare them with `is`.
-Semiring = Scaled | Wide | MaxPlus
-SCALED, WIDE, MAX_PLUS = Scaled(), Wide(), MaxPlus()
+Semiring = Tag
+SCALED, WIDE, MAX_PLUS = _tag_of(ScaledNumber), _tag_of(WideNumber), _tag_of(MaxPlusNumber)
 
 # Float64 drops what is below 1e-308. While every sum stays above this, the loss is rounding.
 SAFE_MASS = 1e-280
@@ -254,6 +269,8 @@ zeros = traced(lambda ring: ring.constant(ring.builder, ring.ZERO, LANES))
 ones = traced(lambda ring: ring.constant(ring.builder, ring.ONE, LANES))
 zeros_like = traced(lambda number: number.constant(number.builder, number.ZERO, number.width))
 inverse = traced(lambda number: number.inverse())
+magnitude = traced(lambda number: number.magnitude())
+rescaling = traced(lambda number: number.rescaling())  # 1 / magnitude, with no division.
 settled = traced(lambda number: number.settled())  # Brings a wide mantissa back into [1, 2).
 widened = traced(lambda number: number.widened())  # A form in which long products are safe.
 from_real = traced(lambda ring, real: ring.from_real(real))

@@ -9,9 +9,10 @@ from typing import Any
 
 from fasthmm.kernels.elementary import log, log_of, polynomial
 from fasthmm.kernels.jit import Array, inline
+from fasthmm.kernels.rows import indices, take
 from fasthmm.kernels.symbolic import Real
 from fasthmm.kernels.tracing import traced
-from fasthmm.kernels.vectors import indices, lanes_where, minimum, take, where
+from fasthmm.kernels.vectors import lanes_where, minimum, where
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 10

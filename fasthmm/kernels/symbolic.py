@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from llvmlite import ir
@@ -84,7 +84,10 @@ class Bits(Symbol):
     def __add__(self, other: Bits | int) -> Bits:
         return self._emit("add", other)
 
-    def __mul__(self, other: int) -> Bits:
+    def __rsub__(self, other: int) -> Bits:
+        return Bits(self.builder, INT64(other))._emit("sub", self)
+
+    def __mul__(self, other: Bits | int) -> Bits:
         return self._emit("mul", other)
 
     def __lshift__(self, places: int) -> Bits:
@@ -116,15 +119,19 @@ class Real(Symbol):
             vector = builder.insert_element(vector, scalar.value, INT32(lane))
         return Real(builder, vector)
 
+    def shuffled(self, other: Real, lanes: Iterable[int]) -> Real:
+        """The chosen lanes of this vector followed by `other`."""
+        chosen = list(lanes)
+        mask = ir.Constant(ir.VectorType(INT32, len(chosen)), chosen)
+        return Real(self.builder, self.builder.shuffle_vector(self.value, other.value, mask))
+
     def followed_by(self, other: Real) -> Real:
-        lanes = ir.Constant(ir.VectorType(INT32, 2 * self.width), list(range(2 * self.width)))
-        return Real(self.builder, self.builder.shuffle_vector(self.value, other.value, lanes))
+        return self.shuffled(other, range(2 * self.width))
 
     def part(self, start: int, width: int = 1) -> Real:
         if width == 1:
             return Real(self.builder, self.builder.extract_element(self.value, INT32(start)))
-        lanes = ir.Constant(ir.VectorType(INT32, width), list(range(start, start + width)))
-        return Real(self.builder, self.builder.shuffle_vector(self.value, self.value, lanes))
+        return self.shuffled(self, range(start, start + width))
 
     def _arithmetic(self, instruction: str, other: Any) -> Real:
         return self._emit(instruction, Real.of(self.builder, other), flags=["contract"])
@@ -184,3 +191,28 @@ class Real(Symbol):
 
     def bits(self) -> Bits:
         return self._as(Bits)
+
+
+def forbid_unrolling(builder: ir.IRBuilder) -> None:
+    """LLVM unrolls no loop of unknown length that holds a call, even one of no instructions."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+def sum_over(count: Bits, terms: Callable[[Bits], list[Any]]) -> list[Any]:
+    """Σ terms(i) for i below a `count` of 2 or more, as a loop with its sums in registers."""
+    builder = count.builder
+    firsts, before = terms(Bits(builder, INT64(0))), builder.block
+    builder.branch(body := builder.append_basic_block())
+    builder.position_at_end(body)
+    starts = [Bits(builder, INT64(1)), *firsts]
+    phis = [builder.phi(start.value.type) for start in starts]
+    i, *sums = (type(start)(builder, phi) for start, phi in zip(starts, phis, strict=True))
+    forbid_unrolling(builder)
+    updated = [i + 1, *(total + term for total, term in zip(sums, terms(i), strict=True))]
+    for phi, start, update in zip(phis, starts, updated, strict=True):
+        phi.add_incoming(start.value, before)
+        phi.add_incoming(update.value, builder.block)
+    goes_on = builder.icmp_signed("<", updated[0].value, count.value)
+    builder.cbranch(goes_on, body, after := builder.append_basic_block())
+    builder.position_at_end(after)
+    return updated[1:]

@@ -41,21 +41,34 @@ class Memory:
         self.array = context.make_array(array_type)(context, builder, value)
         self.ndim: int = array_type.ndim
 
+    def _view(self, data: ir.Value, shape: Sequence[Bits | int]) -> "Memory":
+        """Other memory, or the same in another shape, as a C-ordered array of this dtype."""
+        kind = self.type.copy(ndim=len(shape), layout="C")
+        extents = [each.value if isinstance(each, Bits) else INT64(each) for each in shape]
+        strides = [INT64(self.context.get_abi_sizeof(self.array.data.type.pointee))]
+        for extent in extents[:0:-1]:
+            strides.insert(0, self.builder.mul(strides[0], extent))
+        array = self.context.make_array(kind)(self.context, self.builder)
+        data = self.builder.bitcast(data, array.data.type)
+        self.context.populate_array(
+            array, data=data, shape=extents, strides=strides, itemsize=strides[-1], meminfo=None
+        )
+        return Memory(self.context, self.builder, kind, array._getvalue())
+
     def on_stack(self, shape: Sequence[int]) -> "Memory":
-        """A new array of the same type, which LLVM can keep in registers."""
+        """A new float64 array, which LLVM can keep in registers."""
         data = cgutils.alloca_once(self.builder, ir.ArrayType(DOUBLE, math.prod(shape)))
         data.align = 64
-        strides = [8 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        array = self.context.make_array(self.type)(self.context, self.builder)
-        self.context.populate_array(
-            array,
-            data=self.builder.bitcast(data, array.data.type),
-            shape=list(map(INT64, shape)),
-            strides=list(map(INT64, strides)),
-            itemsize=INT64(8),
-            meminfo=None,
-        )
-        return Memory(self.context, self.builder, self.type, array._getvalue())
+        return self._view(data, shape)
+
+    def reshaped(self, shape: Sequence[Bits | int]) -> "Memory":
+        if self.type.layout != "C":
+            raise TypeError(f"cannot reshape {self.type}")
+        return self._view(self.array.data, shape)
+
+    @property
+    def holds_vectors(self) -> bool:
+        return self.type.dtype == types.float64 and self.type.layout == "C"
 
     @property
     def value(self) -> ir.Value:
@@ -77,8 +90,6 @@ class Memory:
         )
 
     def _vector_pointer(self, index: Sequence[Bits | int], width: int) -> ir.Value:
-        if self.type.dtype != types.float64 or self.type.layout != "C":
-            raise TypeError(f"vectors need a C-ordered float64 array, not {self.type}")
         pointer = self._pointer(index, width)
         return self.builder.bitcast(pointer, Real.llvm_type(width).as_pointer())
 
@@ -88,16 +99,35 @@ class Memory:
         return _symbolic(self.context, self.builder, as_type, value)
 
     def read(self, index: Sequence[Bits | int], width: int) -> Real:
+        """`width` neighbours on the last axis, as float64."""
         if width == 1:
             return self.item(index, types.float64)
+        if not self.holds_vectors:
+            return Real.joined([self.read([*index[:-1], index[-1] + i], 1) for i in range(width)])
         return Real(self.builder, self.builder.load(self._vector_pointer(index, width), align=8))
 
     def write(self, index: Sequence[Bits | int], real: Real) -> None:
         if real.width == 1:
             value = self.context.cast(self.builder, real.value, types.float64, self.type.dtype)
             self.builder.store(value, self._pointer(index, 1))
-        else:
+        elif self.holds_vectors:
             self.builder.store(real.value, self._vector_pointer(index, real.width), align=8)
+        else:
+            for i in range(real.width):
+                self.write([*index[:-1], index[-1] + i], real.part(i))
+
+
+Tag = tuple[None, ...]
+_MEANINGS: list[Callable[[ir.IRBuilder], Any]] = []
+
+
+def new_tag(meaning: Callable[[ir.IRBuilder], Any]) -> Tag:
+    """An argument that reaches traced functions as `meaning(builder)`, at compile time.
+
+    Tags are tuples of different lengths, which Numba tells apart three times as fast as classes.
+    """
+    _MEANINGS.append(meaning)
+    return (None,) * len(_MEANINGS)
 
 
 def _symbolic(context: Any, builder: ir.IRBuilder, numba_type: Any, value: Any) -> Any:
@@ -112,8 +142,8 @@ def _symbolic(context: Any, builder: ir.IRBuilder, numba_type: Any, value: Any) 
             return Bits(builder, context.cast(builder, value, numba_type, types.int64))
         case types.Float():
             return Real(builder, context.cast(builder, value, numba_type, types.float64))
-        case types.BaseNamedTuple():  # The tag of a semiring.
-            return numba_type.instance_class.number(builder)
+        case types.UniTuple(dtype=types.none):
+            return _MEANINGS[len(numba_type) - 1](builder)
         case types.BaseTuple():
             items = zip(numba_type, cgutils.unpack_tuple(builder, value), strict=True)
             return [_symbolic(context, builder, *item) for item in items]

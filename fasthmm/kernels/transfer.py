@@ -13,6 +13,7 @@ from fasthmm.kernels.semirings import (
     count_states,
     get,
     inverse,
+    magnitude,
     one,
     ones,
     put,
@@ -21,16 +22,20 @@ from fasthmm.kernels.semirings import (
     widened,
     zero,
 )
-from fasthmm.kernels.vectors import LANES
+from fasthmm.kernels.vectors import LANES, where
 
 
 @kernel
-def record_row(ring: Semiring, alpha: Array, mass: Array, row: Array) -> None:
+def record_row(ring: Semiring, alpha: Array, mass: Array, restarts: Array, row: Array) -> None:
     """Undo the scaling of a forward pass in its last α."""
     last = len(alpha) - 1
     scale = widened(ones(ring))
     for t in range(1, last):
-        scale = settled(scale * widened(get(ring, mass, t, 0)))
+        evidence = get(ring, mass, t, 0)
+        if restarts[t]:
+            scale = settled(scale * where(restarts[t], widened(evidence), magnitude(evidence)))
+        else:
+            scale *= magnitude(evidence)
     for k in range(count_states(ring, alpha)):
         put(row, settled(scale * widened(get(ring, alpha, last, k))), k)
 

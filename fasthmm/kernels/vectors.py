@@ -12,7 +12,7 @@ from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
-from fasthmm.kernels.symbolic import INT32, INT64, Bits, Mask, Real
+from fasthmm.kernels.symbolic import INT32, INT64, Bits, Mask, Real, forbid_unrolling
 from fasthmm.kernels.tracing import Memory, traced
 
 
@@ -43,9 +43,7 @@ def load_integer(array: Memory, *index: Bits) -> Bits:
 @traced
 def load_run(array: Memory, start: Bits) -> Real:
     """As many neighbours of a flat array as there are lanes."""
-    if array.type.dtype == types.float64:
-        return array.read([start], LANES)
-    return Real.joined([array.read([start + lane], 1) for lane in range(LANES)])
+    return array.read([start], LANES)
 
 
 @traced
@@ -61,8 +59,19 @@ def store(array: Memory, value: Real, *index: Bits) -> None:
 
 
 @traced
+def stash(vector: Real) -> list[Real]:
+    """The lanes as a tuple, which takes any index."""
+    return [vector.part(lane) for lane in range(vector.width)]
+
+
+@traced
 def splat(value: Real) -> Real:
     return value.broadcast(LANES)
+
+
+@traced
+def count_from(first: Real) -> Real:
+    return Real.joined([first + float(lane) for lane in range(LANES)])
 
 
 @traced
@@ -121,54 +130,15 @@ def lanes_where(condition: Mask) -> Bits:
     return Bits(builder, builder.zext(bits, INT64))
 
 
-@traced
-def indices(whole_numbers: Real) -> list[Bits]:
-    """The lanes as a tuple of integers, for `take`."""
-    builder = whole_numbers.builder
-    lanes = (whole_numbers.part(lane).value for lane in range(LANES))
-    return [Bits(builder, builder.fptosi(lane, INT64)) for lane in lanes]
+@intrinsic
+def short_loop(_: Any) -> Any:
+    """Keep LLVM from unrolling a loop whose few turns would not repay the set-up."""
 
+    def generate(context: Any, builder: ir.IRBuilder, *_: Any) -> ir.Value:
+        forbid_unrolling(builder)
+        return context.get_dummy_value()
 
-@traced
-def lane_origins(cuts: Memory) -> list[Bits]:
-    return [cuts.item([lane], types.int64) for lane in range(LANES)]
-
-
-@traced
-def shifted(origins: list[Bits], shift: Bits) -> list[Bits]:
-    return [origin + shift for origin in origins]
-
-
-@traced
-def inside_or(rows: list[Bits], n_rows: Bits, otherwise: Bits) -> list[Bits]:
-    """Each of `rows` that is from 0 to below `n_rows`, and `otherwise` for the rest."""
-    builder = n_rows.builder
-    inside = [builder.icmp_unsigned("<", row.value, n_rows.value) for row in rows]
-    pairs = zip(inside, rows, strict=True)
-    return [Bits(builder, builder.select(keep, row.value, otherwise.value)) for keep, row in pairs]
-
-
-@traced
-def take_integers(values: Memory, rows: list[Bits]) -> list[Bits]:
-    """`values[rows]` as integers, with -1 for NaN."""
-    if isinstance(values.type.dtype, types.Integer):
-        return [values.item([row], types.int64) for row in rows]
-    reals = (values.read([row], 1).at_least(-1.0).at_most(2.0**62) for row in rows)
-    return [Bits(values.builder, values.builder.fptosi(real.value, INT64)) for real in reals]
-
-
-@traced
-def take(table: Memory, rows: list[Bits], column: Bits) -> Real:
-    """`table[rows, column]` as float64, from a table of any dtype and layout."""
-    return Real.joined([table.read([row, column], 1) for row in rows])
-
-
-@traced
-def add_at(table: Memory, rows: list[Bits], column: Bits, values: Real) -> None:
-    """`table[rows, column] += values`. A table with a third axis has an entry for each lane."""
-    for lane, row in enumerate(rows):
-        index: list[Bits | int] = [row, column, lane] if table.ndim == 3 else [row, column]
-        table.write(index, table.read(index, 1) + values.part(lane))
+    return types.none(), generate
 
 
 _FLUSH_BITS = 0x8040  # Flush-to-zero and denormals-are-zero in x86's MXCSR.

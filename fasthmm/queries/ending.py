@@ -44,5 +44,7 @@ class _Ending(Filtering):
             step = window.begin + self.last - window.cuts[lane]
             inputs = (lattice.predicted[step:], lattice.mass[step:], frames.NO_SHIFTS)
             values = window.buffer(lattice.n_states)[:1]
-            forward.log_predictions(lattice.ring, *inputs, values, window.buffer(1))
+            forward.log_predictions(
+                lattice.ring, *inputs, lattice.restarts[step:], values, window.buffer(1)
+            )
             self.log_predicted = values[0, :, lane].copy()

@@ -5,7 +5,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fasthmm import discrete
-from fasthmm.kernels import checks, frames, layout, outer
+from fasthmm.engine import Window
+from fasthmm.engine.threads import keep_going
+from fasthmm.engine.workspace import Workspace
+from fasthmm.kernels import checks, frames, layout
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import kernel
 from fasthmm.kernels.semirings import SCALED, WIDE
@@ -53,26 +56,32 @@ def test_kernels_leave_the_floating_point_mode_alone():
     assert np.float64(1e-300) * 1e-20 > 0
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (4, 3), (5, 7), (2, 40), (17, 19)])
+@pytest.mark.parametrize("shape", [(1, 1), (4, 3), (5, 7), (2, 40), (16, 16), (17, 19), (25, 43)])
 def test_outer_products(shape):
     rng = np.random.default_rng(0)
-    left, right = (rng.random((131, width, LANES)) for width in shape)
-    out = np.ones(shape)
-    outer.add_outer_products(left, right, np.empty(outer.outer_scratch_shape(shape[1])), out)
-    assert_allclose(out, 1 + np.einsum("til,tjl->ij", left, right), rtol=1e-13)
+    left, right = (rng.random((140, width, LANES)) for width in shape)
+    window = Window(np.array([0, 1]), np.zeros(LANES + 1, int), 131, 4, 5, Workspace(), keep_going)
+    window.add_outer_products(left, right, out := np.ones(shape))
+    assert_allclose(out, 1 + np.einsum("til,tjl->ij", left[4:135], right[4:135]), rtol=1e-13)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float32, np.float64])
 @pytest.mark.parametrize("width", [1, 9])
-def test_gather_and_scatter(dtype, width):
-    table = np.random.default_rng(0).integers(100, size=(5 * LANES - 2, width)).astype(dtype)
-    cuts = np.minimum(np.arange(LANES + 1) * 5, len(table))
-    for shift, n_steps in [(0, 2), (-2, 9), (0, 5)]:
+@pytest.mark.parametrize("order", ["C", "F", "strided"])
+@pytest.mark.parametrize("n_own", [5, 301])
+def test_gather_and_scatter(dtype, width, order, n_own):
+    def arranged(values):
+        return values.repeat(2, axis=1)[:, ::2] if order == "strided" else values.copy(order)
+
+    shape = (n_own * LANES - 2, width)
+    table = arranged(np.random.default_rng(0).integers(100, size=shape).astype(dtype))
+    cuts = np.minimum(np.arange(LANES + 1) * n_own, len(table))
+    for shift, n_steps in [(0, 2), (-2, n_own + 4), (-9, 3), (n_own, 3), (0, n_own)]:
         rows = np.arange(n_steps)[:, None] + shift + cuts[:-1]
         rows[(rows < 0) | (rows >= len(table))] = 0
         layout.gather(table, cuts, shift, lanes := np.empty((n_steps, width, LANES)))
         assert_array_equal(lanes, table[rows].transpose(0, 2, 1))
-    layout.scatter(lanes, cuts, back := np.zeros_like(table))
+    layout.scatter(lanes, cuts, back := arranged(np.zeros_like(table)))
     assert_array_equal(back, table)
 
 

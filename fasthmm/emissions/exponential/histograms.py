@@ -11,9 +11,10 @@ from typing import Self
 import numpy as np
 
 from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.rows import add_at, indices
 from fasthmm.kernels.symbolic import Real
 from fasthmm.kernels.tracing import traced
-from fasthmm.kernels.vectors import add_at, indices, load, maximum, where
+from fasthmm.kernels.vectors import load, maximum, where
 
 MOMENTS = 4
 _SINGLES = 32  # Counts below this have a bin each.

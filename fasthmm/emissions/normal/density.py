@@ -1,6 +1,7 @@
 """Log-densities of normal distributions, with diagonal or full covariances."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from fasthmm.emissions.normal.gaps import add_rows_with_gaps, marginal_log_densi
 from fasthmm.emissions.normal.moments import Moments
 from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.vectors import LANES, load, maximum, splat, store, where
+from fasthmm.kernels.symbolic import Real
+from fasthmm.kernels.tracing import traced
+from fasthmm.kernels.vectors import LANES, load, maximum, splat, store
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -79,28 +82,34 @@ def _diagonal_terms(variances: Array, terms: Array) -> None:
             terms[2, k, 0] += terms[1, k, d]
 
 
+@traced
+def _add_column(density: Real, x: Real, mean: Real, scale: Real, log_peak: Real, gaps: Any) -> Real:
+    """Without `gaps`, the `log_peak` is in `density` already."""
+    z = (x - mean) * scale
+    return density - z * z if gaps is None else density + (x == x).choose(log_peak - z * z, 0.0)
+
+
 @kernel
 def _diagonal_densities(
     x: Array, means: Array, terms: Array, gaps: bool | None, out: Array
 ) -> None:
     """`gaps` is None for complete data, which then compiles without any test for NaN."""
     n_states, size = means.shape
-    for t in range(len(out)):
-        for k in range(0, n_states, 2):  # Two states at a time share the loads of x.
-            j = min(k + 1, n_states - 1)
-            a = splat(load(terms, 2, k, 0) if gaps is None else 0.0)
-            b = splat(load(terms, 2, j, 0) if gaps is None else 0.0)
+    last = len(out) - 1
+    for t in range(0, len(out), 4):  # Four steps at a time share the loads of the parameters.
+        u, v, w = min(t + 1, last), min(t + 2, last), min(t + 3, last)
+        for k in range(n_states):
+            a = b = c = e = splat(load(terms, 2, k, 0) if gaps is None else 0.0)
             for d in range(size):
-                value = load(x, t, d)
-                y = (value - load(means, k, d)) * load(terms, 0, k, d)
-                z = (value - load(means, j, d)) * load(terms, 0, j, d)
-                if gaps is not None:
-                    a += where(value == value, load(terms, 1, k, d) - y * y, 0.0)
-                    b += where(value == value, load(terms, 1, j, d) - z * z, 0.0)
-                else:
-                    a, b = a - y * y, b - z * z
-            store(out, b, t, j)
+                mean, scale, peak = load(means, k, d), load(terms, 0, k, d), load(terms, 1, k, d)
+                a = _add_column(a, load(x, t, d), mean, scale, peak, gaps)
+                b = _add_column(b, load(x, u, d), mean, scale, peak, gaps)
+                c = _add_column(c, load(x, v, d), mean, scale, peak, gaps)
+                e = _add_column(e, load(x, w, d), mean, scale, peak, gaps)
             store(out, a, t, k)
+            store(out, b, u, k)
+            store(out, c, v, k)
+            store(out, e, w, k)
 
 
 @kernel

@@ -8,18 +8,24 @@ from fasthmm.engine import Window
 from fasthmm.kernels.dirichlet import NO_WEIGHT
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.outer import TILE_COLUMNS, TILE_ROWS, add_tile
+from fasthmm.kernels.symbolic import Real
+from fasthmm.kernels.tracing import traced
 from fasthmm.kernels.vectors import (
     LANES,
+    REGISTER,
     flush_subnormals,
     load,
+    load_register,
     restore_mode,
     splat,
+    splat_register,
     store,
     total,
     where,
 )
 
 _STEPS = 256 // LANES  # Of a tile that stays in the first-level cache.
+_DIAGONAL_STEPS = 64
 _CANCELLATION = 0.999  # Sums are redone about a better centre if centring takes off this share.
 _MOST_ROUNDS = 3
 
@@ -92,8 +98,7 @@ class Moments:
         scatter = window.take(*self.scatter.shape)
         scratch: tuple[Any, ...]
         if scatter.shape[2] == 1:
-            sums = window.take(n_states, size, 3, LANES)
-            add, scratch = _sum_diagonal, (has_missing or None, sums)
+            add, scratch = _sum_diagonal, (has_missing or None,)
         else:
             tiles, sums = window.take(2, _STEPS, size + 1, LANES), window.take(size + 1, size + 1)
             add, scratch = _sum_full, (slopes, tiles, sums)
@@ -105,11 +110,11 @@ class Moments:
         _merge(count, mean, scatter, self.count, self.mean, self.scatter)
 
 
-@inline
-def _add_sums(sums: Array, k: int, d: int, fresh: bool, s0: Any, s1: Any, s2: Any) -> None:
-    store(sums, s0 if fresh else s0 + load(sums, k, d, 0), k, d, 0)
-    store(sums, s1 if fresh else s1 + load(sums, k, d, 1), k, d, 1)
-    store(sums, s2 if fresh else s2 + load(sums, k, d, 2), k, d, 2)
+@traced
+def _add_offset(sums: list[Real], weight: Real, x: Real, centre: Real, gaps: Any) -> list[Real]:
+    offset = x - centre if gaps is None else (x == x).choose(x - centre, 0.0)
+    weighted = weight * offset
+    return [sums[0] + weighted, sums[1] + weighted * offset]
 
 
 @kernel
@@ -118,39 +123,81 @@ def _sum_diagonal(
     weights: Array,
     centres: Array,
     gaps: bool | None,
-    sums: Array,
     count: Array,
     first: Array,
     second: Array,
 ) -> None:
+    """Four pairs of a state and a column at a time, whose sums stay in registers."""
     mode = flush_subnormals()
     n_states, size = centres.shape
-    n_pairs = (size + 1) // 2  # Two columns at a time share the loads of the weights.
-    for begin in range(0, len(weights), _STEPS):
-        steps = range(begin, min(begin + _STEPS, len(weights)))
-        for outer in range(max(n_states, n_pairs)):  # The inner loop's operands stay in the cache.
-            for inner in range(min(n_states, n_pairs)):
-                k, d = (outer, 2 * inner) if n_states >= n_pairs else (inner, 2 * outer)
-                e = min(d + 1, size - 1)
-                centre_d, centre_e = splat(load(centres, k, d)), splat(load(centres, k, e))
-                d0 = d1 = d2 = e0 = e1 = e2 = splat(0.0)
+    n_pairs, stride = n_states * size, max(2048 // LANES // min(n_states, size), 16)
+    d3 = k3 = 0
+    for begin in range(0, len(weights), stride):
+        steps = range(begin, min(begin + stride, len(weights)))
+        for pair in range(0, n_pairs, 4):
+            d0, k0 = (0, 0) if pair == 0 else _next_pair(d3, k3, size, n_states)
+            d1, k1 = _next_pair(d0, k0, size, n_states)
+            d2, k2 = _next_pair(d1, k1, size, n_states)
+            d3, k3 = _next_pair(d2, k2, size, n_states)
+            c0, c1, c2, c3 = (
+                load(centres, k0, d0),
+                load(centres, k1, d1),
+                load(centres, k2, d2),
+                load(centres, k3, d3),
+            )
+            s0 = s1 = s2 = s3 = (splat_register(0.0), splat_register(0.0))
+            for t in steps:
+                for lane in range(0, LANES, REGISTER):
+                    s0 = _add_offset(
+                        s0,
+                        load_register(weights, t, k0, lane),
+                        load_register(x, t, d0, lane),
+                        c0,
+                        gaps,
+                    )
+                    s1 = _add_offset(
+                        s1,
+                        load_register(weights, t, k1, lane),
+                        load_register(x, t, d1, lane),
+                        c1,
+                        gaps,
+                    )
+                    s2 = _add_offset(
+                        s2,
+                        load_register(weights, t, k2, lane),
+                        load_register(x, t, d2, lane),
+                        c2,
+                        gaps,
+                    )
+                    s3 = _add_offset(
+                        s3,
+                        load_register(weights, t, k3, lane),
+                        load_register(x, t, d3, lane),
+                        c3,
+                        gaps,
+                    )
+            for i in range(min(4, n_pairs - pair)):
+                k, d, s = (k0, k1, k2, k3)[i], (d0, d1, d2, d3)[i], (s0, s1, s2, s3)[i]
+                first[k, d] = total(s[0]) + (first[k, d] if begin else 0.0)
+                second[k, d, 0] = total(s[1]) + (second[k, d, 0] if begin else 0.0)
+        for k in range(n_states):
+            for d in range(1 if gaps is None else size):
+                seen = splat(0.0)
                 for t in steps:
-                    weight_d = weight_e = load(weights, t, k)
-                    y, z = load(x, t, d) - centre_d, load(x, t, e) - centre_e
-                    if gaps is not None:
-                        weight_d, y = where(y == y, weight_d, 0.0), where(y == y, y, 0.0)
-                        weight_e, z = where(z == z, weight_e, 0.0), where(z == z, z, 0.0)
-                        e0 += weight_e
-                    d0, d1, d2 = d0 + weight_d, d1 + weight_d * y, d2 + weight_d * y * y
-                    e1, e2 = e1 + weight_e * z, e2 + weight_e * z * z
-                _add_sums(sums, k, d, begin == 0, d0, d1, d2)
-                if e > d:
-                    _add_sums(sums, k, e, begin == 0, d0 if gaps is None else e0, e1, e2)
-    for k in range(n_states):
+                    value, weight = load(x, t, d), load(weights, t, k)
+                    seen += weight if gaps is None else where(value == value, weight, 0.0)
+                count[k, d] = total(seen) + (count[k, d] if begin else 0.0)
+    for k in range(n_states if gaps is None else 0):
         for d in range(size):
-            count[k, d], first[k, d] = total(load(sums, k, d, 0)), total(load(sums, k, d, 1))
-            second[k, d, 0] = total(load(sums, k, d, 2))
+            count[k, d] = count[k, 0]
     restore_mode(mode)
+
+
+@inline
+def _next_pair(d: int, k: int, size: int, n_states: int) -> tuple[int, int]:
+    if size < n_states:
+        return (d + 1, k) if d + 1 < size else (0, min(k + 1, n_states - 1))
+    return (d, k + 1) if k + 1 < n_states else (min(d + 1, size - 1), 0)
 
 
 @inline

@@ -16,16 +16,15 @@ from fasthmm.emissions.normal.rows import count_seen
 from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.rows import indices, take
 from fasthmm.kernels.vectors import (
     flush_subnormals,
-    indices,
     load,
     maximum,
     minimum,
     restore_mode,
     splat,
     store,
-    take,
     total,
     where,
 )

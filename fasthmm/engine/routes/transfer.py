@@ -42,4 +42,6 @@ class Transfer(Route):
                 lattice = self._load(block, 0, workspace, poll, keep_emission=True)
                 for one_state, row in zip(identity, self.matrices[block], strict=True):
                     lattice.forward(one_state)
-                    transfer.record_row(self.ring, lattice.alpha, lattice.mass, row)
+                    transfer.record_row(
+                        self.ring, lattice.alpha, lattice.mass, lattice.restarts, row
+                    )
