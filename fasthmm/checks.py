@@ -142,7 +142,7 @@ def read_number(value: Any, name: str) -> float:
 def read_n_jobs(n_jobs: Any) -> int | None:
     if n_jobs is None:
         return None
-    if isinstance(n_jobs, Integral) and n_jobs != 0:
+    if (type(n_jobs) is int or isinstance(n_jobs, Integral)) and n_jobs != 0:
         return int(n_jobs)
     raise ValueError(f"n_jobs must be None or a whole number other than 0, but is {n_jobs!r}")
 

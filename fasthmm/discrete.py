@@ -9,7 +9,7 @@ from fasthmm import checks
 from fasthmm.kernels import dirichlet, draws
 from fasthmm.kernels.jit import Array
 
-_FLAT = np.ones(1)
+_FLAT, _DENSE = np.ones(1), np.empty(0, np.int64)
 
 
 @lru_cache(maxsize=16)
@@ -26,11 +26,13 @@ def read_prior(value: Any, name: str, shape: tuple[int, ...]) -> Array:
     return (prior if prior.size == 1 else checks.broadcast(prior, name, shape)).ravel()
 
 
-def estimate(old: Array, counts: Array, prior: Array, offsets: Array | None = None) -> Array:
-    """The posterior mode, in which zeros of `old` stay zero and rows without counts stay."""
-    offsets = dense_offsets(old.size, old.shape[-1]) if offsets is None else offsets
-    new = np.empty(old.shape)
-    dirichlet.dirichlet_modes(old.ravel(), counts.ravel(), prior, offsets, new.ravel())
+def estimate(old: Array, counts: Array, prior: Array, offsets: Array = _DENSE) -> Array:
+    """The posterior mode, in which zeros of `old` stay zero and rows without counts stay.
+
+    `offsets` divides the entries of a sparse matrix into rows.
+    """
+    new = old.copy()
+    dirichlet.dirichlet_modes(counts.ravel(), prior, offsets, old.shape[-1], new.ravel())
     return new
 
 

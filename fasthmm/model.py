@@ -37,6 +37,9 @@ class Model(NamedTuple):
         transitions, emission = self.transitions, self.emission
         return Model(self.n_states, transitions.with_values(values), emission.with_values(values))
 
+    def structured(self) -> "Model":
+        return Model(self.n_states, self.transitions.structured(self.n_states), self.emission)
+
     def checked(self) -> "Model":
         n_states = self.n_states
         return Model(n_states, self.transitions.checked(n_states), self.emission.checked(n_states))

@@ -15,6 +15,10 @@ from fasthmm.model import Model, Sums
 _PIECE_ROWS = 2048  # Of the pieces that a sample takes from long sequences.
 
 
+def add_up(by_sequence: Array) -> float:
+    return by_sequence.item() if len(by_sequence) == 1 else float(np.add.reduce(by_sequence))
+
+
 class Observations:
     """Data in this process. Fitting uses only `n_rows`, `expect`, `sample` and `all_labelled`.
 
@@ -27,7 +31,6 @@ class Observations:
     def __init__(
         self,
         data: Dataset,
-        *,
         labels: Array | None = None,
         weights: Array | None = None,
         covariates: Array | None = None,
@@ -92,9 +95,7 @@ class Observations:
         return self.by_sequence(log_likelihood)
 
     def total(self, log_likelihood: Array) -> float:
-        if self.weights is not None:
-            log_likelihood = log_likelihood * self.weights
-        return log_likelihood.item() if len(log_likelihood) == 1 else float(log_likelihood.sum())
+        return add_up(log_likelihood if self.weights is None else log_likelihood * self.weights)
 
     def expect(self, model: Model) -> Sums:
         problem = self.problem(model)

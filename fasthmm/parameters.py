@@ -1,12 +1,15 @@
 """Named parameters, which let fitting, counting and saving treat every part of a model alike."""
 
-from collections.abc import Mapping, Set
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Mapping, Set
+from functools import wraps
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from fasthmm import checks
 from fasthmm.kernels.jit import Array
+
+Result = TypeVar("Result")
 
 # "simplex" sums to one along the last axis; "covariance" is symmetric and positive definite.
 Domain = Literal[
@@ -53,12 +56,33 @@ class Parameter(NamedTuple):
         return value.size
 
 
+class _Derived(dict[Any, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Derived, ()  # A copy starts empty, since tables are laid out for one CPU.
+
+
+def derived(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """Let a `lasting` component keep the result of a method, which callers must not change."""
+
+    @wraps(method)
+    def recall(self: "Component") -> Result:
+        if (known := self._derived) is None:
+            return method(self)
+        if method not in known:
+            known[method] = method(self)
+        return known[method]
+
+    return recall
+
+
 class Component:
     """Half of a model: its transitions or its emission family.
 
     It holds settings and parameters as attributes, with None for a parameter that a fit is to
     initialise. Nothing changes it: methods return new components.
     """
+
+    _derived: _Derived | None = None
 
     def parameters(self) -> tuple[Parameter, ...]:
         raise NotImplementedError
@@ -69,7 +93,19 @@ class Component:
     def replace(self, **changes: Any) -> Self:
         copy = object.__new__(type(self))
         copy.__dict__ = self.__dict__ | changes
+        if self._derived is not None:
+            del copy._derived
         return copy
+
+    def lasting(self) -> Self:
+        """A copy that will serve many calls, and so keeps what is `derived` from it."""
+        copy = self.replace()
+        copy._derived = _Derived()
+        return copy
+
+    def contents(self) -> list[Any]:
+        """Everything that decides what it does."""
+        return [type(self), *self.__dict__.values()]
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with those of `values` that are its own parameters."""

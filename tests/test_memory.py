@@ -18,7 +18,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="caps memory thr
 
 def peak_bytes(work):
     """Kernels allocate nothing, so NumPy's own accounts are complete."""
-    workspace._idle.clear()
+    workspace._idle = workspace._Idle()
     tracemalloc.start()
     try:
         work()

@@ -37,6 +37,9 @@ class Origin(NamedTuple):
         return f"{place} (row {row - bounds[sequence]} of sequence {sequence})"
 
 
+PLAIN_ORIGIN = Origin()
+
+
 def row_slices(n_rows: int, n_columns: int = 1) -> Iterator[slice]:
     """Cover the rows with blocks of bounded size."""
     step = BLOCK_VALUES // n_columns or 1
@@ -86,14 +89,12 @@ class Dataset:
         values: np.ndarray,
         bounds: np.ndarray,
         schema: Schema,
-        origin: Origin = Origin(),  # noqa: B008 (immutable)
+        origin: Origin = PLAIN_ORIGIN,
     ) -> None:
-        self.values = values.view()
-        self.values.setflags(write=False)
-        self.bounds = bounds
-        self.schema = schema
-        self.origin = origin
-        self.has_missing, self.low, self.high = _find_range(self.values)
+        self.values = values = values.view()
+        values.setflags(write=False)
+        self.bounds, self.schema, self.origin = bounds, schema, origin
+        self.has_missing, self.low, self.high = _find_range(values)
         if self.low == -math.inf or self.high == math.inf:
             self.require(np.isfinite, "finite numbers (NaN marks a missing value)")
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 
 from .arguments import read_lengths
-from .dataset import Dataset, Origin, Schema, bounds_of
+from .dataset import PLAIN_ORIGIN, Dataset, Origin, Schema, bounds_of
 from .layout import read_layout
 from .symbols import UnknownSymbols, are_numbers, as_categories, encode, label_array, preview
 from .tables import NUMBER_KINDS, Column, Table
@@ -39,8 +39,8 @@ def read_dataset(
         bare = schema is None or not (schema.columns or schema.symbols)
         fits = X.size and (X.shape[1] == 1 or not one_column)
         if bare and fits and X.dtype in KERNEL_DTYPES and X.flags.aligned:  # Nothing to convert.
-            bounds = read_lengths(lengths, len(X))
-            return Dataset(X, bounds, schema or Schema(None, {}), Origin(name))
+            origin = PLAIN_ORIGIN if name == "X" else Origin(name)
+            return Dataset(X, read_lengths(lengths, len(X)), schema or Schema(None, {}), origin)
         table, own_lengths = Table(X), None
     else:
         table, own_lengths = read_layout(X, one_column, name)

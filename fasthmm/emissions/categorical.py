@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm import checks, discrete
-from fasthmm.data import Dataset, Schema
+from fasthmm.data import Dataset, Schema, read_dataset
 from fasthmm.emissions import alphabet
 from fasthmm.emissions.base import Emission
-from fasthmm.emissions.symbol_frames import SymbolFrames
+from fasthmm.emissions.symbol_frames import SymbolFrames, SymbolTables
 from fasthmm.engine import Frames, Statistics
 from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
+from fasthmm.parameters import Parameter, derived
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
 _LARGEST_UNASKED_ALPHABET = 2**22
@@ -70,7 +70,7 @@ class Categorical(Emission):
             return alphabet.read_pooled(X, lengths, schema, self.min_count, n_preset)
         if self.unknown_symbols == "missing":
             return alphabet.read_known(X, lengths, schema, self.emissionprob, size)
-        return alphabet.read_symbols(X, lengths, schema=schema)
+        return read_dataset(X, lengths, schema=schema, one_column=True)
 
     def _alphabet_size(self) -> int | None:
         return self.n_symbols if self.emissionprob is None else self.emissionprob.shape[1]
@@ -102,7 +102,11 @@ class Categorical(Emission):
         return self.replace(emissionprob=np.tile(counts / counts.sum(), (n_states, 1)))
 
     def frames(self, data: Dataset) -> Frames:
-        return SymbolFrames(self.emissionprob, data.values)
+        return SymbolFrames(self._tables(), data.values)
+
+    @derived
+    def _tables(self) -> SymbolTables:
+        return SymbolTables(self.emissionprob)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
         if "emissionprob" not in free:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from fasthmm import checks
 from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.normal import floors, shapes
-from fasthmm.emissions.normal.density import NormalFrames
+from fasthmm.emissions.normal.density import NormalFrames, factorise
+from fasthmm.emissions.normal.estimates import Prior, best_matrices, best_means, best_variances
 from fasthmm.emissions.normal.factors import whiten
-from fasthmm.emissions.normal.moments import Moments
 from fasthmm.engine import Statistics
 from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
+from fasthmm.parameters import Parameter, derived
 
 Family = TypeVar("Family", bound=Emission)
 
@@ -27,15 +27,6 @@ _PARAMETERS = {
     "full": (_MEANS, Parameter("covars", "c", "covariance")),
     "tied": (_MEANS, Parameter("covars", "c", "covariance", ())),
 }
-
-
-class Prior(NamedTuple):
-    """Imagined data: `weight` rows at `means`, and `n_rows` whose scatter is `scatter`."""
-
-    means: Array
-    weight: Array  # (K, D)
-    scatter: Array  # (K, D), or in the compact shape of matrices.
-    n_rows: Array  # Broadcasts against `scatter`.
 
 
 @dataclass(eq=False)
@@ -99,11 +90,11 @@ class Gaussian(Emission):
         return minding_gaps(family, data, self.has_matrices)
 
     def _read_prior(self, n_states: int, size: int) -> Prior | None:
-        plain = all(type(each) is int for each in (self.means_weight, self.covars_weight))
+        weights = self.means_weight, self.covars_weight
         if (
-            plain
-            and self.covars_prior is None
-            and (self.means_weight, self.covars_weight) == (0, 1)
+            self.covars_prior is None
+            and type(weights[0]) is type(weights[1]) is int
+            and weights == (0, 1)
         ):
             return None
 
@@ -152,51 +143,24 @@ class Gaussian(Emission):
         return covars.diagonal(0, 1, 2) if self.has_matrices else covars
 
     def frames(self, data: Dataset) -> NormalFrames:
-        return NormalFrames(self.means, self.covars_by_state(), data.values, data.has_missing)
+        covars, factors = self._factorised()
+        return NormalFrames(self.means, covars, data.values, data.has_missing, factors)
+
+    @derived
+    def _factorised(self) -> tuple[Array, Any]:
+        covars = self.covars_by_state()
+        return covars, factorise(covars)
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
-        moments, prior, means = sums["moments"], self._prior, self.means
+        moments, prior, means, covars = sums["moments"], self._prior, self.means, self.covars
+        if moments.count.shape != means.shape:  # They may have come from a subclass's hooks.
+            raise ValueError(f"the sums have shape {moments.count.shape}, but means_ {means.shape}")
         if "means" in free:
-            means = np.where(moments.count > 0, moments.mean, means)
-            if prior is not None:
-                pull = _ratio(prior.weight, prior.weight + moments.count, 0.0)
-                means = means + pull * (prior.means - means)
-        if "covars" not in free:
-            return self.replace(means=means)
-        about_own_means = "means" in free and prior is None
-        return self.replace(means=means, covars=self._covars(moments, means, about_own_means))
-
-    def _covars(self, moments: Moments, means: Array, about_own_means: bool) -> Array:
-        kind, prior, count = self.covariance_type, self._prior, moments.count
-        scatter = moments.scatter if about_own_means else moments.scatter_about(means)
-        if self.has_matrices:
-            count = count[:, :1, None]
-        else:
-            scatter = scatter[:, :, 0]
-        if prior is not None:
-            scatter = scatter + self._squares(prior.weight, means - prior.means)
-        floor = floors.floor_at(means, self._floor)
-        if kind == "tied":
-            n_matrices = self.covars.size // scatter[0].size
-            scatter, count, floor = (
-                each.reshape(n_matrices, -1, *each.shape[1:]) for each in (scatter, count, floor)
-            )
-            scatter, count, floor = scatter.sum(axis=1), count.sum(axis=1), floor.min(axis=1)
-        seen: Any = count > 0
-        if prior is not None:
-            scatter, count = scatter + prior.scatter, count + prior.n_rows
-        if kind == "spherical":
-            scatter, count, seen = scatter.sum(axis=1), count.sum(axis=1), seen.any(axis=1)
-            floor = floor.min(axis=1)
-        covars = _ratio(scatter, count * seen, self.covars)
-        if not self.has_matrices:
-            return np.maximum(covars, floor)
-        covars = floors.floor_matrices(covars, floor)
-        return covars.reshape(self.covars.shape) if kind == "tied" else covars
-
-    def _squares(self, weight: Array, offsets: Array) -> Array:
-        scaled = np.sqrt(weight) * offsets
-        return scaled[:, :, None] * scaled[:, None, :] if self.has_matrices else scaled**2
+            means = best_means(moments, prior, means)
+        if "covars" in free:
+            best = best_matrices if self.has_matrices else best_variances
+            covars = best(moments, prior, means, self._floor, covars)
+        return self.replace(means=means, covars=covars)
 
     def collapsed(self) -> Array | None:
         if self.min_covar:
@@ -234,11 +198,3 @@ def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:
     """An M-step that fills gaps with their expectations takes iteration, even on known states."""
     iterates = fills_gaps and data.has_missing and data.n_columns > 1
     return family.replace(closed_form=type(family).closed_form and not iterates)
-
-
-def _ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:
-    if denominator.min() > 0:
-        return numerator / denominator
-    return np.where(
-        denominator > 0, numerator / np.where(denominator > 0, denominator, 1), otherwise
-    )

@@ -108,6 +108,17 @@ class Independent(Emission):
                 raise ValueError(f"in the part for {prefix[:-1]!r}: {error}") from None
         return self._with_parts(parts)
 
+    def lasting(self) -> Self:
+        return self._with_parts(part.lasting() for part in self.parts.values())
+
+    def contents(self) -> list[Any]:
+        if not isinstance(self.parts, dict) or not all(
+            isinstance(part, Emission) for part in self.parts.values()
+        ):
+            return super().contents()
+        inner = (each for part in self.parts.values() for each in part.contents())
+        return [type(self), self.columns, *self.parts, *inner]
+
     def take_states(self, states: Array) -> Self:
         return self._with_parts(part.take_states(states) for part in self.parts.values())
 

@@ -9,8 +9,9 @@ import numpy as np
 from fasthmm import checks, discrete
 from fasthmm.data import Dataset
 from fasthmm.emissions.around_gaussian import AroundGaussian
-from fasthmm.emissions.gaussian import Gaussian, Prior
+from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.normal import shapes
+from fasthmm.emissions.normal.estimates import Prior
 from fasthmm.emissions.normal.factors import whiten
 from fasthmm.emissions.normal.mixing import MixtureFrames
 from fasthmm.engine import Frames, Statistics
@@ -123,13 +124,13 @@ class GaussianMixture(AroundGaussian):
         else:  # Inverse gamma, whose part is spread over the columns that share a variance.
             n_shared = size if kind == "spherical" else 1
             scatter, count = (
-                2 * each.reshape(n_states * n_mix, -1) / n_shared
+                2 * each.reshape(n_states * n_mix, -1).repeat(n_shared, axis=1) / n_shared
                 for each in (
                     read("covars_weight", compact),
                     read("covars_prior", compact, 1 + n_shared / 2),
                 )
             )
-        return Prior(_flat(centres), weight.reshape(-1, 1), scatter, count)
+        return Prior(_flat(centres), weight.reshape(-1, 1).repeat(size, axis=1), scatter, count)
 
     def states_are_alike(self) -> bool:
         settings = ("weights_prior", "means_weight", "means_prior", "covars_prior", "covars_weight")

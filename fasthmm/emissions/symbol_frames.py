@@ -17,31 +17,38 @@ from fasthmm.kernels.rows import (
     take_integers,
     take_rows,
 )
-from fasthmm.kernels.vectors import LANES, load, store
+from fasthmm.kernels.vectors import LANES, load, load_run, store
+
+
+class SymbolTables(dict[bool, Array]):
+    """`(K, M)` probabilities by symbol, with a row M for missing ones. Key True has their logs."""
+
+    __slots__ = ("probabilities",)
+
+    def __init__(self, probabilities: Array) -> None:
+        self.probabilities = probabilities
+
+    def __missing__(self, in_logs: bool) -> Array:
+        n_states, n_symbols = self.probabilities.shape
+        _tabulate(self.probabilities, in_logs, table := np.empty((n_symbols + 1, n_states)))
+        self[in_logs] = table
+        return table
 
 
 class SymbolFrames(Frames):
-    """`probabilities` is `(K, M)`. Row M of the `(M + 1, K)` statistic counts missing symbols."""
+    """Row M of the `(M + 1, K)` statistic counts missing symbols."""
 
-    def __init__(self, probabilities: Array, symbols: Array) -> None:
-        self.probabilities, self.symbols = probabilities, symbols[:, 0]
-        self.shape = (probabilities.shape[1] + 1, len(probabilities))
-        self.cost, self.n_statistics = 0.3 * len(probabilities) + 0.5, probabilities.size
-        self._tables: list[Array | None] = [None, None]
-
-    def _look_up(self, window: Window, in_logs: bool, out: Array) -> None:
-        table = self._tables[in_logs]
-        if table is None:
-            _tabulate(self.probabilities, in_logs, table := np.empty(self.shape))
-            self._tables[in_logs] = table
-        _look_up(table, self.symbols, window.cuts, -window.begin, out)
+    def __init__(self, tables: SymbolTables, symbols: Array) -> None:
+        n_states, n_symbols = tables.probabilities.shape
+        self.tables, self.symbols, self.shape = tables, symbols[:, 0], (n_symbols + 1, n_states)
+        self.cost, self.n_statistics = 0.2 * n_states + 0.5, n_states * n_symbols
 
     def probability(self, window: Window, observed: None, out: Array) -> bool:
-        self._look_up(window, False, out)
+        _look_up(self.tables[False], self.symbols, window.cuts, -window.begin, out)
         return True
 
     def log_density(self, window: Window, observed: None, out: Array) -> None:
-        self._look_up(window, True, out)
+        _look_up(self.tables[True], self.symbols, window.cuts, -window.begin, out)
 
     def new_statistics(self) -> Statistics:
         return {"symbols": np.zeros(self.shape)}
@@ -57,9 +64,11 @@ def _tabulate(probabilities: Array, in_logs: bool, table: Array) -> None:
         for k in range(n_states):
             table[symbol, k] = probabilities[k, symbol] if symbol < n_symbols else 1.0
     if in_logs:
-        for symbol in range(n_symbols + 1):
-            for k in range(n_states):
-                store(table, log(load(table, symbol, k)), symbol, k)
+        entries = flat(table)
+        for i in range(0, len(entries) - LANES + 1, LANES):
+            store(entries, log(load_run(entries, i)), i)
+        for i in range(len(entries) - len(entries) % LANES, len(entries)):
+            store(entries, log(load(entries, i)), i)
 
 
 @inline

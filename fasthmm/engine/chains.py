@@ -194,4 +194,6 @@ class VaryingChain(Chain):
         return self.matrices.new_statistics()
 
     def count(self, lattice: Lattice, counts: Statistics) -> None:
-        self.matrices.accumulate(lattice.window, lattice.covariates, lattice.pairwise(), counts)
+        self.matrices.accumulate(
+            lattice.window, lattice.covariates, lattice.pairwise(self.n_edges), counts
+        )

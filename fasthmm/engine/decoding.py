@@ -8,13 +8,20 @@ from fasthmm.engine.problem import Problem
 from fasthmm.engine.sweep import sweep
 from fasthmm.kernels import backtrace
 from fasthmm.kernels.jit import Array
-from fasthmm.kernels.semirings import MAX_PLUS
+from fasthmm.kernels.semirings import MAX_PLUS, Semiring
 from fasthmm.kernels.vectors import LANES
+
+_ANY = -1  # In place of a state.
 
 
 def decode(problem: Problem, path: Array) -> Array:
     """Fill in the likeliest path, and return its joint log-probability for each sequence."""
-    return sweep(_Decoding(problem, path)).log_likelihood
+    return sweep(_Decoding(problem, path))
+
+
+def _take_states(take: Callable[..., Array], n_steps: int) -> tuple[Array, Array, Array]:
+    states = take(n_steps + 1, 1, LANES)
+    return states, take(1, LANES), states[1:]
 
 
 class _Decoding(Job):
@@ -26,32 +33,32 @@ class _Decoding(Job):
     def __init__(self, problem: Problem, path: Array) -> None:
         self.problem, self.path = problem, path[:, None]
 
-    def begin(self) -> None:
-        self.last_states: dict[int, int] = {}  # In which each block ended.
-        self.wanted_states: dict[int, int] = {}  # In which the next block needs it to end.
-        self.joining = False
+    def open_share(self, ring: Semiring, share: Share) -> None:
+        share.ends = {}
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         window = lattice.window
-        states = window.take(window.n_steps + 1, 1, LANES)
-        backtrace.backtrace(
+        states, scratch, by_step = window.take_set(_take_states, window.n_steps)
+        ends = backtrace.backtrace(
             lattice.moves,
             lattice.alpha,
             lattice.restarts,
             window.cuts,
             window.begin,
             window.end,
-            self.wanted_states.get(block, -1) if self.joining else -1,
-            window.take(1, LANES),
+            share.ends[block][1] if block in share.ends else _ANY,
+            scratch,
             states,
         )
-        window.scatter(states[1:], self.path)
-        self.last_states[block] = int(states.item(window.end, 0, LANES - 1))
-        if block > 0 and not lattice.restarts.item(window.begin) & 1:
-            self.wanted_states[block - 1] = int(states.item(window.begin, 0, 0))
+        window.scatter(by_step, self.path)
+        share.ends[block] = ends
 
-    def join(self, run_again: Callable[[int], None]) -> None:
-        self.joining = True
-        for block in sorted(self.wanted_states, reverse=True):
-            if self.wanted_states[block] != self.last_states[block]:
-                run_again(block)
+    def join(self, shares: list[Share], run_again: Callable[[int, Share], None]) -> None:
+        """From the last block to the first, each must end where the next one needs it to."""
+        wanted = _ANY
+        for share in reversed(shares):
+            for block in sorted(share.ends, reverse=True):
+                if wanted not in (_ANY, share.ends[block][1]):
+                    share.ends[block] = _ANY, wanted
+                    run_again(block, share)
+                wanted = share.ends[block][0]

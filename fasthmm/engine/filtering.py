@@ -10,7 +10,7 @@ from fasthmm.kernels.jit import Array
 
 def score(problem: Problem) -> Array:
     """The log-likelihood of each sequence."""
-    return sweep(Job(problem)).log_likelihood
+    return sweep(Job(problem))
 
 
 def filter_states(
@@ -23,7 +23,7 @@ def filter_states(
     `filtered` is p(stateₜ | observations up to t). `predictions` are the `(T, K)` and `(T, 1)`
     results of `kernels.forward.log_predictions`.
     """
-    return sweep(Filtering(problem, filtered, predictions)).log_likelihood
+    return sweep(Filtering(problem, filtered, predictions))
 
 
 class Filtering(Job):
@@ -36,10 +36,10 @@ class Filtering(Job):
     ) -> None:
         self.problem, self.filtered, self.predictions = problem, filtered, predictions
 
-    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
+    def recurse(self, lattice: Lattice) -> None:
         if self.predictions is not None:
-            lattice.predicted = lattice.window.buffer(lattice.n_numbers)
-        lattice.forward(entering)
+            lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
+        lattice.forward()
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         ring, window = lattice.ring, lattice.window

@@ -8,6 +8,7 @@ from fasthmm.engine.job import Job, Share
 from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.problem import Problem
 from fasthmm.engine.sweep import sweep
+from fasthmm.kernels.checks import first_outside
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import MAX_PLUS
 
@@ -34,7 +35,7 @@ class _Locating(Job):
 
 def require_possible(problem: Problem, log_likelihood: Array, bounds: Array) -> None:
     """Raise if any log-likelihood is -inf. `bounds` are the sequences as the user knows them."""
-    if (log_likelihood.item() if len(log_likelihood) == 1 else log_likelihood.min()) > -math.inf:
+    if first_outside(log_likelihood, -math.inf, math.inf) < 0:
         return
     job = _Locating(problem)
     sweep(job)

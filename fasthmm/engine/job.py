@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fasthmm.engine.lattice import Lattice
-from fasthmm.engine.plan import Demand
+from fasthmm.engine.plan import Demand, make_demand
 from fasthmm.engine.problem import Problem, Statistics
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import SCALED, WIDE, Semiring, n_parts
@@ -14,11 +14,12 @@ from fasthmm.kernels.semirings import SCALED, WIDE, Semiring, n_parts
 class Share:
     """One task's part of the result."""
 
-    __slots__ = ("chain", "emission", "first_sequence", "log_likelihood", "start")
+    __slots__ = ("chain", "emission", "ends", "first_sequence", "log_likelihood", "start")
 
     start: Array
     chain: Statistics
     emission: Statistics
+    ends: dict[int, tuple[int, int]]  # Of a path: the states before and at the end of each block.
 
     def __init__(self, first_sequence: int, n_sequences: int) -> None:
         self.first_sequence, self.log_likelihood = first_sequence, np.zeros(n_sequences)
@@ -34,6 +35,9 @@ class Job:
     most_ahead = 0  # The longest margin that a window needs after it.
     runs_backward = False
 
+    ring: Semiring  # That held, once the sweep is done.
+    shares: list[Share]
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
@@ -41,24 +45,22 @@ class Job:
         return 0
 
     def demand(self, ring: Semiring) -> Demand:
-        chain, frames = self.problem.chain, self.problem.frames
-        n_numbers = chain.n_states * n_parts(ring)
+        start, chain, frames, bounds, _, _ = self.problem
+        n_numbers = len(start) * n_parts(ring)
         width = n_numbers * self.n_buffers + frames.width + chain.width(ring) + 3
-        cost = (chain.cost(ring) + 0.4 * n_numbers + 1) * self.n_passes + frames.cost
-        n_rows = self.problem.bounds.item(-1)
-        return Demand(n_rows, chain.n_states, 8 * width, cost, self.statistics_bytes(ring))
-
-    def begin(self) -> None:
-        """Forget what an earlier, abandoned plan left."""
+        cost = (chain.cost(ring) + 0.3 * n_numbers + 0.5) * self.n_passes + frames.cost
+        return make_demand(
+            bounds.item(-1), len(start), 8 * width, cost, self.statistics_bytes(ring)
+        )
 
     def open_share(self, ring: Semiring, share: Share) -> None:
         """Give a task its own statistics."""
 
-    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
-        lattice.forward(entering)
+    def recurse(self, lattice: Lattice) -> None:
+        lattice.forward()
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         """Take the results from a lattice whose seams hold."""
 
-    def join(self, run_again: Callable[[int], None]) -> None:
+    def join(self, shares: list[Share], run_again: Callable[[int, Share], None]) -> None:
         """Mend what blocks could not know of each other, by running some of them again."""

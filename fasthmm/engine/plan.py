@@ -23,25 +23,22 @@ class Demand(NamedTuple):
     """What a job needs."""
 
     n_rows: int
-    n_states: int
     row_bytes: int
     row_cost: float  # Nanoseconds.
     statistics_bytes: int  # Of one task.
+    budget: int  # Bytes for one window.
+    most_steps: int  # The longest window, margins included, that the budget allows.
+    widest_margin: int  # Past this a relay is quicker, or the windows are too large.
 
-    @property
-    def budget(self) -> int:
-        """Bytes for one window."""
-        return min(max(self.n_states * 2**18, 32 * 2**20), 256 * 2**20)
 
-    @property
-    def most_steps(self) -> int:
-        """The longest window, margins included, that the memory budget allows."""
-        return max(self.budget // (self.row_bytes * LANES), 1)
-
-    @property
-    def widest_margin(self) -> int:
-        """Past this a relay is quicker, or the windows are too large."""
-        return min(3 * self.n_rows // (2 * LANES), self.most_steps // 3)
+@lru_cache(maxsize=32)
+def make_demand(
+    n_rows: int, n_states: int, row_bytes: int, row_cost: float, statistics_bytes: int
+) -> Demand:
+    budget = min(max(n_states * 2**18, 32 * 2**20), 256 * 2**20)
+    most_steps = max(budget // (row_bytes * LANES), 1)
+    widest_margin = min(3 * n_rows // (2 * LANES), most_steps // 3)
+    return Demand(n_rows, row_bytes, row_cost, statistics_bytes, budget, most_steps, widest_margin)
 
 
 class Plan(NamedTuple):
@@ -50,9 +47,6 @@ class Plan(NamedTuple):
     cuts: Array
     steps: list[int]  # Of the longest lane in each block.
     tasks: list[range]  # Of blocks.
-
-    def block_cuts(self, block: int) -> Array:
-        return self.cuts[block * LANES : (block + 1) * LANES + 1]
 
 
 def limit_threads(demand: Demand, n_steps: int, n_jobs: int | None) -> int:
@@ -102,11 +96,12 @@ def whole_plan(demand: Demand, bounds: Array, least_steps: int, most_padding: fl
     n_sequences = len(bounds) - 1
     if n_sequences * most_padding < LANES:
         return None
-    even = even_plan(demand, 0, min(least_steps, demand.most_steps // 2 + 1))
-    cuts, longest = np.empty_like(even.cuts), np.empty(len(even.steps), np.int64)
-    layout.cut_between_sequences(bounds, even.cuts, cuts, longest)
-    steps = longest.tolist()
-    if sum(steps) * LANES > most_padding * demand.n_rows or max(steps) > demand.most_steps:
+    wanted, steps, tasks = even_plan(demand, 0, min(least_steps, demand.most_steps // 2 + 1))
+    cuts, longest = np.empty(len(wanted), np.int64), np.empty(len(steps), np.int64)
+    n_padded_rows, most_steps = layout.cut_between_sequences(bounds, wanted, cuts, longest)
+    if n_padded_rows > most_padding * demand.n_rows or most_steps > demand.most_steps:
         return None
-    tasks = [task for task in even.tasks if any(steps[task.start : task.stop])]
+    steps = longest.tolist()
+    if 0 in steps:
+        tasks = [task for task in tasks if any(steps[task.start : task.stop])]
     return Plan(cuts, steps, tasks)

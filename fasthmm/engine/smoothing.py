@@ -1,7 +1,6 @@
 """Jobs that run forward and backward: posteriors, and the statistics of an E-step."""
 
 import sys
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from fasthmm.engine.problem import UNWEIGHTED, Problem, Statistics, add_statisti
 from fasthmm.engine.sweep import sweep
 from fasthmm.kernels import backtrace, flows, frames
 from fasthmm.kernels.jit import Array
-from fasthmm.kernels.semirings import SCALED, Semiring
+from fasthmm.kernels.semirings import SCALED, WIDE, Semiring
 
 
 class Expectations(NamedTuple):
@@ -26,7 +25,7 @@ def smooth(problem: Problem, posteriors: Array | None = None, path: Array | None
     """Fill in γ, or its likeliest state at each step, and return the log-likelihoods."""
     if len(problem.weights):
         problem = problem._replace(weights=UNWEIGHTED)
-    return sweep(_Smoothing(problem, posteriors, path)).log_likelihood
+    return sweep(_Smoothing(problem, posteriors, path))
 
 
 def expect(
@@ -39,10 +38,16 @@ def expect(
         problem = problem._replace(weights=problem.weights / heaviest)
     job = _Expecting(problem, posteriors)
     job.pairwise = pairwise
-    ring, log_likelihood, shares = sweep(job)
-    start = reduce(np.add, [share.start for share in shares])
-    chain = problem.chain.finish(ring, reduce(add_statistics, [share.chain for share in shares]))
-    emission = reduce(add_statistics, [share.emission for share in shares])
+    log_likelihood, total = sweep(job), job.shares[0]
+    for share in job.shares[1:]:
+        total.start += share.start
+        add_statistics(total.chain, share.chain)
+        add_statistics(total.emission, share.emission)
+    start, chain, emission = (
+        total.start,
+        problem.chain.finish(job.ring, total.chain),
+        total.emission,
+    )
     if weighted:
         for sums in (start, *chain.values(), *emission.values()):
             sums *= heaviest
@@ -50,16 +55,19 @@ def expect(
 
 
 class _Smoothing(Job):
-    n_buffers, n_passes = 3, 3
+    n_buffers, n_passes, needs_flows = 2, 3, False
     needs_lanes = runs_backward = True
     most_ahead = sys.maxsize
 
     def __init__(self, problem: Problem, posteriors: Array | None, path: Array | None = None):
         self.problem, self.posteriors, self.path = problem, posteriors, path
 
-    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
-        lattice.forward(entering)
-        lattice.backward(leaving)
+    def recurse(self, lattice: Lattice) -> None:
+        lattice.forward()
+        in_place = not self.needs_flows and lattice.ring is not WIDE
+        lattice.backward(
+            lattice.emission if in_place else lattice.window.buffer(len(self.problem.start))
+        )
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         window = lattice.window
@@ -74,16 +82,16 @@ class _Smoothing(Job):
 
 
 class _Expecting(_Smoothing):
-    n_passes = 4
-    pairwise: Array | None
+    n_buffers, n_passes, needs_flows = 3, 4, True
+    pairwise: Array | None = None
 
     def statistics_bytes(self, ring: Semiring) -> int:
         return 8 * (self.problem.chain.n_edges + self.problem.frames.n_statistics)
 
     def open_share(self, ring: Semiring, share: Share) -> None:
-        share.start = np.zeros(self.problem.chain.n_states)
-        share.chain = self.problem.chain.new_counts(ring)
-        share.emission = self.problem.frames.new_statistics()
+        start, chain, frames, _, _, _ = self.problem
+        share.start = np.zeros(len(start))
+        share.chain, share.emission = chain.new_counts(ring), frames.new_statistics()
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         window, posterior = lattice.window, lattice.posterior
@@ -91,6 +99,6 @@ class _Expecting(_Smoothing):
         self.problem.chain.count(lattice, share.chain)
         self.problem.frames.accumulate(window, lattice.observed, posterior, share.emission)
         if self.pairwise is not None:
-            window.scatter(lattice.pairwise(), self.pairwise)
+            window.scatter(lattice.pairwise(self.pairwise.shape[1]), self.pairwise)
         if self.posteriors is not None:
             super().harvest(lattice, block, share)

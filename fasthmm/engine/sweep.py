@@ -1,14 +1,13 @@
 """Run a job over all rows, by the quickest route that is exact for this model and data."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fasthmm.engine.job import Job, Share
 from fasthmm.engine.lattice import Underflow
 from fasthmm.engine.margins import first_margin
-from fasthmm.engine.plan import even_plan, relay_plan, whole_plan
-from fasthmm.engine.routes.relay import Relay, relay_one_window
+from fasthmm.engine.plan import even_plan, lone_block_cuts, relay_plan, whole_plan
+from fasthmm.engine.routes.lone import run_lone_window
+from fasthmm.engine.routes.relay import Relay
 from fasthmm.engine.routes.split import Split, Unmixed
 from fasthmm.engine.routes.transfer import MOST_STATES, Transfer
 from fasthmm.engine.routes.whole import Route
@@ -22,27 +21,23 @@ _TRANSFER_FROM_ROWS = 20_000
 _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
 
 
-class Outcome(NamedTuple):
-    ring: Semiring
-    log_likelihood: Array
-    shares: list[Share]
-
-
-def sweep(job: Job) -> Outcome:
+def sweep(job: Job) -> Array:
+    """The log-likelihood of each sequence. The job's `ring` and `shares` say how it was found."""
     chain = job.problem.chain
     # The first steps of a left-to-right chain cannot reach its last states, which ends scaling.
     for ring in job.rings if chain.n_states < 3 or chain.may_forget() else job.rings[-1:]:
         try:
-            shares = _run_best_route(job, ring)
+            job.ring, job.shares = ring, _run_best_route(job, ring)
             break
         except Underflow:
             continue
-    if len(shares) == 1:
-        return Outcome(ring, shares[0].log_likelihood, shares)
+    if len(job.shares) == 1:
+        return job.shares[0].log_likelihood
     log_likelihood = np.zeros(len(job.problem.bounds) - 1)
-    for share in shares:
-        log_likelihood[share.first_sequence :][: len(share.log_likelihood)] += share.log_likelihood
-    return Outcome(ring, log_likelihood, shares)
+    for share in job.shares:
+        first, own = share.first_sequence, share.log_likelihood
+        log_likelihood[first : first + len(own)] += own
+    return log_likelihood
 
 
 def _run_best_route(job: Job, ring: Semiring) -> list[Share]:
@@ -50,11 +45,14 @@ def _run_best_route(job: Job, ring: Semiring) -> list[Share]:
     bounds, chain = problem.bounds, problem.chain
     n_rows = bounds.item(-1)
     if n_rows <= _FEW_ROWS and n_rows * (chain.n_edges + problem.frames.cost) < _FEW_PRODUCTS:
-        return [relay_one_window(job, ring, n_rows)]
+        cuts = lone_block_cuts(n_rows)
+        return [run_lone_window(job, ring, cuts, cuts.item(1), relayed=True)]
 
     demand = job.demand(ring)
     if plan := whole_plan(demand, bounds, 1, _TIGHT_PADDING):
-        return Route(job, ring, plan).run()
+        if len(plan.steps) == 1:
+            return [run_lone_window(job, ring, plan.cuts, plan.steps[0], relayed=False)]
+        return Route(job, ring, demand, plan).run()
 
     transfers = chain.n_states * n_parts(ring) <= MOST_STATES and n_rows >= _TRANSFER_FROM_ROWS
     widest = demand.widest_margin // 8 if transfers else demand.widest_margin
@@ -66,7 +64,7 @@ def _run_best_route(job: Job, ring: Semiring) -> list[Share]:
             margin = unmixed.margin
 
     if plan := whole_plan(demand, bounds, 8 * n_rows // (len(bounds) - 1), _LOOSE_PADDING):
-        return Route(job, ring, plan).run()
-    if transfers and (route := Transfer(job, ring, even_plan(demand))).find_edges():
+        return Route(job, ring, demand, plan).run()
+    if transfers and (route := Transfer(job, ring, demand, even_plan(demand))).find_edges():
         return route.run()
-    return Relay(job, ring, relay_plan(demand)).run()
+    return Relay(job, ring, demand, relay_plan(demand)).run()

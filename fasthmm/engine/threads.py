@@ -1,10 +1,13 @@
 """Run numbered tasks on a shared pool, so that neither results nor errors depend on timing."""
 
+from __future__ import annotations
+
 import itertools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from queue import SimpleQueue
+from threading import Lock, Thread
 from typing import Any, TypeVar
 
 from numba import config
@@ -12,14 +15,37 @@ from numba import config
 Result = TypeVar("Result")
 Poll = Callable[[], None]  # Raises if the task that calls it is no longer wanted.
 
+_MOST_THREADS = max(os.cpu_count() or 1, 2)
+
 
 class _Cancelled(Exception):
     pass
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1), thread_name_prefix="fasthmm")
+class _Pool:
+    """Helper threads. An executor's futures would take as long as a small task."""
+
+    def __init__(self) -> None:
+        self.offers: SimpleQueue[tuple[Callable[[], None], Lock]] = SimpleQueue()
+        self.size = 0
+
+    def offer(self, work: Callable[[], None], locks: list[Lock]) -> None:
+        """For each lock, a helper will run `work` while holding it."""
+        while self.size < len(locks):
+            self.size += 1
+            Thread(target=self._serve, name="fasthmm", daemon=True).start()
+        for lock in locks:
+            self.offers.put((work, lock))
+
+    def _serve(self) -> None:
+        while True:
+            work, lock = self.offers.get()
+            with lock:
+                work()
+            del work  # It holds the caller's data.
+
+
+_pool = cache(_Pool)
 
 
 @cache
@@ -44,6 +70,13 @@ def keep_going() -> None:
     """The poll of a task that runs in the caller's thread, where Ctrl-C arrives by itself."""
 
 
+def _wait_for(locks: list[Lock]) -> None:
+    """A helper that has not begun by now will find no task left."""
+    for lock in locks:
+        with lock:
+            pass
+
+
 def run_tasks(task: Callable[[int, Poll], Result], count: int, n_jobs: int | None) -> list[Result]:
     """`[task(0, poll), task(1, poll), ...]`. Of several errors, the first task's is raised."""
     n_threads = 1 if count == 1 else min(count_threads(n_jobs), count)
@@ -63,22 +96,19 @@ def run_tasks(task: Callable[[int, Poll], Result], count: int, n_jobs: int | Non
         while (index := next(tickets)) < min(failed):
             try:
                 results[index] = task(index, poll)
-            except Exception as error:
-                errors[index] = error
-                failed.append(index)
+            except BaseException as error:
+                is_interrupt = not isinstance(error, Exception)
+                errors[-1 if is_interrupt else index] = error
+                failed.append(-1 if is_interrupt else index)
 
-    helpers = []
+    locks = [Lock() for _ in range(min(n_threads, _MOST_THREADS) - 1)]
     try:
-        helpers += [_pool().submit(work) for _ in range(n_threads - 1)]
+        _pool().offer(work, locks)
         work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        _wait_for(locks)
     except BaseException:
         failed.append(-1)
-        for helper in helpers:  # They may still be writing into the caller's arrays.
-            if not helper.cancel():
-                helper.exception()
+        _wait_for(locks)  # Helpers may still be writing into the caller's arrays.
         raise
     if errors:
         raise errors[min(errors)]

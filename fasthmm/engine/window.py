@@ -20,7 +20,7 @@ class Window:
     Steps outside the data show row 0, and like the margins they never count.
     """
 
-    __slots__ = ("begin", "bounds", "cuts", "end", "n_steps", "poll", "take")
+    __slots__ = ("begin", "bounds", "cuts", "end", "n_steps", "poll", "take", "take_set")
 
     def __init__(
         self,
@@ -32,7 +32,8 @@ class Window:
         workspace: Workspace,
         poll: Poll,
     ) -> None:
-        self.bounds, self.cuts, self.poll, self.take = bounds, cuts, poll, workspace.take
+        self.bounds, self.cuts, self.poll = bounds, cuts, poll
+        self.take, self.take_set = workspace.take, workspace.take_set
         self.begin, self.end, self.n_steps = behind, behind + n_own, behind + n_own + ahead
 
     def buffer(self, n_columns: int) -> Array:
@@ -41,7 +42,7 @@ class Window:
 
     def gather(self, table: Array, lag: int = 0, out: Array | None = None) -> Array:
         """The window's rows of a `(T, columns)` table of any real dtype, as float64."""
-        out = self.buffer(table.shape[1]) if out is None else out
+        out = self.take(self.n_steps, table.shape[1], LANES) if out is None else out
         layout.gather(table, self.cuts, -self.begin - lag, out)
         return out
 
@@ -56,12 +57,16 @@ class Window:
 
     def add_outer_products(self, left: Array, right: Array, out: Array) -> None:
         """out[i, j] += Σ left[t, i, lane] right[t, j, lane], leaving out the margins."""
-        if min(out.shape) < outer.WIDE_FROM:
-            add, scratch = outer.add_outer_products, []
+        n_rows, n_columns = out.shape
+        scratch: tuple[Array, ...]
+        if n_rows < outer.WIDE_FROM or n_columns < outer.WIDE_FROM:
+            add, scratch = outer.add_outer_products, ()
         else:
-            add = outer.add_wide_outer_products
-            scratch = [self.take(*shape) for shape in outer.wide_scratch_shapes(out.shape[1])]
-        for begin, end in self.slices(0.07 * out.size, self.begin, self.end):
+            add, scratch = (
+                outer.add_wide_outer_products,
+                self.take_set(outer.take_scratch, n_columns),
+            )
+        for begin, end in self.slices(0.07 * n_rows * n_columns, self.begin, self.end):
             add(left, right, begin, end, out, *scratch)
 
     def slices(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:

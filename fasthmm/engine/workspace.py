@@ -1,33 +1,45 @@
 """Reusable scratch memory, since fresh pages cost more than the kernels that fill them."""
 
 import math
-from typing import Any, Self
+import threading
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from fasthmm.kernels.jit import Array
 
+Arrays = TypeVar("Arrays")
+
 _CACHE_LINE = 64
 _KEPT_BYTES = 40 * 2**20  # A larger workspace is freed after use.
-_idle: list["Workspace"] = []
+
+
+class _Idle(threading.local):
+    """Each thread keeps its own, which are then still in its core's cache."""
+
+    def __init__(self) -> None:
+        self.workspaces: list[Workspace] = []
+
+
+_idle = _Idle()
 
 
 class Workspace:
     """Hands out aligned arrays. After `rewind` it hands out the same memory again, in order."""
 
-    __slots__ = ("_arrays", "_n_bytes", "_position", "_stores")
+    __slots__ = ("_arrays", "_n_bytes", "_position", "_sets", "_stores")
 
     def __init__(self) -> None:
         self._stores: list[Array] = []
         self._arrays: list[Array] = []
+        self._sets: dict[int, tuple[Any, Any, int]] = {}
         self._position = self._n_bytes = 0
 
     @staticmethod
     def borrow() -> "Workspace":
-        try:
-            return _idle.pop()
-        except IndexError:
-            return Workspace()
+        idle = _idle.workspaces
+        return idle.pop() if idle else Workspace()
 
     def __enter__(self) -> Self:
         return self
@@ -35,7 +47,7 @@ class Workspace:
     def __exit__(self, *_: Any) -> None:
         self._position = 0
         if self._n_bytes <= _KEPT_BYTES:
-            _idle.append(self)
+            _idle.workspaces.append(self)
 
     def rewind(self) -> None:
         self._position = 0
@@ -53,8 +65,18 @@ class Workspace:
             if len(store) < size:
                 self._n_bytes += 8 * (size - len(store))
                 store = self._stores[position] = aligned_empty(size)
+                self._sets.clear()  # They might keep the old store alive.
             array = self._arrays[position] = store[:size].reshape(shape)
         return array
+
+    def take_set(self, carve: Callable[..., Arrays], *sizes: Any) -> Arrays:
+        """`carve(self.take, *sizes)`, which is not run again for the same sizes."""
+        position, key = self._position, (carve, sizes)
+        known = self._sets.get(position)
+        if known is None or known[0] != key:
+            known = self._sets[position] = key, carve(self.take, *sizes), self._position
+        self._position = known[2]
+        return known[1]
 
 
 def aligned_empty(size: int) -> Array:

@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from fasthmm import checks
 from fasthmm.data import Schema, read_labels, read_weights
 from fasthmm.emissions.base import Emission
+from fasthmm.estimators.memo import checked_once
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
@@ -22,12 +23,11 @@ _log = logging.getLogger("fasthmm")
 
 
 def is_bag(X: Any) -> bool:
-    bag = sys.modules.get("dask.bag")
-    return bag is not None and isinstance(X, bag.Bag)
+    return "dask.bag" in sys.modules and isinstance(X, sys.modules["dask.bag"].Bag)
 
 
 class Attributes(BaseEstimator):
-    """Parameters are plain attributes, read and checked afresh by every call."""
+    """Parameters are plain attributes, which every call reads afresh."""
 
     n_components: int
     startprob_prior: Any
@@ -81,7 +81,7 @@ class Attributes(BaseEstimator):
 
     def _check_tied_start(self, transitions: Transitions, *, overwriting: bool = False) -> None:
         """A stationary model has no use for a `startprob_` of the user's own, so it says so."""
-        if not self.stationary or (given := getattr(self, "startprob_", None)) is None:
+        if (given := getattr(self, "startprob_", None)) is None:
             return
         given = checks.as_floats(given, "startprob_")
         if self._tied_start is not None and np.array_equal(given, self._tied_start):
@@ -101,22 +101,22 @@ class Attributes(BaseEstimator):
         n_states = checks.read_count(self.n_components, "n_components")
         return Model(n_states, self._transitions(), self._emission())
 
-    def _structured_model(self) -> Model:
-        n_states, transitions, emission = self._unchecked_model()
-        return Model(n_states, transitions.structured(n_states), emission)
-
     def _model(self) -> Model:
         """The checked model, for inference."""
-        model = self._structured_model()
+        model = checked_once(self, self._unchecked_model(), self._complete_and_checked)
+        if self.stationary:
+            self._check_tied_start(model.transitions)
+        return model
+
+    def _complete_and_checked(self, model: Model) -> Model:
+        model = model.structured()
         if unset := model.unset():
             names = ", ".join(name + "_" for name in unset)
             raise NotFittedError(f"this {type(self).__name__} lacks {names}: call fit, or set them")
-        model = model.checked()
-        self._check_tied_start(model.transitions)
-        return model
+        return model.checked()
 
     def __sklearn_is_fitted__(self) -> bool:
-        return not self._structured_model().unset()
+        return not self._unchecked_model().structured().unset()
 
     def _named(self, model: Model, setting: str) -> Set[str]:
         """The parameters that the letters of `params` or `init_params` stand for."""
@@ -164,13 +164,11 @@ class Attributes(BaseEstimator):
         emission.check_data(data)
         return Observations(
             data,
-            labels=None if states is None else read_labels(states, data.bounds, model.n_states),
-            weights=None
-            if sample_weight is None
-            else read_weights(sample_weight, data.n_sequences),
-            covariates=self._read_covariates(covariates, data.bounds, learn=learn),
-            n_lags=emission.n_lags,
-            n_jobs=checks.read_n_jobs(self.n_jobs),
+            None if states is None else read_labels(states, data.bounds, model.n_states),
+            None if sample_weight is None else read_weights(sample_weight, data.n_sequences),
+            self._read_covariates(covariates, data.bounds, learn=learn),
+            emission.n_lags,
+            checks.read_n_jobs(self.n_jobs),
         )
 
     def _as_labels(self, values: Array) -> Array:

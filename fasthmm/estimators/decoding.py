@@ -9,6 +9,7 @@ from fasthmm import checks, engine
 from fasthmm.estimators.attributes import Attributes, is_bag
 from fasthmm.kernels.jit import Array
 from fasthmm.labels import Labelled
+from fasthmm.observations import add_up
 from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 DECODER_ALGORITHMS = frozenset({"viterbi", "map"})
@@ -23,8 +24,7 @@ class Decoding(Attributes):
             from fasthmm import distributed
 
             return distributed.score(self, X, lengths, covariates)
-        log_likelihood = self.score_sequences(X, lengths, covariates=covariates)
-        return log_likelihood.item() if len(log_likelihood) == 1 else float(log_likelihood.sum())
+        return add_up(self.score_sequences(X, lengths, covariates=covariates))
 
     def score_sequences(self, X: Any, lengths: Any = None, *, covariates: Any = None) -> Array:
         """The log-likelihood of each sequence."""
@@ -99,7 +99,8 @@ class Decoding(Attributes):
         else:
             path = _checked_out(out, shape, model.n_states, observed)
         if algorithm == "viterbi":
-            return observed.total(observed.possible(problem, engine.decode(problem, path))), out
+            log_probs = observed.possible(problem, engine.decode(problem, path))
+            return observed.total(log_probs) if scored else np.nan, out
         observed.possible(problem, engine.smooth(problem, path=path))
         if not scored:
             return np.nan, out

@@ -50,7 +50,9 @@ class Running:
         values, given = _copied(model), origin.values()
         unseen = {}
         for name, _, domain, _ in model.parameters():
-            if (at_edge := _at_edge(values[name], domain)) is not None and at_edge.any():
+            if (at_edge := _at_edge(values[name], domain)) is not None and np.count_nonzero(
+                at_edge
+            ):
                 preset = given[name] is not None and _at_edge(given[name], domain)
                 unseen[name] = at_edge & ~np.asarray(preset)
         floors = list(map(_default_floor, _families(origin.emission)))

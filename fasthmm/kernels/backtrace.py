@@ -101,12 +101,13 @@ def backtrace(
     last_state: int,
     scratch: Array,
     states: Array,
-) -> None:
+) -> tuple[int, int]:
     """Fill `states[slot, 0, lane]`, so that the lanes join into one path.
 
     Each lane first walks back from its own best guess. Where the next lane then wants another
     state at the seam, the lane walks again until it meets its earlier path. `last_state` is what
-    the last lane must end in, or -1.
+    the last lane must end in, or -1. Returns the same for the rows before the window, and the state
+    in which the last lane ends.
     """
     top = len(delta) - 1
     state = likeliest_states(delta, top)
@@ -127,7 +128,8 @@ def backtrace(
             if at_seam and wanted >= 0 and wanted != states[end, 0, lane]:
                 states[end, 0, lane], joined = wanted, False
         if joined:
-            return
+            before = -1 if restarts[begin] & 1 else int(states[begin, 0, 0])
+            return before, int(states[end, 0, LANES - 1])
         state = load(states, end, 0)
 
 

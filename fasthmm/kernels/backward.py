@@ -1,5 +1,6 @@
 """The backward recursion, which turns the forward pass into posteriors."""
 
+from fasthmm.kernels.forward import LEAVING
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.products import OUT_OF, Moves, move, state_vector
 from fasthmm.kernels.semirings import (
@@ -37,12 +38,13 @@ def backward(
     end: int,
     alpha: Array,
     mass: Array,
+    edges: Array,
     scratch: Array,
     posterior: Array,
 ) -> None:
     """βₜ₋₁ = A (bₜ ∘ βₜ), rescaled like αₜ, and γₜ = αₜ ∘ βₜ, from step `end` down to `begin`.
 
-    β comes and goes in `scratch[0]`, at any scale. Each γₜ sums to its sequence's weight, which
+    β comes and goes in `edges`, at any scale. Each γₜ sums to its sequence's weight, which
     `closing[t]` gives for the sequences that end before step t. `emission` is overwritten with
     the "pull", the rescaled bₜ ∘ βₜ, from which ξₜ(i, j) = αₜ₋₁(i) A(i, j) pullₜ(j). Where that is
     not wanted and the numbers are not wide, `posterior` may be `emission`.
@@ -52,7 +54,7 @@ def backward(
     n_states = count_states(ring, beta)
     for k in range(n_states):
         short_loop()
-        put(beta, get(ring, scratch, 0, k), k)
+        put(beta, get(ring, edges, LEAVING, k), k)
     weight = load(closing, end)
     for t in range(end - 1, begin - 1, -1):
         # The scale holds by itself, except where huge wide exponents get rounded.
@@ -90,5 +92,5 @@ def backward(
     store(closing, weight, begin)  # For the call that goes on from here.
     for k in range(n_states):
         short_loop()
-        put(scratch, get(ring, beta, k), 0, k)
+        put(edges, get(ring, beta, k), LEAVING, k)
     restore_mode(mode)

@@ -3,7 +3,16 @@
 import math
 
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.vectors import LANES, least, load_run, maximum, minimum, splat, total, where
+from fasthmm.kernels.vectors import (
+    LANES,
+    least,
+    load_run,
+    maximum,
+    minimum,
+    short_loop,
+    splat,
+    total,
+)
 
 SUM_TOLERANCE = 1e-5  # Lets probabilities through that were typed with five or six digits.
 
@@ -40,16 +49,19 @@ def integer_range(values: Array) -> tuple[bool, float, float]:
 
 @kernel
 def float_range(values: Array) -> tuple[bool, float, float]:
-    """Whether any value is NaN, and the least and greatest of the others."""
-    lows, highs, gaps = splat(math.inf), splat(-math.inf), splat(0.0)
-    whole = len(values) - len(values) % LANES
-    for i in range(0, whole, LANES):
-        run = load_run(values, i)
-        lows, highs, gaps = minimum(run, lows), maximum(run, highs), where(run == run, gaps, 1.0)
+    """Whether any value is NaN or infinite, and the least and greatest that are not NaN."""
+    lows, highs = splat(math.inf), splat(-math.inf)
+    zeros = more_zeros = splat(0.0)  # Sums of 0 · value, which take other ports than comparisons.
+    whole = len(values) - len(values) % (2 * LANES)
+    for i in range(0, whole, 2 * LANES):
+        run, more = load_run(values, i), load_run(values, i + LANES)
+        lows, highs = minimum(more, minimum(run, lows)), maximum(more, maximum(run, highs))
+        zeros, more_zeros = run * 0.0 + zeros, more * 0.0 + more_zeros
     for i in range(whole, len(values)):
+        short_loop()
         run = splat(float(values[i]))
-        lows, highs, gaps = minimum(run, lows), maximum(run, highs), where(run == run, gaps, 1.0)
-    return total(gaps) > 0, least(lows), -least(-highs)
+        lows, highs, zeros = minimum(run, lows), maximum(run, highs), run * 0.0 + zeros
+    return total(zeros + more_zeros) != 0, least(lows), -least(-highs)
 
 
 @kernel

@@ -41,6 +41,8 @@ from fasthmm.kernels.vectors import (
     where,
 )
 
+ENTERING, LEAVING = 0, 1  # The vectors in `edges`: α before the window, and β at its end.
+
 
 @kernel
 def forward(
@@ -50,6 +52,7 @@ def forward(
     restarts: Array,
     begin: int,
     end: int,
+    edges: Array,
     scratch: Array,
     predicted: Array,
     alpha: Array,
@@ -66,7 +69,8 @@ def forward(
     evidence = zeros(ring)
     for k in range(n_states):
         short_loop()
-        put(current, get(ring, alpha, begin, k), k)
+        put(current, get(ring, alpha, begin, k) if begin else get(ring, edges, ENTERING, k), k)
+        put(alpha, get(ring, current, k), begin, k)
         evidence += get(ring, current, k)
     put(mass, evidence, begin, 0)
     for t in range(begin, end):

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from fasthmm.kernels.elementary import log
-from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.semirings import (
     WIDE,
     Semiring,
@@ -36,7 +36,7 @@ _ABOVE_ONE = 2.0  # A checked probability may pass one by its rounding.
 _LOWEST = -sys.float_info.max  # Finite, so that a step impossible in all states gives no NaN.
 
 
-@kernel
+@inline
 def apply_start(
     ring: Semiring, start: Array, restarts: Array, scratch: Array, emission: Array
 ) -> None:
@@ -52,7 +52,7 @@ def apply_start(
                 put(emission, where(restarting, started, density), t, k)
 
 
-@kernel
+@inline
 def widen(probabilities: Array, numbers: Array) -> None:
     for t in range(len(probabilities)):
         for k in range(probabilities.shape[1]):

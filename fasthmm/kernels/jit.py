@@ -25,7 +25,7 @@ _INLINE_FLAGS = {**_FLAGS, "forceinline": True, "no_cpython_wrapper": True}
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(rb"^from fasthmm\.([\w.]+) import (\w*)", re.MULTILINE)
-_LENDS_CODE = re.compile(rb"@inline|@by_type|traced|llvmlite")
+_LENDS_CODE = re.compile(rb"inline|@by_type|traced|llvmlite")
 
 
 @cache

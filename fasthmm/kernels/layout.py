@@ -30,26 +30,39 @@ def _sequence_at(bounds: Array, row: int) -> int:
 
 
 @kernel
-def cut_between_sequences(bounds: Array, wanted: Array, cuts: Array, steps: Array) -> None:
-    """Move the `wanted` cuts to where sequences begin, and find each block's longest lane."""
+def cut_between_sequences(
+    bounds: Array, wanted: Array, cuts: Array, steps: Array
+) -> tuple[int, int]:
+    """Move the `wanted` cuts to where sequences begin, and find each block's longest lane.
+
+    Returns the rows of all blocks with their padding, and the steps of the longest.
+    """
     n_sequences, n_blocks, equal = len(bounds) - 1, len(steps), True
     for sequence in range(n_sequences):
         equal &= bounds[sequence + 1] - bounds[sequence] == bounds[1]
     n_ranks = -(-n_sequences // LANES)
-    cuts[0] = 0
+    cuts[0] = n_padded_rows = most_steps = 0
     for block in range(n_blocks):
         steps[block] = 0
-        # Of equal sequences, all lanes of a block can take the same number.
-        each = (block + 1) * n_ranks // n_blocks - block * n_ranks // n_blocks
+        # Of equal sequences, all lanes of a block can take the same number. The first blocks
+        # take the rest, since their thread starts first.
+        each = (n_blocks - block) * n_ranks // n_blocks - (
+            n_blocks - block - 1
+        ) * n_ranks // n_blocks
         for lane in range(block * LANES, (block + 1) * LANES):
             if equal:
                 cuts[lane + 1] = min(cuts[lane] + each * bounds[1], bounds[-1])
             else:
                 cuts[lane + 1] = bounds[_sequence_at(bounds, wanted[lane + 1] - 1) + 1]
             steps[block] = max(steps[block], cuts[lane + 1] - cuts[lane])
+        n_padded_rows, most_steps = (
+            n_padded_rows + steps[block] * LANES,
+            max(most_steps, steps[block]),
+        )
+    return n_padded_rows, most_steps
 
 
-@kernel
+@inline
 def mark_sequences(
     bounds: Array,
     weights: Array,

@@ -1,5 +1,7 @@
 """Sums of outer products over steps and lanes: Σξ, and the statistics of many families."""
 
+from collections.abc import Callable
+
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.rows import indices, shifted, take_rows
 from fasthmm.kernels.symbolic import Bits, Mask, Real, sum_over
@@ -25,8 +27,10 @@ WIDE_FROM = 16  # Rows and columns, from which transposing the right side pays.
 _WIDE_STEPS = 256 // LANES  # A tile of the left side then takes 12 kB.
 
 
-def wide_scratch_shapes(n_columns: int) -> tuple[tuple[int, ...], ...]:
-    return (-(-n_columns // LANES), _WIDE_STEPS, LANES, LANES), (WIDEST, _WIDE_STEPS * LANES + 8)
+def take_scratch(take: Callable[..., Array], n_columns: int) -> tuple[Array, ...]:
+    """For `add_wide_outer_products`. The rows are padded, or they would collide in the cache."""
+    strips = take(-(-n_columns // LANES), _WIDE_STEPS, LANES, LANES)
+    return strips, take(WIDEST, (_WIDE_STEPS + 1) * LANES)
 
 
 @inline

@@ -3,6 +3,7 @@
 A relay keeps only the vector at each lane's edge. From those the lanes then run side by side.
 """
 
+from fasthmm.kernels.forward import ENTERING, LEAVING
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.products import INTO, OUT_OF, Moves, move, state_vector
 from fasthmm.kernels.semirings import (
@@ -19,7 +20,12 @@ from fasthmm.kernels.semirings import (
     track_underflow,
     zero,
 )
-from fasthmm.kernels.vectors import flush_subnormals, load_integer, restore_mode
+from fasthmm.kernels.vectors import LANES, flush_subnormals, load_integer, restore_mode
+
+
+def baton_shape(n_numbers: int) -> tuple[int, int]:
+    """Room for a vector, and for its product with a dense matrix, which is padded."""
+    return 2, n_numbers + LANES
 
 
 @kernel
@@ -31,13 +37,12 @@ def relay_forward(
     cuts: Array,
     first_lane: int,
     end_lane: int,
-    carried: Array,
-    padded: Array,
-    entering: Array,
+    baton: Array,
+    edges: Array,
     mass: Array,
 ) -> bool:
-    """Advance α in `carried`, filling `entering[state, lane]` and `mass`. False on underflow."""
-    mode = flush_subnormals()
+    """Advance α in `baton`, filling `edges` and `mass`. False on underflow."""
+    mode, carried, padded = flush_subnormals(), baton[0, : edges.shape[1]], baton[1]
     alpha, prior = state_vector(ring, moves, carried), state_vector(ring, moves, padded)
     n_states = count_states(ring, alpha)
     for k in range(n_states):
@@ -46,7 +51,7 @@ def relay_forward(
     for lane in range(first_lane, end_lane):
         evidence = zero(ring)
         for k in range(n_states):
-            put(entering, get(ring, alpha, k), k, lane)
+            put(edges, get(ring, alpha, k), ENTERING, k, lane)
             evidence += get(ring, alpha, k)
         put(mass, evidence, 0, 0, lane)
         n_steps = cuts[lane + 1] - cuts[lane]
@@ -88,24 +93,23 @@ def relay_backward(
     cuts: Array,
     first_lane: int,
     end_lane: int,
-    carried: Array,
-    padded: Array,
-    leaving: Array,
-    n_rows: int,
+    baton: Array,
+    edges: Array,
+    bounds: Array,
 ) -> bool:
-    """Take β in `padded` back, filling `leaving[state, lane]`. False on underflow."""
-    mode = flush_subnormals()
+    """Take β in `baton` back, filling `edges`. False on underflow."""
+    mode, carried, padded = flush_subnormals(), baton[0, : edges.shape[1]], baton[1]
     pull, beta = state_vector(ring, moves, carried), state_vector(ring, moves, padded)
     n_states = count_states(ring, pull)
     for k in range(n_states):
-        put(beta, one(ring) if cuts[end_lane] == n_rows else get(ring, padded, k), k)
+        put(beta, one(ring) if cuts[end_lane] == bounds[-1] else get(ring, padded, k), k)
     smallest = 1.0
     for lane in range(end_lane - 1, first_lane - 1, -1):
         size = zero(ring)
         for k in range(n_states):
             size += get(ring, beta, k)
         for k in range(n_states):
-            put(leaving, get(ring, beta, k) * rescaling(size), k, lane)
+            put(edges, get(ring, beta, k) * rescaling(size), LEAVING, k, lane)
         for t in range(cuts[lane + 1] - cuts[lane] - 1, -1, -1):
             scale = rescaling(size)
             for k in range(n_states):

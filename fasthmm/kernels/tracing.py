@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from fasthmm.kernels.symbolic import DOUBLE, INT64, Bits, Mask, Real
+from fasthmm.kernels.symbolic import DOUBLE, INT32, INT64, Bits, Mask, Real, shaped
 
 
 class SymbolType(types.Type):
@@ -112,6 +112,13 @@ class Memory:
             self.builder.store(value, self._pointer(index, 1))
         elif self.holds_vectors:
             self.builder.store(real.value, self._vector_pointer(index, real.width), align=8)
+        elif self.type.layout == "C" and isinstance(self.type.dtype, types.Integer):
+            # These are states. Vectors convert to 32 bits at once, but to 64 only lane by lane.
+            kind = shaped(ir.IntType(self.type.dtype.bitwidth), real.width)
+            states = self.builder.fptosi(real.value, shaped(INT32, real.width))
+            resize = self.builder.sext if self.type.dtype.bitwidth > 32 else self.builder.trunc
+            pointer = self.builder.bitcast(self._pointer(index, real.width), kind.as_pointer())
+            self.builder.store(resize(states, kind), pointer, align=1)
         else:
             for i in range(real.width):
                 self.write([*index[:-1], index[-1] + i], real.part(i))

@@ -147,6 +147,7 @@ _HAS_MXCSR = platform.machine().lower() in ("x86_64", "amd64")
 
 def _access_mxcsr(builder: ir.IRBuilder, instruction: str, value: ir.Value) -> ir.Value:
     slot = cgutils.alloca_once_value(builder, value)
+    slot.align = 64  # Aligns the whole frame, or spilled vectors would straddle cache lines.
     if _HAS_MXCSR:
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
         name = f"llvm.x86.sse.{instruction}"

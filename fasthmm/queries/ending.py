@@ -14,7 +14,7 @@ from fasthmm.kernels.jit import Array
 def filter_to_end(problem: Problem, filtered: Array | None = None) -> tuple[Array, Array]:
     """Each sequence's log-likelihood, and log p(last state | the rows before it)."""
     job = _Ending(problem, filtered)
-    log_likelihood = sweep(job).log_likelihood
+    log_likelihood = sweep(job)
     if problem.bounds[-1] - problem.bounds[-2] > 1:
         return log_likelihood, job.log_predicted
     with np.errstate(divide="ignore"):
@@ -31,10 +31,10 @@ class _Ending(Filtering):
     def _owns_last(self, window: Window) -> bool:
         return window.cuts.item(0) <= self.last < window.cuts.item(-1)
 
-    def recurse(self, lattice: Lattice, entering: Array | None, leaving: Array | None) -> None:
+    def recurse(self, lattice: Lattice) -> None:
         if self._owns_last(lattice.window):
-            lattice.predicted = lattice.window.buffer(lattice.n_numbers)
-        super().recurse(lattice, entering, leaving)
+            lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
+        super().recurse(lattice)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         super().harvest(lattice, block, share)

@@ -41,7 +41,7 @@ def best_paths(course: Course, n: int) -> tuple[Array, Array]:
 
     def tabulate(part: Part, carried: Array | None) -> Array:
         job = _Viterbi(course.problem(part, carried))
-        log_probs, roles = sweep(job).log_likelihood, course.roles(part)
+        log_probs, roles = sweep(job), course.roles(part)
         course.require_possible(log_probs)
         best_of_parts[part] = log_probs[roles[roles != CONTINUES] != CONDITIONED_ON].sum()
         return job.table

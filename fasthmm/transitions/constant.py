@@ -9,7 +9,7 @@ import numpy as np
 from fasthmm import checks, discrete, engine
 from fasthmm.kernels import draws
 from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Component, Parameter
+from fasthmm.parameters import Component, Parameter, derived
 from fasthmm.transitions.left_to_right import band, require_band
 
 STARTPROB = Parameter("startprob", "s", "simplex")
@@ -104,7 +104,11 @@ class Transitions(Component):
         return self.transmat
 
     def chain(self, covariates: Array | None) -> engine.Chain:
-        return engine.ConstantChain(self.matrices(covariates))
+        return self._constant_chain()
+
+    @derived
+    def _constant_chain(self) -> engine.Chain:
+        return engine.ConstantChain(self.matrices(None))
 
     def maximized(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
         start, matrix = self.startprob, self.transmat

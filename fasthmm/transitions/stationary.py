@@ -10,7 +10,7 @@ import numpy as np
 from fasthmm import engine
 from fasthmm.kernels import tied_start
 from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
+from fasthmm.parameters import Parameter, derived
 from fasthmm.transitions import stationary_distribution as long_run
 from fasthmm.transitions.constant import TRANSMAT, Transitions
 from fasthmm.transitions.descent import descend
@@ -41,6 +41,7 @@ class StationaryTransitions(Transitions):
     def filled(self, startprob: Array, transmat: Array | None) -> Self:
         return self.replace(transmat=transmat if self.transmat is None else self.transmat)
 
+    @derived
     def start(self) -> Array:
         return long_run.stationary_distribution(self.transmat)
 

@@ -10,7 +10,7 @@ from scipy.special import digamma, gammaln
 from fasthmm import checks, engine
 from fasthmm.data import Dataset
 from fasthmm.emissions.categorical import Categorical
-from fasthmm.emissions.symbol_frames import SymbolFrames
+from fasthmm.emissions.symbol_frames import SymbolFrames, SymbolTables
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
 from fasthmm.transitions.constant import Transitions
@@ -189,9 +189,9 @@ class _LogSymbolFrames(SymbolFrames):
     """A table given in logs. A count of 1 / M weighs about exp(-M), which may underflow."""
 
     def __init__(self, logs: Array, symbols: Array) -> None:
-        super().__init__(np.exp(np.maximum(logs, _LEAST_LOG)), symbols)
+        super().__init__(SymbolTables(np.exp(np.maximum(logs, _LEAST_LOG))), symbols)
         self._representable = logs.min() > _LEAST_LOG
-        self._tables[True] = table = np.zeros(self.shape)
+        self.tables[True] = table = np.zeros(self.shape)
         table[:-1] = logs.T
 
     def probability(self, window: engine.Window, observed: None, out: Array) -> bool:

@@ -22,41 +22,52 @@ def log_peaks(whiteners: Array) -> Array:
     return np.log(whiteners.diagonal(0, 1, 2)).sum(axis=1) - whiteners.shape[1] * _LOG_ROOT_TWO_PI
 
 
+def factorise(covars: Array) -> tuple[Array, ...]:
+    """What densities need of variances or matrices."""
+    if covars.ndim == 3 and covars.shape[1] > 1:
+        whiteners = whiten(covars)
+        return whiteners, log_peaks(whiteners)
+    terms = np.empty((3, len(covars), covars.shape[1]))
+    _diagonal_terms(covars if covars.ndim == 2 else covars[:, 0], terms)
+    return (terms,)
+
+
 class NormalFrames(Frames):
     """`means` is `(K, D)`, and `covars` is `(K, D)` variances or `(K, D, D)` matrices.
 
     Its one statistic is "moments". `read` gathers `values`; the other methods take any
-    `[step, column, lane]` buffer, so a family may hand them transformed data.
+    `[step, column, lane]` buffer, so a family may hand them transformed data. `factors` is
+    `factorise(covars)`, if that is at hand.
     """
 
-    def __init__(self, means: Array, covars: Array, values: Array, has_missing: bool) -> None:
+    def __init__(
+        self, means: Array, covars: Array, values: Array, has_missing: bool, factors: Any = None
+    ) -> None:
+        n_states, size = means.shape
         self.means, self.values, self.has_missing = means, values, has_missing
-        self.full = covars.ndim == 3 and means.shape[1] > 1
-        self.covars = covars if self.full else covars.reshape(means.shape)
-        self.width, self.n_statistics = means.shape[1], covars.size + 2 * means.size
-        self.cost = 0.8 * len(means) + 0.6 * self.width + 0.15 * means.size + 0.04 * covars.size
-        if self.full:
-            self.whiteners = whiten(covars)
-            self.constants = log_peaks(self.whiteners)
-        else:
-            self.terms = np.empty((3, *means.shape))
-            _diagonal_terms(self.covars, self.terms)
+        self.full = covars.ndim == 3 and size > 1
+        self.covars = covars[:, 0] if covars.ndim == 3 and size == 1 else covars
+        self.factors = factors or factorise(covars)
+        self.width, self.n_statistics = size, covars.size + 2 * n_states * size
+        self.cost = 1.0 * n_states + 0.3 * size + 0.07 * n_states * size + 0.04 * covars.size
 
     def peaks(self) -> Array:
         """The log-density of each state at its mean."""
-        return self.constants if self.full else self.terms[2, :, 0].copy()
+        return self.factors[1] if self.full else self.factors[0][2, :, 0].copy()
 
     def read(self, window: Window) -> Array:
         return window.gather(self.values)
 
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         if not self.full:
-            _diagonal_densities(observed, self.means, self.terms, self.has_missing or None, out)
+            _diagonal_densities(
+                observed, self.means, self.factors[0], self.has_missing or None, out
+            )
             return
         offsets = window.take(self.width, LANES)
         for begin, end in window.slices(self.cost, 0, len(out)):
             x, densities = observed[begin:end], out[begin:end]
-            _full_densities(x, self.means, self.whiteners, self.constants, offsets, densities)
+            _full_densities(x, self.means, *self.factors, offsets, densities)
         if self.has_missing:
             marginal_log_densities(window, observed, self.means, self.covars, out)
 

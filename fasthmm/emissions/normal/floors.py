@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.emissions.normal.factors import try_whiten
-from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.jit import Array, inline, kernel
 
 SAMPLE_ROWS = 512
 _SEARCHED = 256  # Times as many rows are searched where the sample shows few distinct values.
@@ -20,8 +20,12 @@ _LEAST_UNEXPLAINED = 1e-8  # Of a column's variance, given the other columns.
 
 
 @kernel
-def _finest_spacings(columns: Array, spacings: Array) -> None:
-    """The mean gap in the densest run of distinct values of each sorted column, or 0."""
+def _finest_spacings(columns: Array, spacings: Array) -> int:
+    """The mean gap in the densest run of distinct values of each sorted column, or 0.
+
+    Returns the fewest distinct values of any column.
+    """
+    fewest = columns.shape[1]
     for d in range(len(columns)):
         values, n_distinct = columns[d], 1
         for i in range(1, len(values)):
@@ -32,11 +36,18 @@ def _finest_spacings(columns: Array, spacings: Array) -> None:
         run, span = min(_RUN, n_distinct // 16 + 1, n_distinct - 1), math.inf
         for i in range(run, n_distinct):
             span = min(span, values[i] - values[i - run])
-        spacings[d] = span / run if run else 0.0
+        spacings[d], fewest = span / run if run else 0.0, min(fewest, n_distinct)
+    return fewest
 
 
 def sample_stride(n_rows: int) -> int:
     return -(-n_rows // SAMPLE_ROWS)
+
+
+def _sorted_sample(values: Array) -> Array:
+    sample = values[:: sample_stride(len(values))].astype(np.float64, order="F")
+    sample.sort(axis=0)
+    return sample
 
 
 def telling_rows(values: Array) -> Array:
@@ -44,10 +55,8 @@ def telling_rows(values: Array) -> Array:
 
     A column that is mostly missing or mostly one value is searched for the other values.
     """
-    stride = sample_stride(len(values))
-    sample = values[::stride].astype(np.float64, order="F")
-    sample.sort(axis=0)
-    if stride > 1:
+    sample = _sorted_sample(values)
+    if len(sample) < len(values):
         for d in np.flatnonzero((sample[1:] > sample[:-1]).sum(axis=0) < _RUN):
             column = values[:: sample_stride(len(values) // _SEARCHED + 1), d]
             found = np.union1d(sample[:, d], column[column == column])
@@ -59,10 +68,9 @@ def telling_rows(values: Array) -> Array:
 
 def resolution(values: Array) -> Array:
     """For each column, a distance well below the spread of even its tightest cluster."""
-    columns = telling_rows(values).T
-    spacings = np.empty(len(columns))
-    _finest_spacings(columns, spacings)
-    if not spacings.all():
+    spacings = np.empty(values.shape[1])
+    if _finest_spacings(_sorted_sample(values).T, spacings) <= _RUN:
+        _finest_spacings(telling_rows(values).T, spacings)
         for d in np.flatnonzero(spacings == 0):  # The sample shows one value at most.
             low, high = float(np.fmin.reduce(values[:, d])), float(np.fmax.reduce(values[:, d]))
             spacings[d] = high - low if high > low else 1e-4 * (abs(low) if abs(low) > 0 else 1)
@@ -76,9 +84,12 @@ def variance_floor(values: Array, min_covar: Any) -> Array:
     return np.full(values.shape[1], float(min_covar)) if min_covar else resolution(values) ** 2
 
 
-def floor_at(means: Array, floor: Array) -> Array:
+def floor_at(means: Any, floor: Any) -> Any:
     """The floor, raised to the rounding of values near `means`."""
     return np.maximum(floor, (_ROUNDING * means) ** 2)
+
+
+floor_near = inline(floor_at)
 
 
 def floor_matrices(covars: Array, floor: Array) -> Array:

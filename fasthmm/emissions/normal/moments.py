@@ -1,5 +1,6 @@
 """Weighted counts, means and scatter, kept centred so that no offset in the data costs digits."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -25,9 +26,13 @@ from fasthmm.kernels.vectors import (
 )
 
 _STEPS = 256 // LANES  # Of a tile that stays in the first-level cache.
-_DIAGONAL_STEPS = 64
 _CANCELLATION = 0.999  # Sums are redone about a better centre if centring takes off this share.
 _MOST_ROUNDS = 3
+
+
+def _take_sums(take: Callable[..., Array], n_states: int, size: int, width: int) -> tuple[Any, ...]:
+    scratch = (take(2, _STEPS, size + 1, LANES), take(size + 1, size + 1)) if width > 1 else ()
+    return take(n_states, size), take(n_states, size), take(n_states, size, width), scratch
 
 
 class Moments:
@@ -92,19 +97,12 @@ class Moments:
 
         With `slopes`, the rows are those of a `Regression`, and `x` begins early by its order.
         """
-        (n_states, size), mean = centres.shape, centres.copy()
-        x, weights = x[window.begin :], weights[window.begin : window.end]
-        count, first = window.take(n_states, size), window.take(n_states, size)
-        scatter = window.take(*self.scatter.shape)
-        scratch: tuple[Any, ...]
-        if scatter.shape[2] == 1:
-            add, scratch = _sum_diagonal, (has_missing or None,)
-        else:
-            tiles, sums = window.take(2, _STEPS, size + 1, LANES), window.take(size + 1, size + 1)
-            add, scratch = _sum_full, (slopes, tiles, sums)
+        x, weights, mean = x[window.begin :], weights[window.begin : window.end], centres.copy()
+        count, first, scatter, scratch = window.take_set(_take_sums, *self.scatter.shape)
+        add, how = (_sum_full, slopes) if scratch else (_sum_diagonal, has_missing or None)
         for _ in range(_MOST_ROUNDS):
             window.poll()
-            add(x, weights, mean, *scratch, count, first, scatter)
+            add(x, weights, mean, how, *scratch, count, first, scatter)
             if _centre(count, first, mean, scatter):
                 break
         _merge(count, mean, scatter, self.count, self.mean, self.scatter)

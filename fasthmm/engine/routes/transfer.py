@@ -7,6 +7,7 @@ from fasthmm.engine.routes.whole import Route
 from fasthmm.engine.threads import Poll
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels import frames, transfer
+from fasthmm.kernels.forward import ENTERING
 from fasthmm.kernels.semirings import MAX_PLUS, SCALED, WIDE, n_parts
 from fasthmm.kernels.vectors import LANES
 
@@ -23,7 +24,7 @@ class Transfer(Route):
         shape = (n_parts(safe) * n_states, LANES)
         self.matrices = np.empty((n_blocks, n_states, *shape))
         self._in_parallel(self._find_matrices, len(self.plan.tasks))
-        self.edges = []
+        found = []
         for backward in (False, True)[: 1 + self.job.runs_backward]:
             edges = np.empty((n_blocks, *shape))
             vectors = np.empty((2, shape[0]))
@@ -31,7 +32,8 @@ class Transfer(Route):
                 return False
             if self.ring is SCALED:
                 frames.normalise(WIDE, edges, edges := np.empty((n_blocks, n_states, LANES)))
-            self.edges.append(edges)
+            found.append(edges)
+        self.edges = np.stack(found, axis=1)
         return True
 
     def _find_matrices(self, task: int, poll: Poll) -> None:
@@ -41,7 +43,8 @@ class Transfer(Route):
             for block in self.plan.tasks[task]:
                 lattice = self._load(block, 0, workspace, poll, keep_emission=True)
                 for one_state, row in zip(identity, self.matrices[block], strict=True):
-                    lattice.forward(one_state)
+                    lattice.edges[ENTERING] = one_state
+                    lattice.forward()
                     transfer.record_row(
                         self.ring, lattice.alpha, lattice.mass, lattice.restarts, row
                     )

@@ -1,0 +1,64 @@
+"""The last checked model of each estimator, which serves for as long as nothing has changed.
+
+It lives outside the estimator, so that inference leaves the attributes alone.
+"""
+
+import weakref
+from collections.abc import Callable
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fasthmm.kernels.jit import Array
+from fasthmm.model import Model
+
+_MOST_BYTES = 2**25  # Of parameters. Past this, a copy and its tables are not worth their memory.
+_UNCHANGING = (type(None), bool, int, float, str, type, np.number, np.bool_)
+
+
+class _Memo(NamedTuple):
+    contents: list[Any]  # Compared by identity.
+    arrays: list[Array]  # Among the contents, which may have been edited in place.
+    snapshot: list[Any]
+    model: Model
+
+
+_memos: dict[int, _Memo | None] = {}
+
+
+def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -> Model:
+    """`check(given)`, or the result of the last call if `given` is the same to the bit."""
+    memo, contents = _memos.get(id(owner)), given.transitions.contents() + given.emission.contents()
+    if (
+        memo is not None
+        and memo.model.n_states == given.n_states
+        and len(contents) == len(memo.contents)
+        and all(map(is_, contents, memo.contents))
+        and _snapshot(memo.arrays) == memo.snapshot
+    ):
+        return memo.model
+
+    if id(owner) not in _memos:
+        weakref.finalize(owner, _memos.pop, id(owner))
+    _memos[id(owner)] = None
+    n_states, transitions, emission = model = check(given)
+    arrays = [each for each in contents if not _is_unchanging(each)]
+    if all(map(_is_plain_array, arrays)) and sum(each.nbytes for each in arrays) <= _MOST_BYTES:
+        model = Model(n_states, transitions.lasting(), emission.lasting())
+        _memos[id(owner)] = _Memo(contents, arrays, _snapshot(arrays), model)
+    return model
+
+
+def _snapshot(arrays: list[Array]) -> list[Any]:
+    return [(array.shape, array.dtype, array.tobytes()) for array in arrays]
+
+
+def _is_unchanging(value: Any) -> bool:
+    return isinstance(value, _UNCHANGING) or (
+        type(value) is tuple and all(map(_is_unchanging, value))
+    )
+
+
+def _is_plain_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf"
