@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fasthmm.engine.threads import run_tasks
 from fasthmm.kernels import checks
 
 # Small enough that a second pass over a block finds it in the cache.
 BLOCK_VALUES = 1 << 16
-_SCANNED_VALUES = 1 << 20
+_SCANNED_BYTES = 3 << 20  # Up to this, a second thread would not pay.
 
 ColumnNames = tuple[str | int, ...]
 
@@ -51,17 +52,21 @@ def bounds_of(lengths: ArrayLike) -> np.ndarray:
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
-def _find_range(values: np.ndarray) -> tuple[bool, float, float]:
+def _find_range(values: np.ndarray, n_jobs: int | None) -> tuple[bool, float, float]:
     """Whether any value is NaN, and the smallest and largest of the others."""
     scan = checks.float_range if values.dtype.kind == "f" else checks.integer_range
-    if values.flags.c_contiguous and values.size <= _SCANNED_VALUES:
-        return scan(values.ravel())
-
-    step, ranges = _SCANNED_VALUES // values.shape[1] or 1, []
-    for start in range(0, len(values), step):
-        flat = values[start : start + step].ravel("K")  # A copy, if it is strided.
+    if values.nbytes <= _SCANNED_BYTES or len(values) == 1:
+        flat = values.ravel("K")  # A copy, if it is strided.
         flat.setflags(write=False)
-        ranges.append(scan(flat))
+        return scan(flat)
+
+    n_pieces = 2 * -(-values.nbytes // (2 * _SCANNED_BYTES))
+    step = -(-len(values) // n_pieces)
+    ranges = run_tasks(
+        lambda piece, _: _find_range(values[piece * step : (piece + 1) * step], 1),
+        -(-len(values) // step),
+        n_jobs,
+    )
     gaps, lows, highs = zip(*ranges, strict=True)
     return any(gaps), min(lows), max(highs)
 
@@ -90,11 +95,12 @@ class Dataset:
         bounds: np.ndarray,
         schema: Schema,
         origin: Origin = PLAIN_ORIGIN,
+        n_jobs: int | None = 1,
     ) -> None:
         self.values = values = values.view()
         values.setflags(write=False)
         self.bounds, self.schema, self.origin = bounds, schema, origin
-        self.has_missing, self.low, self.high = _find_range(values)
+        self.has_missing, self.low, self.high = _find_range(values, n_jobs)
         if self.low == -math.inf or self.high == math.inf:
             self.require(np.isfinite, "finite numbers (NaN marks a missing value)")
 

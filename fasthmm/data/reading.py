@@ -23,6 +23,7 @@ def read_dataset(
     one_column: bool = False,
     name: str = "X",
     unknown_symbols: UnknownSymbols = "error",
+    n_jobs: int | None = 1,
 ) -> Dataset:
     """Check observations and bring them into the one form that kernels read.
 
@@ -40,7 +41,9 @@ def read_dataset(
         fits = X.size and (X.shape[1] == 1 or not one_column)
         if bare and fits and X.dtype in KERNEL_DTYPES and X.flags.aligned:  # Nothing to convert.
             origin = PLAIN_ORIGIN if name == "X" else Origin(name)
-            return Dataset(X, read_lengths(lengths, len(X)), schema or Schema(None, {}), origin)
+            return Dataset(
+                X, read_lengths(lengths, len(X)), schema or Schema(None, {}), origin, n_jobs
+            )
         table, own_lengths = Table(X), None
     else:
         table, own_lengths = read_layout(X, one_column, name)
@@ -80,7 +83,7 @@ def read_dataset(
         values = (
             body if body.dtype in KERNEL_DTYPES and body.flags.aligned else kernel_numbers(body)
         )
-        dataset = Dataset(values, bounds, schema or Schema(table.names, {}), origin)
+        dataset = Dataset(values, bounds, schema or Schema(table.names, {}), origin, n_jobs)
         coded = list(dataset.schema.symbols)
     else:
         dataset, coded = _read_columns(table, bounds, schema, origin, unknown_symbols)

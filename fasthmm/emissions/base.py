@@ -29,9 +29,9 @@ class Emission(Component):
         """The width of the data, if the parameters that are set imply one."""
         raise NotImplementedError
 
-    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         """Read the user's data. Without a `schema` its columns and symbols are learned."""
-        return read_dataset(X, lengths, schema=schema)
+        return read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
 
     def check_data(self, data: Dataset) -> None:
         """Refuse data of the wrong width or outside the support. Parameters may be unset."""

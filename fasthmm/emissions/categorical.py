@@ -63,14 +63,14 @@ class Categorical(Emission):
     def n_columns(self) -> int:
         return 1
 
-    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         size = self._alphabet_size()
         if self.min_count is not None:
             n_preset = None if self.emissionprob is None else size
             return alphabet.read_pooled(X, lengths, schema, self.min_count, n_preset)
         if self.unknown_symbols == "missing":
             return alphabet.read_known(X, lengths, schema, self.emissionprob, size)
-        return read_dataset(X, lengths, schema=schema, one_column=True)
+        return read_dataset(X, lengths, schema=schema, one_column=True, n_jobs=n_jobs)
 
     def _alphabet_size(self) -> int | None:
         return self.n_symbols if self.emissionprob is None else self.emissionprob.shape[1]

@@ -138,12 +138,12 @@ class Independent(Emission):
     def n_columns(self) -> int:
         return sum(map(len, read_keys(self.parts)))
 
-    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         keys = read_keys(self.parts)
         names = {column for key in keys for column in key if isinstance(column, str)}
         if len(names) == self.n_columns():
             X = only_named(X, names)
-        data = read_dataset(X, lengths, schema=schema)
+        data = read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
         shown = data.schema.columns or data.origin.columns
         if shown is None and names and schema is None and self.columns is None:
             raise ValueError(

@@ -42,7 +42,9 @@ def first_margin(problem: Problem, ring: Semiring, demand: Demand, widest: int) 
         if gap < 1e-3 and ring is MAX_PLUS:  # Paths merge all at once, and some take much longer.
             return min(2 * n_steps + 32, widest)
         if gap < 1e-3:
-            return int(1.4 * n_steps * math.log(seams.TOLERANCE) / math.log(gap)) + 8
+            needed = n_steps * math.log(seams.TOLERANCE) / math.log(gap)
+            # Of many seams some take much longer, and long lanes can afford to allow for that.
+            return int(min(2.2 * needed, max(1.4 * needed, widest / 48))) + 8
         if n_steps > widest / 2:
             break
         n_steps = min(4 * n_steps, widest // 2 + 1)

@@ -12,7 +12,7 @@ from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
 
 _CACHE_BYTES = 3 * 2**20  # A block of this size stays cached, yet outweighs its Python calls.
-_TASK_NANOSECONDS = 1.8e5  # Less work is not worth waking a thread for.
+_TASK_NANOSECONDS = 1.1e5  # Less work is not worth waking a thread for.
 _MOST_TASKS = 64
 _STATISTICS_BYTES = 96 * 2**20  # Of all tasks together.
 _STEPS_PER_MARGIN = 24

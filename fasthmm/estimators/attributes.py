@@ -158,7 +158,8 @@ class Attributes(BaseEstimator):
         if learn and self.stationary:
             self._check_tied_start(model.transitions, overwriting="s" in self.init_params)
         afresh = learn and not self._is_bound_to_schema(emission)
-        data = emission.read(X, lengths, None if afresh else self._schema)
+        n_jobs = checks.read_n_jobs(self.n_jobs)
+        data = emission.read(X, lengths, None if afresh else self._schema, n_jobs)
         if data.schema.symbols and not emission.takes_labels:
             data.refuse_stray_text()
         emission.check_data(data)
@@ -168,7 +169,7 @@ class Attributes(BaseEstimator):
             None if sample_weight is None else read_weights(sample_weight, data.n_sequences),
             self._read_covariates(covariates, data.bounds, learn=learn),
             emission.n_lags,
-            checks.read_n_jobs(self.n_jobs),
+            n_jobs,
         )
 
     def _as_labels(self, values: Array) -> Array:

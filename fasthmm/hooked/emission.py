@@ -73,8 +73,8 @@ class Overridden(Emission):
     def n_columns(self) -> int | None:
         return self.family.n_columns()
 
-    def read(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
-        return self.family.read(X, lengths, schema)
+    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
+        return self.family.read(X, lengths, schema, n_jobs)
 
     def check_data(self, data: Dataset) -> None:
         self.family.check_data(data)
