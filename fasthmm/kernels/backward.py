@@ -82,7 +82,8 @@ def backward(
             put(emission, pulled, t, k)
             if not is_wide(ring):
                 store(posterior, to_real(get(ring, alpha, t + 1, k) * future), t, k)
-        move(ring, moves, OUT_OF, t, None, pull, beta)
+        u = max(t - 1, 0)
+        move(ring, moves, OUT_OF, t, None, pull, beta, (emission[u], alpha[t], posterior[u]))
         if restarting:
             weight = where(restarting, load(closing, t), weight)
             fresh = from_real(ring, weight) * inverse(get(ring, mass, t, 0))

@@ -74,7 +74,7 @@ def forward(
         evidence += get(ring, current, k)
     put(mass, evidence, begin, 0)
     for t in range(begin, end):
-        move(ring, moves, INTO, t, None, current, prior)
+        move(ring, moves, INTO, t, None, current, prior, (emission[t], alpha[t + 1]))
         restarting = load_integer(restarts, t)
         if restarting:
             evidence = where(restarting, ones(ring), evidence)

@@ -12,6 +12,7 @@ Transitions reach the kernels in one of three forms.
 
 import math
 from functools import reduce
+from itertools import product
 from operator import add
 from typing import Any
 
@@ -108,7 +109,14 @@ def _unrolled(ring: Any, moves: list[Real], into: Mask, source: Memory, out: Mem
 
 
 def _small(
-    ring: Semiring, moves: Small, direction: int, step: int, lane: Any, source: Array, out: Array
+    ring: Semiring,
+    moves: Small,
+    direction: int,
+    step: int,
+    lane: Any,
+    source: Array,
+    out: Array,
+    soon: Any,
 ) -> None:
     _unrolled(ring, moves, direction == INTO, source, out)
 
@@ -118,7 +126,14 @@ _widest_tile = traced(lambda ring: Bits(ring.builder, INT64(ring.WIDEST_TILE)))
 
 @traced
 def _move_tile(
-    ring: Any, moves: Memory, direction: Bits, source: Memory, out: Memory, first: Bits, width: Bits
+    ring: Any,
+    moves: Memory,
+    direction: Bits,
+    source: Memory,
+    out: Memory,
+    first: Bits,
+    width: Bits,
+    soon: list[Memory],
 ) -> None:
     unit = Real.of(first.builder, source.extent(0)).at_most(1.0)  # LLVM must not know it.
 
@@ -128,6 +143,8 @@ def _move_tile(
             weights = (read_number(ring, moves, [direction, first + j, i], 1) for j in range(width))
             return [mass.times_in_tile(weight, unit) for weight in weights]
 
+        for rows, j in product(soon, range(width)):
+            rows.prefetch([first + j, 0], LANES)
         for j, arriving in enumerate(sum_over(source.extent(0), terms)):
             write_number(out, arriving, first + j)
 
@@ -135,17 +152,31 @@ def _move_tile(
 
 
 def _dense_across_lanes(
-    ring: Semiring, moves: Array, direction: int, step: int, lane: None, source: Array, out: Array
+    ring: Semiring,
+    moves: Array,
+    direction: int,
+    step: int,
+    lane: None,
+    source: Array,
+    out: Array,
+    soon: Any,
 ) -> None:
     first = 0
     while first < len(source):
         width = tile_width(len(source) - first, _widest_tile(ring))
-        _move_tile(ring, moves, direction, source, out, first, width)
+        _move_tile(ring, moves, direction, source, out, first, width, soon)
         first += width
 
 
 def _dense_across_states(
-    ring: Semiring, moves: Array, direction: int, step: int, lane: int, source: Array, out: Array
+    ring: Semiring,
+    moves: Array,
+    direction: int,
+    step: int,
+    lane: int,
+    source: Array,
+    out: Array,
+    soon: Any,
 ) -> None:
     n_states, padded = moves.shape[1:]
     opposite = 1 - direction
@@ -170,7 +201,14 @@ def _dense_across_states(
 
 
 def _along_edges(
-    ring: Semiring, moves: Edges, direction: int, step: int, lane: Any, source: Array, out: Array
+    ring: Semiring,
+    moves: Edges,
+    direction: int,
+    step: int,
+    lane: Any,
+    source: Array,
+    out: Array,
+    soon: Any,
 ) -> None:
     offsets, others, ids, weights = moves
     for j in range(count_states(ring, source)):
@@ -184,10 +222,13 @@ def _along_edges(
 
 
 @by_type
-def move(ring: Any, moves: Any, direction: Any, step: Any, lane: Any, source: Any, out: Any) -> Any:
+def move(
+    ring: Any, moves: Any, direction: Any, step: Any, lane: Any, source: Any, out: Any, soon: Any
+) -> Any:
     """`out = source @ A` for `INTO`, `out = A @ source` for `OUT_OF`.
 
     With `lane=None` both are `[state, lane]`. Otherwise they are flat, and `out` is padded.
+    `soon` has `[state, lane]` arrays that a long product is to bring into the cache meanwhile.
     """
     if is_small(moves):
         return _small

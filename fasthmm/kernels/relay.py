@@ -56,7 +56,7 @@ def relay_forward(
         put(mass, evidence, 0, 0, lane)
         n_steps = cuts[lane + 1] - cuts[lane]
         for t in range(n_steps):
-            move(ring, moves, INTO, t, lane, alpha, prior)
+            move(ring, moves, INTO, t, lane, alpha, prior, None)
             scale = rescaling(evidence)
             if load_integer(restarts, t) >> lane & 1:
                 scale = one(ring)
@@ -116,7 +116,7 @@ def relay_backward(
                 weighted = settled(get(ring, beta, k) * scale * get(ring, emission, t, k, lane))
                 put(pull, weighted, k)
                 size = weighted if k == 0 else rough_sum(size, weighted)
-            move(ring, moves, OUT_OF, t, lane, pull, beta)
+            move(ring, moves, OUT_OF, t, lane, pull, beta, None)
             if load_integer(restarts, t) >> lane & 1:
                 size = one(ring)
                 for k in range(n_states):

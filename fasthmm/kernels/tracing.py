@@ -93,6 +93,15 @@ class Memory:
         pointer = self._pointer(index, width)
         return self.builder.bitcast(pointer, Real.llvm_type(width).as_pointer())
 
+    def prefetch(self, index: Sequence[Bits | int], width: int) -> None:
+        """Ask for the cache lines of `width` values from `index` on."""
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        function = self.builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        for offset in range(0, width, 8):
+            pointer = self._pointer([*index[:-1], index[-1] + offset], 1)
+            address = self.builder.bitcast(pointer, cgutils.voidptr_t)
+            self.builder.call(function, [address, INT32(0), INT32(3), INT32(1)])
+
     def item(self, index: Sequence[Bits | int], as_type: Any) -> Any:
         value = self.builder.load(self._pointer(index, 1))
         value = self.context.cast(self.builder, value, self.type.dtype, as_type)
