@@ -5,11 +5,11 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 from typing import Any
 
 ROUNDS = 3
-TURN_SECONDS = 0.02  # Outlasts the spinning of the previous contestant's idle threads.
+TURN_SECONDS = 0.02
 RIVAL_SECONDS = 0.3
 
 
@@ -37,11 +37,21 @@ class Call:
         return self.read(self.once())
 
 
+def wait_for_quiet(pause: float = 0.002, most_pauses: int = 200) -> None:
+    """The idle threads of some libraries spin for a while, on a core that the next one needs."""
+    for _ in range(most_pauses):
+        before = process_time()
+        sleep(pause)
+        if process_time() - before < pause / 4:
+            return
+
+
 def best_times(calls: dict[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
     """Least seconds of each call. A rival, any not named fasthmm, stops after RIVAL_SECONDS."""
     for _ in range(rounds):
         for name, call in calls.items():
             if name.startswith("fasthmm") or call.spent < RIVAL_SECONDS:
+                wait_for_quiet()
                 end = perf_counter() + TURN_SECONDS
                 while perf_counter() < end:
                     call.once()

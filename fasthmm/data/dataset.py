@@ -56,8 +56,9 @@ def _find_range(values: np.ndarray, n_jobs: int | None) -> tuple[bool, float, fl
     """Whether any value is NaN, and the smallest and largest of the others."""
     scan = checks.float_range if values.dtype.kind == "f" else checks.integer_range
     if values.nbytes <= _SCANNED_BYTES or len(values) == 1:
-        flat = values.ravel("K")  # A copy, if it is strided.
-        flat.setflags(write=False)
+        flat = values.ravel("K")
+        if flat.base is None:  # A copy, since the values are strided.
+            flat.setflags(write=False)
         return scan(flat)
 
     n_pieces = 2 * -(-values.nbytes // (2 * _SCANNED_BYTES))

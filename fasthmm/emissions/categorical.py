@@ -64,12 +64,11 @@ class Categorical(Emission):
         return 1
 
     def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
-        size = self._alphabet_size()
         if self.min_count is not None:
-            n_preset = None if self.emissionprob is None else size
+            n_preset = None if self.emissionprob is None else self._alphabet_size()
             return alphabet.read_pooled(X, lengths, schema, self.min_count, n_preset)
         if self.unknown_symbols == "missing":
-            return alphabet.read_known(X, lengths, schema, self.emissionprob, size)
+            return alphabet.read_known(X, lengths, schema, self.emissionprob, self._alphabet_size())
         return read_dataset(X, lengths, schema=schema, one_column=True, n_jobs=n_jobs)
 
     def _alphabet_size(self) -> int | None:
@@ -78,12 +77,13 @@ class Categorical(Emission):
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
         size = self._alphabet_size()
-        if size is not None:
-            alphabet.require_size(data.schema, size, pooled=self.min_count is not None)
-            data.require_counts(size, f"symbols from 0 to {size - 1}")
-        else:
+        if size is None:
             limit = max(_LARGEST_UNASKED_ALPHABET, data.n_rows)
             data.require_counts(limit, f"symbols from 0 to {limit - 1} (more need n_features)")
+            return
+        if data.schema.symbols:
+            alphabet.require_size(data.schema, size, pooled=self.min_count is not None)
+        data.require_counts(size, f"symbols from 0 to {size - 1}")
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         n_named = len(data.schema.symbols.get(0, ())) + (self.min_count is not None)

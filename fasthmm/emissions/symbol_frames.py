@@ -23,14 +23,12 @@ from fasthmm.kernels.vectors import LANES, load, load_run, store
 class SymbolTables(dict[bool, Array]):
     """`(K, M)` probabilities by symbol, with a row M for missing ones. Key True has their logs."""
 
-    __slots__ = ("probabilities",)
-
     def __init__(self, probabilities: Array) -> None:
-        self.probabilities = probabilities
+        n_states, n_symbols = probabilities.shape
+        self.probabilities, self.shape = probabilities, (n_symbols + 1, n_states)
 
     def __missing__(self, in_logs: bool) -> Array:
-        n_states, n_symbols = self.probabilities.shape
-        _tabulate(self.probabilities, in_logs, table := np.empty((n_symbols + 1, n_states)))
+        _tabulate(self.probabilities, in_logs, table := np.empty(self.shape))
         self[in_logs] = table
         return table
 
@@ -39,9 +37,8 @@ class SymbolFrames(Frames):
     """Row M of the `(M + 1, K)` statistic counts missing symbols."""
 
     def __init__(self, tables: SymbolTables, symbols: Array) -> None:
-        n_states, n_symbols = tables.probabilities.shape
-        self.tables, self.symbols, self.shape = tables, symbols[:, 0], (n_symbols + 1, n_states)
-        self.cost, self.n_statistics = 0.2 * n_states + 0.5, n_states * n_symbols
+        self.tables, self.symbols = tables, symbols[:, 0]
+        self.cost, self.n_statistics = 0.2 * tables.shape[1] + 0.5, tables.probabilities.size
 
     def probability(self, window: Window, observed: None, out: Array) -> bool:
         _look_up(self.tables[False], self.symbols, window.cuts, -window.begin, out)
@@ -51,7 +48,7 @@ class SymbolFrames(Frames):
         _look_up(self.tables[True], self.symbols, window.cuts, -window.begin, out)
 
     def new_statistics(self) -> Statistics:
-        return {"symbols": np.zeros(self.shape)}
+        return {"symbols": np.zeros(self.tables.shape)}
 
     def accumulate(self, window: Window, observed: None, weights: Array, sums: Statistics) -> None:
         _count(self.symbols, window.cuts, weights[window.begin : window.end], sums["symbols"])

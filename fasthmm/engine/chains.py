@@ -46,12 +46,11 @@ class Chain:
     n_states: int
     n_edges: int
 
-    def is_dense(self, ring: Semiring) -> bool:
-        return False
+    dense_rings: tuple[Semiring, ...] = ()  # In which moves are a matrix, not a list of edges.
 
     def cost(self, ring: Semiring) -> float:
         """Rough nanoseconds for one move of one lane."""
-        if self.is_dense(ring):
+        if ring in self.dense_rings:
             return _ENTRY_NANOSECONDS * self.n_states**2
         return _ENTRY_NANOSECONDS * _EDGE_COST * self.n_edges * n_parts(ring) ** 2
 
@@ -92,15 +91,12 @@ class ConstantChain(Chain):
         self._moves: dict[Semiring, Moves] = {}
         self._listed: dict[Semiring, Edges] = {}
         if not isinstance(transmat, np.ndarray):
-            self.n_edges, self._dense = transmat.nnz, False
-        elif every_edge or n_states < 8:
-            self.n_edges, self._dense = transmat.size, not every_edge
-        else:
-            self.n_edges = int(np.count_nonzero(transmat))
-            self._dense = _EDGE_COST * self.n_edges > transmat.size
-
-    def is_dense(self, ring: Semiring) -> bool:
-        return self._dense and ring is not WIDE
+            self.n_edges = transmat.nnz
+            return
+        counted = n_states >= 8 and not every_edge
+        self.n_edges = int(np.count_nonzero(transmat)) if counted else transmat.size
+        if not every_edge and _EDGE_COST * self.n_edges > transmat.size:
+            self.dense_rings = SCALED, MAX_PLUS
 
     @cached_property
     def _edges(self) -> tuple[Array, Array, Array]:
@@ -113,7 +109,7 @@ class ConstantChain(Chain):
         return sources, targets, matrix[sources, targets]
 
     def may_forget(self) -> bool:
-        if self.n_states == 1 or (self._dense and self.transmat.item(-1, 0)):
+        if self.n_states == 1 or (self.dense_rings and self.transmat.item(-1, 0)):
             return True
         sources, targets, _ = self._edges
         return bool((targets < sources).any())
@@ -125,10 +121,10 @@ class ConstantChain(Chain):
         return moves, None
 
     def _pack(self, ring: Semiring) -> Moves:
-        if self._dense and self.n_states <= _SMALL_STATES - (ring is WIDE):
+        if self.dense_rings and self.n_states <= _SMALL_STATES - (ring is WIDE):
             values = self.transmat.ravel()
             return tuple((values if ring is SCALED else as_numbers(ring, values)).tolist())
-        if not self.is_dense(ring):
+        if ring not in self.dense_rings:
             return self._edge_moves(ring)
         shape = (2, self.n_states, -(-self.n_states // LANES) * LANES)
         matrices = aligned_empty(2 * shape[1] * shape[2]).reshape(shape)
@@ -143,18 +139,18 @@ class ConstantChain(Chain):
         return self._listed[ring]
 
     def new_counts(self, ring: Semiring) -> Statistics:
-        shape = self.transmat.shape if self.is_dense(ring) else len(self._edges[0])
+        shape = self.transmat.shape if ring in self.dense_rings else len(self._edges[0])
         return {"transitions": np.zeros(shape)}
 
     def count(self, lattice: Lattice, counts: Statistics) -> None:
         window, sums = lattice.window, counts["transitions"]
-        if self.is_dense(lattice.ring):
+        if lattice.ring in self.dense_rings:
             window.add_outer_products(lattice.alpha, lattice.emission, sums)
         else:
             lattice.follow_edges(flows.add_flows, self._edge_moves(lattice.ring), sums)
 
     def finish(self, ring: Semiring, counts: Statistics) -> Statistics:
-        if self.is_dense(ring):
+        if ring in self.dense_rings:
             counts["transitions"] *= self.transmat
         elif isinstance(self.transmat, np.ndarray):
             sources, targets, _ = self._edges

@@ -6,10 +6,10 @@ from fasthmm.engine.job import Job, Share
 from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.problem import Problem
 from fasthmm.engine.sweep import sweep
-from fasthmm.kernels import backtrace
+from fasthmm.kernels import layout
+from fasthmm.kernels.backtrace import backtrace
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import MAX_PLUS, Semiring
-from fasthmm.kernels.vectors import LANES
 
 _ANY = -1  # In place of a state.
 
@@ -17,11 +17,6 @@ _ANY = -1  # In place of a state.
 def decode(problem: Problem, path: Array) -> Array:
     """Fill in the likeliest path, and return its joint log-probability for each sequence."""
     return sweep(_Decoding(problem, path))
-
-
-def _take_states(take: Callable[..., Array], n_steps: int) -> tuple[Array, Array, Array]:
-    states = take(n_steps + 1, 1, LANES)
-    return states, take(1, LANES), states[1:]
 
 
 class _Decoding(Job):
@@ -37,21 +32,20 @@ class _Decoding(Job):
         share.ends = {}
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
-        window = lattice.window
-        states, scratch, by_step = window.take_set(_take_states, window.n_steps)
-        ends = backtrace.backtrace(
+        window, states = lattice.window, lattice.mass  # Tallied by now, and still in the cache.
+        wanted = share.ends[block][1] if block in share.ends else _ANY
+        share.ends[block] = backtrace(
             lattice.moves,
             lattice.alpha,
             lattice.restarts,
             window.cuts,
             window.begin,
             window.end,
-            share.ends[block][1] if block in share.ends else _ANY,
-            scratch,
+            wanted,
+            lattice.closing,
             states,
         )
-        window.scatter(by_step, self.path)
-        share.ends[block] = ends
+        layout.scatter(states[window.begin + 1 : window.end + 1], window.cuts, self.path)
 
     def join(self, shares: list[Share], run_again: Callable[[int, Share], None]) -> None:
         """From the last block to the first, each must end where the next one needs it to."""

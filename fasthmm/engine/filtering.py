@@ -39,7 +39,7 @@ class Filtering(Job):
     def recurse(self, lattice: Lattice) -> None:
         if self.predictions is not None:
             lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
-        lattice.forward()
+        lattice.forward(lattice.window.n_steps)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         ring, window = lattice.ring, lattice.window

@@ -57,7 +57,7 @@ class Job:
         """Give a task its own statistics."""
 
     def recurse(self, lattice: Lattice) -> None:
-        lattice.forward()
+        lattice.forward(lattice.window.n_steps)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         """Take the results from a lattice whose seams hold."""

@@ -7,15 +7,18 @@ import numpy as np
 
 from fasthmm.engine.problem import Problem
 from fasthmm.engine.window import Window
-from fasthmm.kernels import backward, flows, forward, frames, relay
+from fasthmm.kernels import flows, frames
+from fasthmm.kernels.backward import backward, cross_margin
+from fasthmm.kernels.forward import forward, tally
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.opening import open_window
 from fasthmm.kernels.products import Moves
+from fasthmm.kernels.relay import baton_shape, relay_backward, relay_forward
 from fasthmm.kernels.semirings import MAX_PLUS, WIDE, Semiring, n_parts
 from fasthmm.kernels.vectors import LANES
 
 NO_BUFFER = np.empty((0, 0, LANES))
-_RELAY_SLOWDOWN = 4  # Of a row carried alone, against a row in a lane.
+_RELAY_COST = 4 / LANES  # Of a row carried alone, against a step of all lanes.
 
 
 class Underflow(Exception):
@@ -30,7 +33,7 @@ def _take_buffers(
     restarts, owned = take(n_steps + 1).view(np.int64), take(2, LANES).view(np.int64)
     closing, shifts = take(n_steps + 1, LANES), take(n_steps, LANES)
     edges, scratch = take(2, n_numbers, LANES), take(2, n_numbers, LANES)
-    baton = take(*relay.baton_shape(n_numbers))
+    baton = take(*baton_shape(n_numbers))
     # Last come those that only some jobs need, so that the others keep their memory.
     emission = take(n_steps, n_numbers, LANES) if keep_emission else alpha[1:]
     values = take(n_steps, n_states, LANES) if ring is WIDE else emission
@@ -56,91 +59,68 @@ class Lattice:
         values, shifts, opened, self.alpha, self.mass, self.scratch, self.baton = buffers
         self.emission, self.restarts, self.closing, self.owned, self.edges = opened
         self.moves, self.covariates = chain.load(ring, window)
+        self._inputs = ring, self.moves, self.emission, self.restarts, self.edges
         self.observed = observed = source.read(window)
-        if ring is MAX_PLUS or not source.probability(window, observed, values):
+        if ring is MAX_PLUS:
             source.log_density(window, observed, values)
-            if ring is not MAX_PLUS:
-                self.shifts = shifts
-        in_logs = shifts if self.shifts is shifts else None
+            shifts = None
+        elif source.probability(window, observed, values):
+            shifts = None
+        else:
+            source.log_density(window, observed, values)
+            self.shifts = shifts
         open_window(
-            ring, start, bounds, weights, window.cuts, window.begin, values, in_logs, *opened
+            ring,
+            start,
+            bounds,
+            weights,
+            window.cuts,
+            window.begin,
+            window.end,
+            values,
+            shifts,
+            *opened,
         )
 
     @property
     def n_states(self) -> int:
         return self.alpha.shape[1] // n_parts(self.ring)
 
-    def forward(self) -> None:
-        for begin, end in self.window.slices(self.cost, 0, self.window.n_steps):
-            if not forward.forward(
-                self.ring,
-                self.moves,
-                self.emission,
-                self.restarts,
-                begin,
-                end,
-                self.edges,
-                self.scratch,
-                self.predicted,
-                self.alpha,
-                self.mass,
+    def forward(self, n_steps: int) -> None:
+        for steps in self.window.slices(self.cost, 0, n_steps):
+            if not forward(
+                *self._inputs, *steps, self.scratch, self.alpha, self.mass, self.predicted
             ):
                 raise Underflow
 
     def backward(self, posterior: Array) -> None:
         """Fill `posterior`, which may be `emission` as `kernels.backward` describes."""
         window, self.posterior = self.window, posterior
+        if window.n_steps > window.end:
+            for steps in window.slices_back(self.cost, window.end, window.n_steps):
+                cross_margin(*self._inputs, *steps, self.scratch)
         # One step into the margin gives the posterior that the seam is checked on.
-        for begin, end in window.slices(
-            self.cost, window.n_steps, window.begin and window.begin - 1
-        ):
-            backward.backward(
-                self.ring,
-                self.moves,
-                self.emission,
-                self.restarts,
-                self.closing,
-                begin,
-                end,
-                self.alpha,
-                self.mass,
-                self.edges,
-                self.scratch,
-                posterior,
+        for steps in window.slices_back(self.cost, window.begin and window.begin - 1, window.end):
+            backward(
+                *self._inputs, *steps, self.scratch, self.alpha, self.mass, self.closing, posterior
             )
 
-    def relay(self, backward: bool, baton: Array) -> None:
-        """Find the true vector that enters each lane, or leaves it if `backward`.
-
-        `baton` carries a vector on from the window before.
-        """
+    def relay_forward(self, baton: Array) -> None:
+        """Find the true vector that enters each lane. `baton` carries it between windows."""
         window = self.window
-        lane_cost = _RELAY_SLOWDOWN / LANES * self.cost * window.n_steps
-        if backward:
-            kernel, last, lanes = (
-                relay.relay_backward,
-                window.bounds,
-                window.slices(lane_cost, LANES, 0),
-            )
-        else:
-            kernel, last, lanes = relay.relay_forward, self.mass, window.slices(lane_cost, 0, LANES)
-        for begin, end in lanes:
-            if not kernel(
-                self.ring,
-                self.moves,
-                self.emission,
-                self.restarts,
-                window.cuts,
-                begin,
-                end,
-                baton,
-                self.edges,
-                last,
-            ):
+        for lanes in window.slices(_RELAY_COST * self.cost * window.n_steps, 0, LANES):
+            if not relay_forward(*self._inputs, *lanes, window.cuts, baton, self.mass):
+                raise Underflow
+
+    def relay_backward(self, baton: Array) -> None:
+        """The same for the vector that leaves each lane."""
+        window = self.window
+        for lanes in window.slices_back(_RELAY_COST * self.cost * window.n_steps, 0, LANES):
+            if not relay_backward(*self._inputs, *lanes, window.cuts, baton, window.bounds):
                 raise Underflow
 
     def tally(self, first_sequence: int, log_likelihood: Array) -> None:
-        forward.tally(
+        tally(
             self.ring,
             self.mass,
             self.shifts,

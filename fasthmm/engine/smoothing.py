@@ -43,15 +43,11 @@ def expect(
         total.start += share.start
         add_statistics(total.chain, share.chain)
         add_statistics(total.emission, share.emission)
-    start, chain, emission = (
-        total.start,
-        problem.chain.finish(job.ring, total.chain),
-        total.emission,
-    )
+    chain = problem.chain.finish(job.ring, total.chain)
     if weighted:
-        for sums in (start, *chain.values(), *emission.values()):
+        for sums in (total.start, *chain.values(), *total.emission.values()):
             sums *= heaviest
-    return Expectations(log_likelihood, start, chain, emission)
+    return Expectations(log_likelihood, total.start, chain, total.emission)
 
 
 class _Smoothing(Job):
@@ -63,7 +59,7 @@ class _Smoothing(Job):
         self.problem, self.posteriors, self.path = problem, posteriors, path
 
     def recurse(self, lattice: Lattice) -> None:
-        lattice.forward()
+        lattice.forward(lattice.window.end)
         in_place = not self.needs_flows and lattice.ring is not WIDE
         lattice.backward(
             lattice.emission if in_place else lattice.window.buffer(len(self.problem.start))

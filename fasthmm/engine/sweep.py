@@ -5,8 +5,8 @@ import numpy as np
 from fasthmm.engine.job import Job, Share
 from fasthmm.engine.lattice import Underflow
 from fasthmm.engine.margins import first_margin
-from fasthmm.engine.plan import even_plan, lone_block_cuts, relay_plan, whole_plan
-from fasthmm.engine.routes.lone import run_lone_window
+from fasthmm.engine.plan import even_plan, relay_plan, whole_plan
+from fasthmm.engine.routes.lone import run_if_small
 from fasthmm.engine.routes.relay import Relay
 from fasthmm.engine.routes.split import Split, Unmixed
 from fasthmm.engine.routes.transfer import MOST_STATES, Transfer
@@ -14,8 +14,6 @@ from fasthmm.engine.routes.whole import Route
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import Semiring, n_parts
 
-# Up to these, planning would take longer than the work.
-_FEW_ROWS, _FEW_PRODUCTS = 2048, 200_000
 _TRANSFER_FROM_ROWS = 20_000
 # The padding that whole sequences may cost, against margins and against the slower routes.
 _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
@@ -27,7 +25,7 @@ def sweep(job: Job) -> Array:
     # The first steps of a left-to-right chain cannot reach its last states, which ends scaling.
     for ring in job.rings if chain.n_states < 3 or chain.may_forget() else job.rings[-1:]:
         try:
-            job.ring, job.shares = ring, _run_best_route(job, ring)
+            job.ring, job.shares = ring, run_if_small(job, ring) or _run_best_route(job, ring)
             break
         except Underflow:
             continue
@@ -41,17 +39,9 @@ def sweep(job: Job) -> Array:
 
 
 def _run_best_route(job: Job, ring: Semiring) -> list[Share]:
-    problem = job.problem
-    bounds, chain = problem.bounds, problem.chain
-    n_rows = bounds.item(-1)
-    if n_rows <= _FEW_ROWS and n_rows * (chain.n_edges + problem.frames.cost) < _FEW_PRODUCTS:
-        cuts = lone_block_cuts(n_rows)
-        return [run_lone_window(job, ring, cuts, cuts.item(1), relayed=True)]
-
-    demand = job.demand(ring)
+    problem, demand = job.problem, job.demand(ring)
+    bounds, chain, n_rows = problem.bounds, problem.chain, demand.n_rows
     if plan := whole_plan(demand, bounds, 1, _TIGHT_PADDING):
-        if len(plan.steps) == 1:
-            return [run_lone_window(job, ring, plan.cuts, plan.steps[0], relayed=False)]
         return Route(job, ring, demand, plan).run()
 
     transfers = chain.n_states * n_parts(ring) <= MOST_STATES and n_rows >= _TRANSFER_FROM_ROWS

@@ -10,7 +10,7 @@ from fasthmm.kernels import layout, outer
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
 
-_SLICE_NANOSECONDS = 5e7  # Kernels return this often, so that Ctrl-C gets through.
+_SLICE_NANOSECONDS = 5e7 / LANES  # For each lane. Kernels return this often, for Ctrl-C.
 
 
 class Window:
@@ -70,15 +70,20 @@ class Window:
             add(left, right, begin, end, out, *scratch)
 
     def slices(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:
-        """Split the steps into short kernel calls. It counts down if `begin` exceeds `end`."""
-        low, high = (begin, end) if begin < end else (end, begin)
-        if row_cost * LANES * (high - low) < _SLICE_NANOSECONDS:
-            return ((low, high),)
-        stride = int(_SLICE_NANOSECONDS / (row_cost * LANES)) + 1
-        firsts = range(low, high, stride)
-        return self._polling(firsts if begin < end else reversed(firsts), stride, high)
+        """Split the steps `begin` to `end` into short kernel calls."""
+        if row_cost * (end - begin) < _SLICE_NANOSECONDS:
+            return ((begin, end),)
+        return self._polling(row_cost, begin, end, 1)
 
-    def _polling(self, firsts: Iterable[int], stride: int, high: int) -> Iterator[tuple[int, int]]:
-        for first in firsts:
+    def slices_back(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:
+        if row_cost * (end - begin) < _SLICE_NANOSECONDS:
+            return ((begin, end),)
+        return self._polling(row_cost, begin, end, -1)
+
+    def _polling(
+        self, row_cost: float, begin: int, end: int, order: int
+    ) -> Iterator[tuple[int, int]]:
+        stride = int(_SLICE_NANOSECONDS / row_cost) + 1
+        for first in range(begin, end, stride)[::order]:
             self.poll()
-            yield first, min(first + stride, high)
+            yield first, min(first + stride, end)

@@ -5,7 +5,7 @@ It lives outside the estimator, so that inference leaves the attributes alone.
 
 import weakref
 from collections.abc import Callable
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from fasthmm.model import Model
 
 _MOST_BYTES = 2**25  # Of parameters. Past this, a copy and its tables are not worth their memory.
 _UNCHANGING = (type(None), bool, int, float, str, type, np.number, np.bool_)
+_layout_of = attrgetter("shape", "dtype")
 
 
 class _Memo(NamedTuple):
@@ -51,7 +52,7 @@ def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -
 
 
 def _snapshot(arrays: list[Array]) -> list[Any]:
-    return [(array.shape, array.dtype, array.tobytes()) for array in arrays]
+    return [*map(_layout_of, arrays), *map(np.ndarray.tobytes, arrays)]
 
 
 def _is_unchanging(value: Any) -> bool:

@@ -10,6 +10,7 @@ from fasthmm.kernels.semirings import (
     get,
     inverse,
     is_wide,
+    ones,
     put,
     rescaling,
     settled,
@@ -33,13 +34,13 @@ def backward(
     moves: Moves,
     emission: Array,
     restarts: Array,
-    closing: Array,
+    edges: Array,
     begin: int,
     end: int,
+    scratch: Array,
     alpha: Array,
     mass: Array,
-    edges: Array,
-    scratch: Array,
+    closing: Array,
     posterior: Array,
 ) -> None:
     """βₜ₋₁ = A (bₜ ∘ βₜ), rescaled like αₜ, and γₜ = αₜ ∘ βₜ, from step `end` down to `begin`.
@@ -93,5 +94,38 @@ def backward(
     store(closing, weight, begin)  # For the call that goes on from here.
     for k in range(n_states):
         short_loop()
+        put(edges, get(ring, beta, k), LEAVING, k)
+    restore_mode(mode)
+
+
+@kernel
+def cross_margin(
+    ring: Semiring,
+    moves: Moves,
+    emission: Array,
+    restarts: Array,
+    edges: Array,
+    begin: int,
+    end: int,
+    scratch: Array,
+) -> None:
+    """Take β in `edges` from step `end` down to `begin`, rescaled by itself and not by α."""
+    mode = flush_subnormals()
+    beta, pull = state_vector(ring, moves, scratch[0]), state_vector(ring, moves, scratch[1])
+    n_states = count_states(ring, beta)
+    for k in range(n_states):
+        put(beta, get(ring, edges, LEAVING, k), k)
+    for t in range(end - 1, begin - 1, -1):
+        size = zeros(ring)
+        for k in range(n_states):
+            short_loop()
+            put(pull, settled(get(ring, emission, t, k) * get(ring, beta, k)), k)
+            size += get(ring, pull, k)
+        move(ring, moves, OUT_OF, t, None, pull, beta, (emission[max(t - 1, 0)],))
+        scale, restarting = rescaling(size), load_integer(restarts, t)
+        for k in range(n_states):
+            short_loop()
+            put(beta, where(restarting, ones(ring), get(ring, beta, k) * scale), k)
+    for k in range(n_states):
         put(edges, get(ring, beta, k), LEAVING, k)
     restore_mode(mode)

@@ -10,7 +10,7 @@ probabilities are already part of such a step's emission.
 from typing import Any
 
 from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.products import INTO, Moves, move, state_vector
+from fasthmm.kernels.products import INTO, Moves, in_registers, move, state_vector
 from fasthmm.kernels.semirings import (
     SAFE_MASS,
     Semiring,
@@ -50,13 +50,13 @@ def forward(
     moves: Moves,
     emission: Array,
     restarts: Array,
+    edges: Array,
     begin: int,
     end: int,
-    edges: Array,
     scratch: Array,
-    predicted: Array,
     alpha: Array,
     mass: Array,
+    predicted: Array,
 ) -> bool:
     """αₜ = αₜ₋₁ A ∘ bₜ, rescaled, for the steps `begin` to `end`. False if it underflowed.
 
@@ -74,7 +74,8 @@ def forward(
         evidence += get(ring, current, k)
     put(mass, evidence, begin, 0)
     for t in range(begin, end):
-        move(ring, moves, INTO, t, None, current, prior, (emission[t], alpha[t + 1]))
+        before = current if in_registers(ring, moves) else alpha[t]
+        move(ring, moves, INTO, t, None, before, prior, (emission[t], alpha[t + 1]))
         restarting = load_integer(restarts, t)
         if restarting:
             evidence = where(restarting, ones(ring), evidence)
@@ -91,7 +92,8 @@ def forward(
             arriving = get(ring, prior, k)
             smallest = track_underflow(smallest, arriving)
             joint = settled(arriving * scale * get(ring, emission, t, k))
-            put(current, joint, k)
+            if in_registers(ring, moves):
+                put(current, joint, k)
             put(alpha, joint, t + 1, k)
             evidence = joint if k == 0 else evidence + joint
         smallest = track_underflow(smallest, evidence)

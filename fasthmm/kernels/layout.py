@@ -67,12 +67,13 @@ def mark_sequences(
     bounds: Array,
     weights: Array,
     cuts: Array,
-    margin: int,
+    begin: int,
+    end: int,
     restarts: Array,
     closing: Array,
     owned: Array,
 ) -> None:
-    """Fill `restarts`, `closing` and `owned` for a window that begins `margin` rows early.
+    """Fill `restarts`, `closing` and `owned` for a window whose own steps are `begin` to `end`.
 
     A row outside the data is a sequence of its own. It weighs nothing, like every sequence that
     begins after a lane's own rows. Empty `weights` stand for ones.
@@ -81,17 +82,18 @@ def mark_sequences(
     for t in range(n_steps + 1):
         restarts[t] = 0
     for lane in range(LANES):
-        origin, end = cuts[lane] - margin, cuts[lane + 1]
+        origin, end_row = cuts[lane] - begin, cuts[lane + 1]
         owned[0, lane] = _sequence_at(bounds, cuts[lane])
-        owned[1, lane] = _sequence_at(bounds, end - 1) + 1 if end > cuts[lane] else 0
+        owned[1, lane] = _sequence_at(bounds, end_row - 1) + 1 if end_row > cuts[lane] else 0
         sequence, t = _sequence_at(bounds, origin - 1), -1
         while t < n_steps:
-            inside = 0 <= sequence < n_sequences
+            inside, first_step = 0 <= sequence < n_sequences, t
             t = bounds[sequence + 1] - origin if inside else t + 1
             weight = 0.0
-            if inside and bounds[sequence] < end:
+            if inside and bounds[sequence] < end_row:
                 weight = weights[sequence] if len(weights) else 1.0
-            closing[min(t, n_steps), lane] = weight
+            if first_step < end:
+                closing[min(t, end), lane] = weight
             if t <= n_steps:
                 restarts[t] |= 1 << lane
             if inside or origin + t == 0:

@@ -13,7 +13,8 @@ def open_window(
     bounds: Array,
     weights: Array,
     cuts: Array,
-    margin: int,
+    begin: int,
+    end: int,
     values: Array,
     shifts: Array | None,
     emission: Array,
@@ -26,7 +27,7 @@ def open_window(
 
     With `shifts`, the values are logarithms that the ring does not take as they are.
     """
-    mark_sequences(bounds, weights, cuts, margin, restarts, closing, owned)
+    mark_sequences(bounds, weights, cuts, begin, end, restarts, closing, owned)
     if shifts is None:
         if is_wide(ring):
             widen(values, emission)

@@ -85,10 +85,19 @@ def small_matrix(ring: Any, moves: list[Real]) -> list[list[Any]]:
     return [numbers[i : i + n_states] for i in range(0, len(numbers), n_states)]
 
 
+def _is_unrolled(moves: Any) -> bool:
+    return isinstance(moves, list) and isinstance(moves[0], Real)
+
+
+@traced
+def in_registers(ring: Any, moves: Any) -> Mask:
+    return Mask(ring.builder, Mask.element(_is_unrolled(moves)))
+
+
 @traced
 def state_vector(ring: Any, moves: Any, scratch: Memory) -> Memory:
     """Room for one number a state: `scratch`, or registers if the chain is small."""
-    if isinstance(moves, Memory) or isinstance(moves[0], Memory):
+    if not _is_unrolled(moves):
         return scratch
     n_numbers = len(small_matrix(ring, moves)) * len(ring.parts)
     return scratch.on_stack([n_numbers, LANES][: scratch.ndim])

@@ -34,11 +34,11 @@ def relay_forward(
     moves: Moves,
     emission: Array,
     restarts: Array,
-    cuts: Array,
+    edges: Array,
     first_lane: int,
     end_lane: int,
+    cuts: Array,
     baton: Array,
-    edges: Array,
     mass: Array,
 ) -> bool:
     """Advance α in `baton`, filling `edges` and `mass`. False on underflow."""
@@ -90,11 +90,11 @@ def relay_backward(
     moves: Moves,
     emission: Array,
     restarts: Array,
-    cuts: Array,
+    edges: Array,
     first_lane: int,
     end_lane: int,
+    cuts: Array,
     baton: Array,
-    edges: Array,
     bounds: Array,
 ) -> bool:
     """Take β in `baton` back, filling `edges`. False on underflow."""

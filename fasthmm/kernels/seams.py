@@ -47,6 +47,8 @@ def _gap(left: Array, left_lane: int, right: Array, right_lane: int, n_seams: in
                 lowest, highest = min(lowest, a - b + slack), max(highest, a - b - slack)
             a, b = load(left, 1, k, left_lane + seam), load(right, 1, k, right_lane + seam)
             difference += abs(a - b)
+        if math.isnan(difference):  # β has underflowed in a margin.
+            return math.inf
         worst = max(worst, highest - lowest, difference)
     return worst
 

@@ -191,7 +191,7 @@ class _LogSymbolFrames(SymbolFrames):
     def __init__(self, logs: Array, symbols: Array) -> None:
         super().__init__(SymbolTables(np.exp(np.maximum(logs, _LEAST_LOG))), symbols)
         self._representable = logs.min() > _LEAST_LOG
-        self.tables[True] = table = np.zeros(self.shape)
+        self.tables[True] = table = np.zeros(self.tables.shape)
         table[:-1] = logs.T
 
     def probability(self, window: engine.Window, observed: None, out: Array) -> bool:

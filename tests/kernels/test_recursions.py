@@ -80,9 +80,9 @@ def small_blocks(monkeypatch):
     """Many blocks and tasks for little data."""
     monkeypatch.setattr(plan, "_CACHE_BYTES", 1)
     monkeypatch.setattr(plan, "_TASK_NANOSECONDS", 1e3)
-    monkeypatch.setattr(sweep, "_FEW_ROWS", 0)
+    monkeypatch.setattr("fasthmm.engine.routes.lone._MOST_ROWS", 0)
     monkeypatch.setattr(plan, "_STEPS_PER_MARGIN", 1)
-    monkeypatch.setattr("fasthmm.engine.window._SLICE_NANOSECONDS", 300)
+    monkeypatch.setattr("fasthmm.engine.window._SLICE_NANOSECONDS", 40)
     plan.even_plan.cache_clear()
     yield
     plan.even_plan.cache_clear()

@@ -40,5 +40,5 @@ class Relay(Route):
         with Workspace.borrow() as workspace:
             for block in reversed(blocks) if backward else blocks:
                 lattice = self._load(block, 0, workspace, poll)
-                lattice.relay(backward, baton)
+                (lattice.relay_backward if backward else lattice.relay_forward)(baton)
                 yield block, lattice
