@@ -72,18 +72,21 @@ class Observations:
             frames = Labelled(frames, self.labels)
         chain = model.transitions.chain(self.covariates)
         if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
-            return self.posed(np.full(model.n_states, 1 / model.n_states), chain, frames)
-        return self.posed(model.transitions.start(), chain, frames)
-
-    def posed(self, start: Array, chain: engine.Chain, frames: engine.Frames) -> engine.Problem:
-        """The engine's problem for these sequences and weights."""
-        bounds = self.data.bounds
-        weights = UNWEIGHTED if self.weights is None else self.weights
-        if self.n_lags:
-            bounds = np.append(bounds[:-1, None] + np.arange(self.n_lags + 1), bounds[-1])
-            weights = np.zeros(len(bounds) - 1)
-            self.by_sequence(weights)[:] = 1.0 if self.weights is None else self.weights
+            start = np.full(model.n_states, 1 / model.n_states)
+        else:
+            start = model.transitions.start()
+        bounds, weights = self.engine_sequences()
         return engine.Problem(start, chain, frames, bounds, weights, self.n_jobs)
+
+    def engine_sequences(self) -> tuple[Array, Array]:
+        """The bounds and weights of the sequences as the engine sees them."""
+        bounds = self.data.bounds
+        if not self.n_lags:
+            return bounds, UNWEIGHTED if self.weights is None else self.weights
+        bounds = np.append(bounds[:-1, None] + np.arange(self.n_lags + 1), bounds[-1])
+        weights = np.zeros(len(bounds) - 1)
+        self.by_sequence(weights)[:] = 1.0 if self.weights is None else self.weights
+        return bounds, weights
 
     def by_sequence(self, values: Array) -> Array:
         """Of the engine's values for each of its sequences, those of the user's sequences."""

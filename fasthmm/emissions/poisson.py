@@ -9,12 +9,12 @@ import numpy as np
 from fasthmm import checks, discrete
 from fasthmm.data import Dataset
 from fasthmm.emissions.exponential import columns
-from fasthmm.emissions.exponential.linear import LinearFrames, Observed
+from fasthmm.emissions.exponential.linear import LinearFrames, Observed, put_counts
 from fasthmm.engine import Frames, Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.special import deviance, log_factorial, log_peak
-from fasthmm.kernels.vectors import load, maximum, splat, store, where
+from fasthmm.kernels.special import deviance, log_peak
+from fasthmm.kernels.vectors import load, splat, store, where
 from fasthmm.parameters import Parameter
 
 _PARAMETERS = (Parameter("lambdas", "l", "non-negative"),)
@@ -122,12 +122,7 @@ class _PoissonFrames(LinearFrames):
 @kernel
 def _fill(values: Array, log_factorials: Array, features: Array) -> None:
     for t in range(len(values)):
-        base = splat(0.0)
-        for d in range(values.shape[1]):
-            count = maximum(load(values, t, d), 0.0)
-            store(features, count, t, d)
-            base -= log_factorial(count, log_factorials)
-        store(features, base, t, features.shape[1] - 1)
+        put_counts(values, t, splat(0.0), log_factorials, features)
 
 
 @kernel

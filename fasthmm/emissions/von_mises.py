@@ -10,9 +10,9 @@ from scipy.special import i0e, i1e
 
 from fasthmm.data import Dataset
 from fasthmm.emissions.exponential import columns, spread
-from fasthmm.emissions.exponential.linear import LinearFrames, Observed
 from fasthmm.emissions.exponential.spread import Spread
-from fasthmm.engine import Frames, Statistics, Window
+from fasthmm.emissions.exponential.tight import TightFrames
+from fasthmm.engine import Frames, Statistics
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.special import cosine_and_sine
 from fasthmm.kernels.vectors import load, splat, store, total, where
@@ -127,14 +127,10 @@ def _spread_of(features: Array) -> Spread:
     return Spread(_squared_distance, count, mean, scatter)
 
 
-class _VonMisesFrames(LinearFrames):
-    """Angles go to the statistic "features", or to "spread" if a state is tight."""
-
+class _VonMisesFrames(TightFrames):
     def __init__(self, means: Array, concentrations: Array, data: Dataset) -> None:
-        self.centres, self.concentrations = (
-            np.empty((len(means), 2, means.shape[1])),
-            concentrations,
-        )
+        self.concentrations, self.divergence = concentrations, _squared_distance
+        self.centres = np.empty((len(means), 2, means.shape[1]))
         self.centres[:, 0], self.centres[:, 1] = np.cos(means), np.sin(means)
         self.peaks = -np.log(2 * math.pi * i0e(concentrations))
         self.linear = concentrations.max() < spread.LINEAR_PRECISION
@@ -144,32 +140,15 @@ class _VonMisesFrames(LinearFrames):
     def fill(self, values: Array, features: Array) -> None:
         _fill(values, features)
 
-    def log_density(self, window: Window, observed: Observed, out: Array) -> None:
-        if self.linear:
-            super().log_density(window, observed, out)
-            return
-        terms = self.centres, self.concentrations, self.peaks
-        for begin, end in window.slices(self.cost, 0, len(out)):
-            values, features = observed.values[begin:end], observed.features[begin:end]
-            _tight_densities(values, features, *terms, out[begin:end])
+    def tight_densities(self, values: Array, features: Array, out: Array) -> None:
+        _tight_densities(values, features, self.centres, self.concentrations, self.peaks, out)
 
-    def new_statistics(self) -> Statistics:
-        empty = Spread.empty(_squared_distance, self.peaks.shape)
-        return super().new_statistics() | {"spread": empty}
+    def spread_of(self, features: Array) -> Spread:
+        return _spread_of(features)
 
-    def accumulate(
-        self, window: Window, observed: Observed, weights: Array, sums: Statistics
-    ) -> None:
-        if self.linear:
-            super().accumulate(window, observed, weights, sums)
-            return
-        self.add_features(window, observed, weights, features := np.zeros(self.shape))
-        points = _spread_of(features)
-        points.scatter[:], centres = 0, np.stack((points.mean.real, points.mean.imag), axis=1)
-        for begin, end in window.slices(self.cost, window.begin, window.end):
-            values, features = observed.values[begin:end], observed.features[begin:end]
-            _add_scatter(values, features, weights[begin:end], centres, points.scatter)
-        sums["spread"] += points
+    def add_scatter(self, values: Array, features: Array, weights: Array, spread: Spread) -> None:
+        centres = np.stack((spread.mean.real, spread.mean.imag), axis=1)
+        _add_scatter(values, features, weights, centres, spread.scatter)
 
 
 @kernel

@@ -36,10 +36,9 @@ class Filtering(Job):
     ) -> None:
         self.problem, self.filtered, self.predictions = problem, filtered, predictions
 
-    def recurse(self, lattice: Lattice) -> None:
+    def equip(self, lattice: Lattice) -> None:
         if self.predictions is not None:
             lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
-        lattice.forward(lattice.window.n_steps)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         ring, window = lattice.ring, lattice.window

@@ -56,8 +56,8 @@ class Job:
     def open_share(self, ring: Semiring, share: Share) -> None:
         """Give a task its own statistics."""
 
-    def recurse(self, lattice: Lattice) -> None:
-        lattice.forward(lattice.window.n_steps)
+    def equip(self, lattice: Lattice) -> None:
+        """Give a lattice room for what its recursions are to keep."""
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         """Take the results from a lattice whose seams hold."""

@@ -11,6 +11,7 @@ from fasthmm.kernels import flows, frames
 from fasthmm.kernels.backward import backward, cross_margin
 from fasthmm.kernels.forward import forward, tally
 from fasthmm.kernels.jit import Array
+from fasthmm.kernels.lone import relay_and_smooth
 from fasthmm.kernels.opening import open_window
 from fasthmm.kernels.products import Moves
 from fasthmm.kernels.relay import baton_shape, relay_backward, relay_forward
@@ -45,6 +46,7 @@ class Lattice:
 
     `edges` holds the vectors that enter and leave each lane, which are flat unless a route knows
     better. Unless they are to be kept, α overwrites the emissions, which saves room in the cache.
+    A job that wants `posterior` or `predicted` gives them room.
     """
 
     posterior = predicted = NO_BUFFER
@@ -86,23 +88,36 @@ class Lattice:
     def n_states(self) -> int:
         return self.alpha.shape[1] // n_parts(self.ring)
 
-    def forward(self, n_steps: int) -> None:
+    def _forward(self, n_steps: int) -> None:
         for steps in self.window.slices(self.cost, 0, n_steps):
             if not forward(
                 *self._inputs, *steps, self.scratch, self.alpha, self.mass, self.predicted
             ):
                 raise Underflow
 
-    def backward(self, posterior: Array) -> None:
-        """Fill `posterior`, which may be `emission` as `kernels.backward` describes."""
-        window, self.posterior = self.window, posterior
+    def recurse(self) -> None:
+        """Run forward, and back too if there is a `posterior` to fill."""
+        if self.posterior is NO_BUFFER:
+            self._forward(self.window.n_steps)
+        else:
+            self._forward(self.window.end)
+            self._backward()
+
+    def _backward(self) -> None:
+        window = self.window
         if window.n_steps > window.end:
             for steps in window.slices_back(self.cost, window.end, window.n_steps):
                 cross_margin(*self._inputs, *steps, self.scratch)
         # One step into the margin gives the posterior that the seam is checked on.
         for steps in window.slices_back(self.cost, window.begin and window.begin - 1, window.end):
             backward(
-                *self._inputs, *steps, self.scratch, self.alpha, self.mass, self.closing, posterior
+                *self._inputs,
+                *steps,
+                self.scratch,
+                self.alpha,
+                self.mass,
+                self.closing,
+                self.posterior,
             )
 
     def relay_forward(self, baton: Array) -> None:
@@ -118,6 +133,23 @@ class Lattice:
         for lanes in window.slices_back(_RELAY_COST * self.cost * window.n_steps, 0, LANES):
             if not relay_backward(*self._inputs, *lanes, window.cuts, baton, window.bounds):
                 raise Underflow
+
+    def relay_and_smooth(self) -> None:
+        """Both relays and `recurse`, for a window that holds all rows and takes no time."""
+        window = self.window
+        if not relay_and_smooth(
+            *self._inputs,
+            window.cuts,
+            window.bounds,
+            self.baton,
+            self.scratch,
+            self.alpha,
+            self.mass,
+            self.predicted,
+            self.closing,
+            self.posterior,
+        ):
+            raise Underflow
 
     def tally(self, first_sequence: int, log_likelihood: Array) -> None:
         tally(

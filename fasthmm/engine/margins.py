@@ -59,6 +59,6 @@ def _pilot_gap(problem: Problem, ring: Semiring, n_rows: int, n_steps: int) -> f
         window = Window(problem.bounds, places, n_steps, 0, 0, workspace, keep_going)
         lattice = Lattice(problem, ring, window)
         lattice.edges[ENTERING, : n_parts(ring) * (n_states // 2) : n_parts(ring), 1::2] = skew
-        lattice.forward(n_steps)
+        lattice.recurse()
         records = workspace.take(*seams.records_shape(n_states))
         return seams.compare_pairs(ring, lattice.alpha, lattice.posterior, records)

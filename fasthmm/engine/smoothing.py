@@ -58,12 +58,11 @@ class _Smoothing(Job):
     def __init__(self, problem: Problem, posteriors: Array | None, path: Array | None = None):
         self.problem, self.posteriors, self.path = problem, posteriors, path
 
-    def recurse(self, lattice: Lattice) -> None:
-        lattice.forward(lattice.window.end)
-        in_place = not self.needs_flows and lattice.ring is not WIDE
-        lattice.backward(
-            lattice.emission if in_place else lattice.window.buffer(len(self.problem.start))
-        )
+    def equip(self, lattice: Lattice) -> None:
+        if self.needs_flows or lattice.ring is WIDE:
+            lattice.posterior = lattice.window.buffer(len(self.problem.start))
+        else:
+            lattice.posterior = lattice.emission
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         window = lattice.window

@@ -1,12 +1,10 @@
 """A family's statistics under given responsibilities, in place of those that an E-step finds."""
 
-from typing import Any
-
 import numpy as np
 
 from fasthmm import engine
 from fasthmm.emissions.base import Emission
-from fasthmm.engine import Frames, Statistics, Window, Wrapped
+from fasthmm.engine import Statistics, Window
 from fasthmm.kernels.jit import Array
 from fasthmm.observations import Observations
 
@@ -26,36 +24,15 @@ def assigned_statistics(
     else:
         rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
     faint = (rows < _FEW_ROWS)[:, None] * (0.5 / len(responsibilities))
-    frames = Assigned(emission.frames(sample.data), responsibilities, n_states, faint)
-    chain = engine.ConstantChain(np.ones((1, 1)))
-    return engine.expect(sample.posed(np.ones(1), chain, frames)).emission
+    bounds, weights = sample.engine_sequences()
+    by_row = weights.repeat(np.diff(bounds)) if len(weights) else np.ones(sample.n_rows)
 
+    def weights_of(window: Window) -> Array:
+        rows = window.rows()
+        if responsibilities.ndim == 2:
+            shares = responsibilities[rows].transpose(0, 2, 1)
+        else:
+            shares = responsibilities[rows][:, None] == np.arange(n_states)[:, None]
+        return (shares + faint) * by_row[rows][:, None]
 
-class Assigned(Wrapped):
-    """To the engine a single state, whose weight is then shared out among the real ones."""
-
-    def __init__(
-        self, frames: Frames, responsibilities: Array, n_states: int, faint: Any = 0.0
-    ) -> None:
-        super().__init__(frames)
-        self.n_states, self.is_table = n_states, responsibilities.ndim == 2
-        self.shares = responsibilities.reshape(len(responsibilities), -1).astype(np.float64)
-        self.shares.flags.writeable = False
-        self.faint = faint
-        self.width, self.cost = frames.width + 3 * n_states + 1, frames.cost + 2 * n_states
-
-    def probability(self, window: Window, observed: Any, out: Array) -> bool:
-        return False
-
-    def log_density(self, window: Window, observed: Any, out: Array) -> None:
-        out[:] = 0.0
-
-    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
-        own, shared = slice(window.begin, window.end), window.buffer(self.n_states)
-        self.frames.log_density(window, observed, shared)  # Mixtures keep a part of this work.
-        shares = window.gather(self.shares)[own]
-        if not self.is_table:
-            shares = shares == np.arange(self.n_states)[:, None]
-        np.add(shares, self.faint, out=shared[own])
-        shared[own] *= weights[own]
-        self.frames.accumulate(window, observed, shared, sums)
+    return engine.weighted_statistics(emission.frames(sample.data), n_states, bounds, weights_of)

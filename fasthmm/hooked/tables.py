@@ -1,14 +1,10 @@
 """Between a family's lanes and the `(T, K)` tables that hooks speak in."""
 
-import numpy as np
-
 from fasthmm import engine
 from fasthmm.data import Dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.fitting.assigned import Assigned
 from fasthmm.kernels.jit import Array
-from fasthmm.queries import course
 
 
 class Replaced(engine.Table):
@@ -30,10 +26,11 @@ class Replaced(engine.Table):
 
 
 def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
-    return course.log_densities(family.frames(data), n_states, data.bounds, 0, data.n_rows)
+    return engine.log_densities(family.frames(data), n_states, data.bounds, 0, data.n_rows)
 
 
 def weighted_sums(family: Emission, data: Dataset, posteriors: Array) -> Statistics:
-    frames = Assigned(family.frames(data), posteriors, posteriors.shape[1])
-    chain = engine.ConstantChain(np.ones((1, 1)))
-    return engine.expect(engine.Problem(np.ones(1), chain, frames, data.bounds, n_jobs=1)).emission
+    table = posteriors.view()
+    table.flags.writeable = False
+    frames, n_states = family.frames(data), table.shape[1]
+    return engine.weighted_statistics(frames, n_states, data.bounds, lambda w: w.gather(table))

@@ -12,17 +12,11 @@ import numpy as np
 
 from fasthmm import engine
 from fasthmm.engine import Frames, Problem, Window
-from fasthmm.engine.plan import lone_block_cuts
-from fasthmm.engine.threads import keep_going
-from fasthmm.engine.workspace import Workspace
-from fasthmm.kernels import layout
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.vectors import LANES
 from fasthmm.model import Model
 from fasthmm.observations import Observations
 
 PART_ENTRIES = 2**21  # Of a part's (rows, states) table.
-_WINDOW_ENTRIES = 2**16
 CONTINUES, ENDS, CONDITIONED_ON = range(3)  # What a row is to its sequence.
 
 
@@ -113,7 +107,8 @@ class Course:
 
     def log_densities(self, begin: int, end: int) -> Array:
         """log p(row | state) for the rows `begin:end`."""
-        return log_densities(self.whole.frames, self.model.n_states, self.whole.bounds, begin, end)
+        _, _, frames, bounds, _, _ = self.whole
+        return engine.log_densities(frames, self.model.n_states, bounds, begin, end)
 
     def log_predictions(self, part: Part, carried: Array | None) -> Array:
         """log p(state | the earlier rows). A repeated first row is 0."""
@@ -161,21 +156,6 @@ def bounds_within(bounds: Array, begin: int, end: int) -> Array:
     """The bounds of the rows `begin:end` by themselves."""
     first, last = bounds.searchsorted([begin + 1, end])
     return np.concatenate(([begin], bounds[first:last], [end])) - begin
-
-
-def log_densities(frames: Frames, n_states: int, bounds: Array, begin: int, end: int) -> Array:
-    """The rows `begin:end` of `frames`, as a plain table."""
-    table = np.empty((end - begin, n_states))
-    size = max(_WINDOW_ENTRIES // (n_states + frames.width), LANES)
-    with Workspace.borrow() as workspace:
-        for first in range(begin, end, size):
-            workspace.rewind()
-            cuts = lone_block_cuts(min(size, end - first))
-            window = Window(bounds, cuts + first, cuts.item(1), 0, 0, workspace, keep_going)
-            lanes = window.buffer(n_states)
-            frames.log_density(window, frames.read(window), lanes)
-            layout.scatter(lanes, cuts, table[first - begin :])
-    return table
 
 
 def log_predictions(problem: Problem) -> tuple[Array, Array]:

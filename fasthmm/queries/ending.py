@@ -31,10 +31,9 @@ class _Ending(Filtering):
     def _owns_last(self, window: Window) -> bool:
         return window.cuts.item(0) <= self.last < window.cuts.item(-1)
 
-    def recurse(self, lattice: Lattice) -> None:
+    def equip(self, lattice: Lattice) -> None:
         if self._owns_last(lattice.window):
             lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
-        super().recurse(lattice)
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
         super().harvest(lattice, block, share)

@@ -14,14 +14,13 @@ from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.mixture import GaussianMixture
 from fasthmm.emissions.student import StudentT
-from fasthmm.engine import Window
+from fasthmm.engine import Window, log_densities
 from fasthmm.engine.plan import lone_block_cuts
 from fasthmm.engine.threads import keep_going
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.vectors import LANES
 from fasthmm.model import Model
-from fasthmm.queries.course import log_densities
 
 _NUMBERS = frozenset({float, np.float64, np.float32, np.int64, np.int32})
 _SCALARS = frozenset({int, float, bool, str, type(None), np.str_, np.bool_}).union(

@@ -1,14 +1,15 @@
 """Log-densities that are linear in a few features of the data."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fasthmm.data import Dataset
 from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.vectors import load, store, where
+from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.special import log_factorial
+from fasthmm.kernels.vectors import load, maximum, store, where
 
 # Stands for a slope of -inf, whose product with a feature of zero has to be zero.
 _NEVER = -1e308
@@ -65,6 +66,16 @@ class LinearFrames(Frames):
         window.add_outer_products(weights, observed.features, flat)
         out[:, :-1] += flat[:, : self.n_varying].reshape(len(flat), -1, self.shape[2])
         out[:, -1] += flat[:, self.n_varying :]
+
+
+@inline
+def put_counts(values: Array, t: int, base: Any, log_factorials: Array, features: Array) -> None:
+    """One step's features for counts: themselves, and `base` - Σ log count!."""
+    for d in range(values.shape[1]):
+        count = maximum(load(values, t, d), 0.0)
+        store(features, count, t, d)
+        base -= log_factorial(count, log_factorials)
+    store(features, base, t, features.shape[1] - 1)
 
 
 @kernel

@@ -7,9 +7,8 @@ import numpy as np
 
 from fasthmm.data import Dataset
 from fasthmm.emissions.exponential import columns
-from fasthmm.emissions.exponential.linear import LinearFrames, Observed
 from fasthmm.emissions.exponential.spread import FEATURE_ROUNDING, LINEAR_PRECISION, Spread
-from fasthmm.engine import Statistics, Window
+from fasthmm.emissions.exponential.tight import TightFrames
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.special import deviance, log_peak
@@ -19,11 +18,11 @@ from fasthmm.kernels.vectors import load, maximum, splat, store, total, where
 VALUE, LOG, POSITIVE, ZERO = range(4)
 
 
-class GammaFrames(LinearFrames):
-    """Positive values go to the statistic "features", or to "spread" if a state is tight."""
+class GammaFrames(TightFrames):
+    """Its spread is that of the positive values."""
 
     def __init__(self, means: Array, shapes: Array, zero_mass: Array | None, data: Dataset) -> None:
-        self.means, self.shapes = means, shapes
+        self.means, self.shapes, self.divergence = means, shapes, divergence
         self.linear = shapes.max() < LINEAR_PRECISION
         slopes = np.empty((len(means), 2 if zero_mass is None else 4, means.shape[1]))
         self.peaks, constants = np.empty(means.shape), np.empty(means.shape)
@@ -40,32 +39,16 @@ class GammaFrames(LinearFrames):
     def fill(self, values: Array, features: Array) -> None:
         _fill(values, self.shape[1] > ZERO, features)
 
-    def log_density(self, window: Window, observed: Observed, out: Array) -> None:
-        if self.linear:
-            super().log_density(window, observed, out)
-            return
-        terms = self.means, self.shapes, self.peaks, self.log_zero_mass
-        for begin, end in window.slices(self.cost, 0, len(out)):
-            values, features = observed.values[begin:end], observed.features[begin:end]
-            _tight_densities(values, features, *terms, out[begin:end])
+    def tight_densities(self, values: Array, features: Array, out: Array) -> None:
+        _tight_densities(
+            values, features, self.means, self.shapes, self.peaks, self.log_zero_mass, out
+        )
 
-    def new_statistics(self) -> Statistics:
-        return super().new_statistics() | {"spread": Spread.empty(divergence, self.means.shape)}
+    def spread_of(self, features: Array) -> Spread:
+        return spread_of(features)
 
-    def accumulate(
-        self, window: Window, observed: Observed, weights: Array, sums: Statistics
-    ) -> None:
-        if self.linear:
-            super().accumulate(window, observed, weights, sums)
-            return
-        self.add_features(window, observed, weights, features := np.zeros(self.shape))
-        spread = spread_of(features)
-        spread.scatter[:] = 0
-        for begin, end in window.slices(self.cost, window.begin, window.end):
-            values, logs = observed.values[begin:end], observed.features[begin:end]
-            _add_scatter(values, logs, weights[begin:end], spread.mean, spread.scatter)
-        sums["spread"] += spread
-        sums["features"][:, ZERO:] += features[:, ZERO:]
+    def add_scatter(self, values: Array, features: Array, weights: Array, spread: Spread) -> None:
+        _add_scatter(values, features, weights, spread.mean, spread.scatter)
 
 
 def spread_of(features: Array) -> Spread:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fasthmm.data import Dataset
 from fasthmm.emissions.exponential import columns
-from fasthmm.emissions.exponential.linear import LinearFrames, Observed
+from fasthmm.emissions.exponential.linear import LinearFrames, Observed, put_counts
 from fasthmm.engine import Statistics, Window
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, inline, kernel
@@ -86,11 +86,7 @@ def _fill(values: Array, n_trials: float, log_factorials: Array, features: Array
     for t in range(len(values)):
         total, seen = _seen_trials(values, t)
         base = log_factorial(where(seen, maximum(total, n_trials), 0.0), log_factorials)
-        for d in range(values.shape[1]):
-            count = maximum(load(values, t, d), 0.0)
-            store(features, count, t, d)
-            base -= log_factorial(count, log_factorials)
-        store(features, base, t, features.shape[1] - 1)
+        put_counts(values, t, base, log_factorials, features)
 
 
 @kernel

@@ -40,12 +40,15 @@ def run_if_small(job: Job, ring: Semiring) -> list[Share] | None:
     with Workspace.borrow() as workspace:
         window = Window(bounds, cuts, n_steps, 0, 0, workspace, keep_going)
         lattice = Lattice(problem, ring, window, job.runs_backward)
-        if relayed:
+        job.equip(lattice)
+        if not relayed:
+            lattice.recurse()
+        elif job.runs_backward:
+            lattice.relay_and_smooth()
+        else:
             lattice.relay_forward(lattice.baton)
-            if job.runs_backward:
-                lattice.relay_backward(lattice.baton)
-        if job.needs_lanes or not relayed:
-            job.recurse(lattice)
+            if job.needs_lanes:
+                lattice.recurse()
         lattice.tally(0, share.log_likelihood)
         job.harvest(lattice, 0, share)
     return [share]

@@ -56,7 +56,8 @@ class Split(Route):
 
     def _recurse(self, block: int, workspace: Workspace, poll: Poll) -> Lattice:
         lattice = self._load(block, self.margins[block], workspace, poll)
-        self.job.recurse(lattice)
+        self.job.equip(lattice)
+        lattice.recurse()
         return lattice
 
     def _run_task(self, task: int, poll: Poll) -> Share:

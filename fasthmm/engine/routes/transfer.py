@@ -44,7 +44,7 @@ class Transfer(Route):
                 lattice = self._load(block, 0, workspace, poll, keep_emission=True)
                 for one_state, row in zip(identity, self.matrices[block], strict=True):
                     lattice.edges[ENTERING] = one_state
-                    lattice.forward(lattice.window.n_steps)
+                    lattice.recurse()
                     transfer.record_row(
                         self.ring, lattice.alpha, lattice.mass, lattice.restarts, row
                     )

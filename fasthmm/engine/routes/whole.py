@@ -78,7 +78,8 @@ class Route:
         lattice = self._load(block, 0, workspace, poll)
         if self.edges is not None:
             lattice.edges[: self.edges.shape[1]] = self.edges[block]
-        self.job.recurse(lattice)
+        self.job.equip(lattice)
+        lattice.recurse()
         return lattice
 
     def _run_task(self, task: int, poll: Poll) -> Share:
