@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import clone
 
 from fasthmm import checks, engine
-from fasthmm.estimators.attributes import is_bag
+from fasthmm.estimators.attributes import refuse_bag
 from fasthmm.fitting.fit import Fit
 from fasthmm.fitting.starts import Starts, hedged
 from fasthmm.kernels.jit import Array
@@ -46,8 +46,7 @@ def select_n_components(
     """
     if criterion not in _CRITERIA:
         raise ValueError(f"criterion must be 'bic', 'aic' or 'heldout', but is {criterion!r}")
-    if is_bag(X):
-        raise ValueError("only fit, score and predict take a Dask bag")
+    refuse_bag(X)
     sizes = _read_candidates(candidates)
     n_folds = checks.read_count(n_folds, "n_folds", 2)
     rows, best, least = [], None, np.inf

@@ -6,11 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from fasthmm.data.dataset import row_slices
+from fasthmm.data.tables import (
+    Column,
+    array_of,
+    as_array,
+    as_column,
+    is_nested,
+    join_arrays,
+    lengths_of,
+)
+from fasthmm.data.values import read_values
 from fasthmm.kernels.checks import sum_lengths
-
-from .dataset import row_slices
-from .tables import Column, array_of, as_array, as_column, is_nested, join_arrays, lengths_of
-from .values import read_values
 
 
 def read_lengths(lengths: Any, n_rows: int) -> np.ndarray:

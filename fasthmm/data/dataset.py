@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fasthmm.engine.threads import run_tasks
-from fasthmm.kernels import checks
+from fasthmm.data.scans import find_range, has_fractions
 
 # Small enough that a second pass over a block finds it in the cache.
 BLOCK_VALUES = 1 << 16
-_SCANNED_BYTES = 3 << 20  # Up to this, a second thread would not pay.
 
 ColumnNames = tuple[str | int, ...]
 
@@ -52,26 +50,6 @@ def bounds_of(lengths: ArrayLike) -> np.ndarray:
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
-def _find_range(values: np.ndarray, n_jobs: int | None) -> tuple[bool, float, float]:
-    """Whether any value is NaN, and the smallest and largest of the others."""
-    scan = checks.float_range if values.dtype.kind == "f" else checks.integer_range
-    if values.nbytes <= _SCANNED_BYTES or len(values) == 1:
-        flat = values.ravel("K")
-        if flat.base is None:  # A copy, since the values are strided.
-            flat.setflags(write=False)
-        return scan(flat)
-
-    n_pieces = 2 * -(-values.nbytes // (2 * _SCANNED_BYTES))
-    step = -(-len(values) // n_pieces)
-    ranges = run_tasks(
-        lambda piece, _: _find_range(values[piece * step : (piece + 1) * step], 1),
-        -(-len(values) // step),
-        n_jobs,
-    )
-    gaps, lows, highs = zip(*ranges, strict=True)
-    return any(gaps), min(lows), max(highs)
-
-
 def _spells_a_number(label: Any) -> bool:
     try:
         float(label)
@@ -101,7 +79,7 @@ class Dataset:
         self.values = values = values.view()
         values.setflags(write=False)
         self.bounds, self.schema, self.origin = bounds, schema, origin
-        self.has_missing, self.low, self.high = _find_range(values, n_jobs)
+        self.has_missing, self.low, self.high = find_range(values, n_jobs)
         if self.low == -math.inf or self.high == math.inf:
             self.require(np.isfinite, "finite numbers (NaN marks a missing value)")
 
@@ -199,15 +177,10 @@ class Dataset:
     def require_counts(self, limit: int | None = None, what: str | None = None) -> None:
         """Refuse anything but whole numbers from 0 up to, and not including, `limit`."""
         in_range = self.low >= 0 and (limit is None or self.high < limit)
-        if in_range and self.values.dtype.kind != "f":
+        if in_range and not has_fractions(self.values):
             return
         # A NumPy scalar, so that a comparison with float32 values does not round the limit.
         end = np.float64(math.inf if limit is None else limit)
         if what is None:
             what = "whole numbers from 0" + (" up" if limit is None else f" to {limit - 1}")
-        if in_range:
-            self.require(lambda block: np.floor(block) == block, what)
-        else:
-            self.require(
-                lambda block: (block >= 0) & (block < end) & (np.floor(block) == block), what
-            )
+        self.require(lambda block: (block >= 0) & (block < end) & (np.floor(block) == block), what)

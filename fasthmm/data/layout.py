@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .tables import (
+from fasthmm.data.tables import (
     Table,
     as_array,
     as_column,

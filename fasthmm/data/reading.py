@@ -5,12 +5,19 @@ from typing import Any, get_args
 
 import numpy as np
 
-from .arguments import read_lengths
-from .dataset import PLAIN_ORIGIN, Dataset, Origin, Schema, bounds_of
-from .layout import read_layout
-from .symbols import UnknownSymbols, are_numbers, as_categories, encode, label_array, preview
-from .tables import NUMBER_KINDS, Column, Table
-from .values import KERNEL_DTYPES, Complaint, kernel_numbers, read_values
+from fasthmm.data.arguments import read_lengths
+from fasthmm.data.dataset import PLAIN_ORIGIN, Dataset, Origin, Schema, bounds_of
+from fasthmm.data.layout import read_layout
+from fasthmm.data.symbols import (
+    UnknownSymbols,
+    are_numbers,
+    as_categories,
+    encode,
+    label_array,
+    preview,
+)
+from fasthmm.data.tables import NUMBER_KINDS, Column, Table
+from fasthmm.data.values import KERNEL_DTYPES, Complaint, kernel_numbers, read_values
 
 _UNKNOWN_SYMBOLS = get_args(UnknownSymbols)
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .dataset import row_slices
-from .tables import NUMBER_KINDS, Column
-from .values import Complaint, look_up
+from fasthmm.data.dataset import row_slices
+from fasthmm.data.tables import NUMBER_KINDS, Column
+from fasthmm.data.values import Complaint, look_up
 
 UnknownSymbols = Literal["error", "missing", "last"]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .dataset import ColumnNames
+from fasthmm.data.dataset import ColumnNames
 
 NUMBER_KINDS = "biuf"
 _NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .dataset import row_slices
-from .tables import NUMBER_KINDS, Column, is_instance
+from fasthmm.data.dataset import row_slices
+from fasthmm.data.tables import NUMBER_KINDS, Column, is_instance
 
 KERNEL_DTYPES = frozenset(map(np.dtype, np.typecodes["AllInteger"] + "fd"))
 

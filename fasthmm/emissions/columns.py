@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -14,13 +15,13 @@ Layout = tuple[tuple[int, ...], ...]  # The positions of each key's columns.
 _splits: dict[int, dict[Layout, list[Dataset]]] = {}
 
 
-def read_keys(keys: Iterable[Any]) -> list[Key]:
+def read_keys(keys: Iterable[Any]) -> tuple[Key, ...]:
     """Each key as a tuple of names and positions."""
     groups = []
     for key in keys:
         group = key if isinstance(key, tuple) else (key,)
         if not group or not all(
-            isinstance(each, str) or (isinstance(each, Integral) and int(each) >= 0)
+            isinstance(each, str) or (isinstance(each, int | Integral) and int(each) >= 0)
             for each in group
         ):
             raise ValueError(
@@ -28,13 +29,14 @@ def read_keys(keys: Iterable[Any]) -> list[Key]:
                 f"or a tuple of those, but is {key!r}"
             )
         groups.append(tuple(each if isinstance(each, str) else int(each) for each in group))
-    return groups
+    return tuple(groups)
 
 
-def locate(keys: Sequence[Key], names: Sequence[str | int] | None) -> Layout:
+@lru_cache(maxsize=64)
+def locate(keys: tuple[Key, ...], names: Key) -> Layout:
     """Positions among columns called `names`. Without those, named columns come in key order."""
     wanted = [column for key in keys for column in key]
-    if names is None:
+    if not names:
         vacant = iter(sorted(set(range(len(wanted))).difference(wanted)))
         found = {each: each if isinstance(each, int) else next(vacant) for each in wanted}
     else:

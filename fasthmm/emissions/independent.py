@@ -8,11 +8,11 @@ import numpy as np
 
 from fasthmm.data import Dataset, Schema, read_dataset
 from fasthmm.emissions.base import Emission
-from fasthmm.emissions.columns import Layout, locate, only_named, read_keys, split
+from fasthmm.emissions.columns import Key, Layout, locate, only_named, read_keys, split
 from fasthmm.emissions.product_frames import ProductFrames, sums_by_part
 from fasthmm.engine import Frames, Statistics
 from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
+from fasthmm.parameters import Parameter, derived
 
 
 @dataclass(eq=False)
@@ -46,6 +46,11 @@ class Independent(Emission):
     def n_lags(self) -> int:  # type: ignore[override]
         return max(part.n_lags for part in self.parts.values())
 
+    @derived
+    def _keys(self) -> tuple[Key, ...]:
+        return read_keys(self.parts)
+
+    @derived
     def _prefixed(self) -> list[tuple[str, Any]]:
         parts = self.parts
         families = parts.values() if isinstance(parts, Mapping) else ()
@@ -54,7 +59,7 @@ class Independent(Emission):
                 f"Independent takes a dict from columns to families, such as "
                 f"{{'step': Gamma()}}, but has {parts!r}"
             )
-        prefixes = [",".join(map(str, key)) + "." for key in read_keys(parts)]
+        prefixes = [",".join(map(str, key)) + "." for key in self._keys()]
         if len(set(prefixes)) < len(prefixes):
             raise ValueError(f"the keys of Independent must read differently: {list(parts)}")
         return list(zip(prefixes, families, strict=True))
@@ -65,7 +70,7 @@ class Independent(Emission):
     def layout(self, data: Dataset | None = None) -> Layout:
         """The positions of each part's columns, in `data` or else in samples and means."""
         names = data.schema.columns if data is not None else None
-        return locate(read_keys(self.parts), names or self.columns)
+        return locate(self._keys(), names or tuple(self.columns or ()))
 
     def _with_data(self, data: Dataset) -> Iterator[tuple[Any, Dataset]]:
         return zip(self.parts.values(), split(data, self.layout(data)), strict=True)
@@ -109,7 +114,8 @@ class Independent(Emission):
         return self._with_parts(parts)
 
     def lasting(self) -> Self:
-        return self._with_parts(part.lasting() for part in self.parts.values())
+        family = self._with_parts(part.lasting() for part in self.parts.values())
+        return super(Independent, family).lasting()
 
     def contents(self) -> list[Any]:
         if not isinstance(self.parts, dict) or not all(
@@ -136,10 +142,10 @@ class Independent(Emission):
         return sum(part.penalty() for part in self.parts.values())
 
     def n_columns(self) -> int:
-        return sum(map(len, read_keys(self.parts)))
+        return sum(map(len, self._keys()))
 
     def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
-        keys = read_keys(self.parts)
+        keys = self._keys()
         names = {column for key in keys for column in key if isinstance(column, str)}
         if len(names) == self.n_columns():
             X = only_named(X, names)
@@ -170,9 +176,14 @@ class Independent(Emission):
 
     def frames(self, data: Dataset) -> Frames:
         frames = [part.frames(own) for part, own in self._with_data(data)]
+        return ProductFrames(frames, self._count_states(), data.bounds, self.n_lags)
+
+    @derived
+    def _count_states(self) -> int:
         values = self.values()
-        sizes = (values[p.name].shape[axis] for p in self.parameters() for axis in p.state_axes)
-        return ProductFrames(frames, next(sizes, 1), data.bounds, self.n_lags)
+        return next(
+            (values[p.name].shape[axis] for p in self.parameters() for axis in p.state_axes), 1
+        )
 
     def maximized(self, sums: Statistics, free: Set[str]) -> Self:
         by_part = sums_by_part(sums, len(self.parts))

@@ -84,14 +84,18 @@ class NegativeBinomial(columns.ByColumn):
 
         counts, sizes = np.floor(values[:, None]), self.sizes()
         above, total = np.clip(counts, 0, 1e100) + 1, sizes + self.means
-        below = np.where(  # Whichever chance is the smaller has its digits.
-            sizes < self.means,
-            betainc(sizes, above, sizes / total),
-            betaincc(above, sizes, self.means / total),
+        success, failure = sizes / total, self.means / total
+        direct = success < failure  # Whichever chance is the smaller has its digits.
+        shapes = np.where(direct, sizes, above), np.where(direct, above, sizes)
+        found = betainc(*shapes, np.minimum(success, failure))
+        below = np.where(direct, found, 1 - found)
+        # The complement's own function is many times slower, so it takes only what would cancel.
+        low = ~direct & (below < 0.01)
+        below[low] = betaincc(
+            shapes[0][low], shapes[1][low], np.broadcast_to(failure, low.shape)[low]
         )
-        below = np.where(
-            self.dispersions > _LEAST_DISPERSION, below, Poisson(self.means).cdf(values)
-        )
+        if (is_poisson := self.dispersions <= _LEAST_DISPERSION).any():
+            below = np.where(is_poisson, Poisson(self.means).cdf(values), below)
         return columns.count_cdf(counts, below)
 
 

@@ -32,7 +32,8 @@ class _Decoding(Job):
         share.ends = {}
 
     def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
-        window, states = lattice.window, lattice.mass  # Tallied by now, and still in the cache.
+        # These two have served their purpose, and are still in the cache.
+        window, states, scratch = lattice.window, lattice.mass, lattice.closing
         wanted = share.ends[block][1] if block in share.ends else _ANY
         share.ends[block] = backtrace(
             lattice.moves,
@@ -42,7 +43,7 @@ class _Decoding(Job):
             window.begin,
             window.end,
             wanted,
-            lattice.closing,
+            scratch,
             states,
         )
         layout.scatter(states[window.begin + 1 : window.end + 1], window.cuts, self.path)

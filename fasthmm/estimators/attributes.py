@@ -26,6 +26,11 @@ def is_bag(X: Any) -> bool:
     return "dask.bag" in sys.modules and isinstance(X, sys.modules["dask.bag"].Bag)
 
 
+def refuse_bag(X: Any) -> None:
+    if is_bag(X):
+        raise ValueError("only fit, score and predict take a Dask bag")
+
+
 class Attributes(BaseEstimator):
     """Parameters are plain attributes, which every call reads afresh."""
 
@@ -152,8 +157,7 @@ class Attributes(BaseEstimator):
         learn: bool = False,
     ) -> Observations:
         """Read and check input. With `learn`, it may have new columns and symbols."""
-        if is_bag(X):
-            raise ValueError("only fit, score and predict take a Dask bag")
+        refuse_bag(X)
         emission = model.emission
         if learn and self.stationary:
             self._check_tied_start(model.transitions, overwriting="s" in self.init_params)

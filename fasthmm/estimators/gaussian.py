@@ -8,24 +8,9 @@ from fasthmm import checks
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.normal import shapes
-from fasthmm.estimators.training import N_ITER, TOL, Training
+from fasthmm.estimators.columns import Columns
+from fasthmm.estimators.training import N_ITER, TOL
 from fasthmm.kernels.jit import Array
-
-
-class Columns(Training):
-    """`n_features` reads as the width of the data that the parameters describe."""
-
-    _widest_parameter = "means_"
-
-    @property
-    def n_features(self) -> int:
-        if hasattr(self, self._widest_parameter):
-            return np.shape(getattr(self, self._widest_parameter))[-1]
-        return self._n_features
-
-    @n_features.setter
-    def n_features(self, n_features: int) -> None:
-        self._n_features = n_features
 
 
 class Covariances(Columns):

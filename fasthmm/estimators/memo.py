@@ -45,7 +45,7 @@ def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -
     _memos[id(owner)] = None
     n_states, transitions, emission = model = check(given)
     arrays = [each for each in contents if not _is_unchanging(each)]
-    if all(map(_is_plain_array, arrays)) and sum(each.nbytes for each in arrays) <= _MOST_BYTES:
+    if _can_watch(arrays, given):
         model = Model(n_states, transitions.lasting(), emission.lasting())
         _memos[id(owner)] = _Memo(contents, arrays, _snapshot(arrays), model)
     return model
@@ -61,5 +61,11 @@ def _is_unchanging(value: Any) -> bool:
     )
 
 
-def _is_plain_array(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind in "biuf"
+def _can_watch(changing: list[Any], given: Model) -> bool:
+    """Whether they are all plain arrays, and no parameter lives anywhere else."""
+    held = {id(None), *map(id, changing)}
+    return (
+        all(type(each) is np.ndarray and each.dtype.kind in "biuf" for each in changing)
+        and sum(each.nbytes for each in changing) <= _MOST_BYTES
+        and held.issuperset(map(id, given.values().values()))
+    )

@@ -4,7 +4,7 @@ from typing import Any
 
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.mixture import GaussianMixture
-from fasthmm.estimators.gaussian import Columns
+from fasthmm.estimators.columns import Columns
 from fasthmm.estimators.training import N_ITER, TOL
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.multinomial import Multinomial
-from fasthmm.estimators.gaussian import Columns
+from fasthmm.estimators.columns import Columns
 from fasthmm.estimators.training import N_ITER, TOL
 from fasthmm.model import Model
 

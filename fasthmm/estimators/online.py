@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from fasthmm.estimators.attributes import is_bag
+from fasthmm.estimators.attributes import refuse_bag
 from fasthmm.estimators.hooks import Hooks
 from fasthmm.estimators.training import Training
 from fasthmm.fitting.fit import Fit
@@ -59,8 +59,7 @@ class Online(Training):
         self._schema, self._running = batch.data.schema, running
 
     def _require_online(self, X: Any, covariates: Any) -> None:
-        if is_bag(X):
-            raise ValueError("only fit, score and predict take a Dask bag")
+        refuse_bag(X)
         if covariates is not None:
             raise ValueError(
                 "partial_fit takes no covariates: their M-step needs every row, not just sums"

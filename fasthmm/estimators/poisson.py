@@ -6,7 +6,7 @@ import numpy as np
 
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.poisson import Poisson
-from fasthmm.estimators.gaussian import Columns
+from fasthmm.estimators.columns import Columns
 from fasthmm.estimators.training import N_ITER, TOL
 
 

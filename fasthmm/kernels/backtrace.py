@@ -9,11 +9,12 @@ from typing import Any
 from numba import types
 
 from fasthmm.kernels.jit import Array, by_type, inline, kernel
+from fasthmm.kernels.memory import Memory
 from fasthmm.kernels.products import INTO, Edges, Moves, Small, edge_weight, is_small, small_matrix
 from fasthmm.kernels.rows import indices, take_pair
 from fasthmm.kernels.semirings import MAX_PLUS, to_log
 from fasthmm.kernels.symbolic import Bits, Real
-from fasthmm.kernels.tracing import Memory, traced
+from fasthmm.kernels.tracing import traced
 from fasthmm.kernels.vectors import (
     LANES,
     lanes_where,

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.vectors import (
     LANES,
@@ -62,6 +64,14 @@ def float_range(values: Array) -> tuple[bool, float, float]:
         run = splat(float(values[i]))
         lows, highs, zeros = minimum(run, lows), maximum(run, highs), run * 0.0 + zeros
     return total(zeros + more_zeros) != 0, least(lows), -least(-highs)
+
+
+@kernel
+def has_fractions(values: Array) -> bool:
+    found = False
+    for i in range(len(values)):
+        found |= np.floor(values[i]) < values[i]
+    return found
 
 
 @kernel

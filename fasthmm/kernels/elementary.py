@@ -12,7 +12,7 @@ from fasthmm.kernels.tracing import traced
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**32) / 2**32  # Few digits, so that its multiples are exact.
 _LN2_LOW = (_LN2 - _LN2_HIGH) + 2.3190468138462996e-17  # What float64 drops of ln 2.
-_ROUNDER = 1.5 * 2.0**52  # Adding it rounds to a whole number, left in the low bits.
+ROUNDER = 1.5 * 2.0**52  # Adding it rounds to a whole number, left in the low bits.
 _BIAS = 1023
 _FRACTION_BITS = 52
 
@@ -40,7 +40,7 @@ def _exp_series() -> list[float]:
 
 def power_of_two(exponent: Real) -> Real:
     """For a whole exponent up to 1024. It is 0 below the normal range, and for NaN."""
-    biased = exponent.at_least(-_BIAS) + (_ROUNDER + _BIAS)
+    biased = exponent.at_least(-_BIAS) + (ROUNDER + _BIAS)
     return (biased.bits() << _FRACTION_BITS).reinterpreted()
 
 
@@ -67,15 +67,15 @@ def _exp_of_rest(x: Real, exponent: Real, *, any_size: bool) -> Real:
 
 def split_exp(x: Real) -> tuple[Real, Real]:
     """eˣ as a mantissa near 1 and a whole exponent of two."""
-    exponent = (x * (1 / _LN2) + _ROUNDER) - _ROUNDER
+    exponent = (x * (1 / _LN2) + ROUNDER) - ROUNDER
     return _exp_of_rest(x, exponent, any_size=True), exponent
 
 
 def exp_of(x: Real) -> Real:
     """eˣ for x up to 709. Results below 1e-308 become 0."""
     x = x.at_least(-_BIAS * _LN2)
-    biased = x * (1 / _LN2) + (_ROUNDER + _BIAS)
-    mantissa = _exp_of_rest(x, biased - (_ROUNDER + _BIAS), any_size=False)
+    biased = x * (1 / _LN2) + (ROUNDER + _BIAS)
+    mantissa = _exp_of_rest(x, biased - (ROUNDER + _BIAS), any_size=False)
     return mantissa * (biased.bits() << _FRACTION_BITS).reinterpreted()
 
 

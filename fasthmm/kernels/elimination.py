@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.vectors import LANES, load_run, splat, total
+from fasthmm.kernels.vectors import dot
 
 DOWN, UP = 0, 1
 _NOTHING = -(2**40)  # The exponent of a share of zero.
@@ -45,19 +45,6 @@ def spread(
                 entries[UP, base[j] + i] = probabilities[edge]
 
 
-@inline
-def _dot(left: Array, left_at: int, right: Array, right_at: int, length: int) -> float:
-    result, whole = 0.0, length - length % LANES
-    if whole:
-        sums = splat(0.0)
-        for i in range(0, whole, LANES):
-            sums += load_run(left, left_at + i) * load_run(right, right_at + i)
-        result = total(sums)
-    for i in range(whole, length):
-        result += left[left_at + i] * right[right_at + i]
-    return result
-
-
 @kernel
 def eliminate(
     envelope: Envelope, begin: int, end: int, entries: Array, exits: Array, front: Array
@@ -81,8 +68,8 @@ def eliminate(
                 front[n_kept] = j
                 n_kept += 1
                 low = max(first[j], first[k])
-                down[base[j] + k] += _dot(down, base[j] + low, up, base[k] + low, k - low)
-                up[base[j] + k] += _dot(down, base[k] + low, up, base[j] + low, k - low)
+                down[base[j] + k] += dot(down, base[j] + low, up, base[k] + low, k - low)
+                up[base[j] + k] += dot(down, base[k] + low, up, base[j] + low, k - low)
                 leaving += up[base[j] + k]
         exits[k], n_front = leaving, n_kept
         if leaving > 0:

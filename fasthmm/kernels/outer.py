@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.memory import Memory
 from fasthmm.kernels.rows import indices, shifted, take_rows
-from fasthmm.kernels.symbolic import Bits, Mask, Real, sum_over
-from fasthmm.kernels.tiles import WIDEST, for_width, tile_width
-from fasthmm.kernels.tracing import Memory, traced
+from fasthmm.kernels.symbolic import Bits, Mask, Real
+from fasthmm.kernels.tiles import WIDEST, for_width, sum_over, tile_width
+from fasthmm.kernels.tracing import traced
 from fasthmm.kernels.vectors import (
     LANES,
     REGISTER,

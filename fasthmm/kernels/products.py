@@ -19,6 +19,7 @@ from typing import Any
 from numba import types
 
 from fasthmm.kernels.jit import Array, by_type, kernel
+from fasthmm.kernels.memory import Memory
 from fasthmm.kernels.semirings import (
     Semiring,
     count_states,
@@ -32,9 +33,9 @@ from fasthmm.kernels.semirings import (
     zeros,
     zeros_like,
 )
-from fasthmm.kernels.symbolic import INT64, Bits, Mask, Real, sum_over
-from fasthmm.kernels.tiles import for_width, tile_width
-from fasthmm.kernels.tracing import Memory, traced
+from fasthmm.kernels.symbolic import INT64, Bits, Mask, Real
+from fasthmm.kernels.tiles import for_width, sum_over, tile_width
+from fasthmm.kernels.tracing import traced
 from fasthmm.kernels.vectors import LANES, load
 
 Edges = tuple[Array, Array, Array, Array]

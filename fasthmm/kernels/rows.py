@@ -9,8 +9,9 @@ from typing import Any
 from numba import types
 
 from fasthmm.kernels.jit import Array, inline
+from fasthmm.kernels.memory import Memory
 from fasthmm.kernels.symbolic import INT64, Bits, Real
-from fasthmm.kernels.tracing import Memory, traced
+from fasthmm.kernels.tracing import traced
 from fasthmm.kernels.vectors import LANES, load, short_loop, store
 
 

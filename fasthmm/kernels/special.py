@@ -7,7 +7,7 @@ Densities of large counts and shapes are small differences of huge terms. Writte
 import math
 from typing import Any
 
-from fasthmm.kernels.elementary import log, log_of, polynomial
+from fasthmm.kernels.elementary import ROUNDER, log, log_of, polynomial
 from fasthmm.kernels.jit import Array, inline
 from fasthmm.kernels.rows import indices, take
 from fasthmm.kernels.symbolic import Real
@@ -16,16 +16,18 @@ from fasthmm.kernels.vectors import lanes_where, minimum, where
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 10
-_ROUNDER = 1.5 * 2.0**52
 # π/2 in three parts. The first two have 33 bits, so that their multiples are exact.
 _HALF_PI = (1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21)
 
 
+def _stirling_series(x: Real) -> Real:
+    inverse = 1.0 / x
+    return polynomial(inverse * inverse, _STIRLING) * inverse
+
+
 @traced
 def _large_log_peak(x: Real) -> Real:
-    inverse = 1.0 / x
-    series = polynomial(inverse * inverse, _STIRLING) * inverse
-    return log_of(x) * -0.5 - (series + 0.5 * math.log(2 * math.pi))
+    return log_of(x) * -0.5 - (_stirling_series(x) + 0.5 * math.log(2 * math.pi))
 
 
 @traced
@@ -34,9 +36,7 @@ def _small_log_peak(x: Real) -> Real:
     for step in range(2, _STIRLING_FROM + 1):
         product = product * (x + step)
     powers = x * log_of(x.at_least(1e-300)) - (raised + 0.5) * log_of(raised)
-    inverse = 1.0 / raised
-    series = polynomial(inverse * inverse, _STIRLING) * inverse
-    rest = _STIRLING_FROM - 0.5 * math.log(2 * math.pi) - series
+    rest = _STIRLING_FROM - 0.5 * math.log(2 * math.pi) - _stirling_series(raised)
     return (x > 0.0).choose(powers + log_of(product) + rest, 0.0)
 
 
@@ -76,7 +76,7 @@ def deviance(x: Real, shortfall: Real, log_ratio: Real) -> Real:
 @traced
 def cosine_and_sine(angle: Real) -> list[Real]:
     """For an angle of size 1e6 at most."""
-    quarters = (angle * (2 / math.pi) + _ROUNDER) - _ROUNDER
+    quarters = (angle * (2 / math.pi) + ROUNDER) - ROUNDER
     rest = angle
     for part in _HALF_PI:
         rest = quarters * -part + rest
@@ -85,7 +85,7 @@ def cosine_and_sine(angle: Real) -> list[Real]:
     cosine = polynomial(square, terms[::2]) * square + 1.0
     sine = polynomial(square, terms[1::2]) * (square * rest) + rest
     # The quarter turns from -2 to 2, and the cosine and sine of them.
-    turn = ((quarters * 0.25 + _ROUNDER) - _ROUNDER) * -4.0 + quarters
+    turn = ((quarters * 0.25 + ROUNDER) - ROUNDER) * -4.0 + quarters
     along, across = 1.0 - abs(turn), turn * (2.0 - abs(turn))
     return [cosine * along - sine * across, sine * along + cosine * across]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from llvmlite import ir
@@ -196,23 +196,3 @@ class Real(Symbol):
 def forbid_unrolling(builder: ir.IRBuilder) -> None:
     """LLVM unrolls no loop of unknown length that holds a call, even one of no instructions."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-
-def sum_over(count: Bits, terms: Callable[[Bits], list[Any]]) -> list[Any]:
-    """Σ terms(i) for i below a `count` of 2 or more, as a loop with its sums in registers."""
-    builder = count.builder
-    firsts, before = terms(Bits(builder, INT64(0))), builder.block
-    builder.branch(body := builder.append_basic_block())
-    builder.position_at_end(body)
-    starts = [Bits(builder, INT64(1)), *firsts]
-    phis = [builder.phi(start.value.type) for start in starts]
-    i, *sums = (type(start)(builder, phi) for start, phi in zip(starts, phis, strict=True))
-    forbid_unrolling(builder)
-    updated = [i + 1, *(total + term for total, term in zip(sums, terms(i), strict=True))]
-    for phi, start, update in zip(phis, starts, updated, strict=True):
-        phi.add_incoming(start.value, before)
-        phi.add_incoming(update.value, builder.block)
-    goes_on = builder.icmp_signed("<", updated[0].value, count.value)
-    builder.cbranch(goes_on, body, after := builder.append_basic_block())
-    builder.position_at_end(after)
-    return updated[1:]

@@ -12,8 +12,10 @@ from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
+from fasthmm.kernels.jit import Array, inline
+from fasthmm.kernels.memory import Memory
 from fasthmm.kernels.symbolic import INT32, INT64, Bits, Mask, Real, forbid_unrolling
-from fasthmm.kernels.tracing import Memory, traced
+from fasthmm.kernels.tracing import traced
 
 
 def _register_width() -> int:
@@ -128,6 +130,19 @@ def lanes_where(condition: Mask) -> Bits:
     builder = condition.builder
     bits = builder.bitcast(condition.value, ir.IntType(condition.width))
     return Bits(builder, builder.zext(bits, INT64))
+
+
+@inline
+def dot(left: Array, left_at: int, right: Array, right_at: int, length: int) -> float:
+    result, whole = 0.0, length - length % LANES
+    if whole:
+        sums = splat(0.0)
+        for i in range(0, whole, LANES):
+            sums += load_run(left, left_at + i) * load_run(right, right_at + i)
+        result = total(sums)
+    for i in range(whole, length):
+        result += left[left_at + i] * right[right_at + i]
+    return result
 
 
 @intrinsic

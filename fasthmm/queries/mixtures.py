@@ -56,7 +56,12 @@ def _invert(family: Emission, weights: Array, targets: Array) -> Array:
             # A user's formula may give NaN far outside its support.
             reached = np.where(shares == shares, shares >= targets, middle > 0)
             low, high = np.where(reached, low, middle), np.where(reached, middle, high)
-    return _as_floats(high)
+            if (
+                family.discrete
+                and (np.floor(_as_floats(high)) - np.floor(_as_floats(low)) <= 1).all()
+            ):
+                break
+    return np.floor(_as_floats(high)) if family.discrete else _as_floats(high)
 
 
 def _invert_on_circle(family: Emission, weights: Array, targets: Array) -> Array:

@@ -55,6 +55,9 @@ def _mid_cdf(family: Any, data: Dataset) -> Array:
 
 
 def _middle_of_jumps(family: Any, values: Array) -> Array:
+    if family.discrete and len(distinct := np.unique(values)) < len(values):  # Counts repeat.
+        table = _middle_of_jumps(family, distinct[:, None].repeat(values.shape[1], axis=1))
+        return np.take_along_axis(table, distinct.searchsorted(values)[:, None], axis=0)
     shares = family.cdf(values)
     # Families of continuous values can have a mass at zero, and nowhere else.
     rows = slice(None) if family.discrete else np.flatnonzero((values == 0).any(axis=1))

@@ -1,12 +1,14 @@
 """Pseudo-residuals: where each value lies in its predictive distribution, on a normal scale."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from fasthmm.data import Dataset
 from fasthmm.data.dataset import row_slices
 from fasthmm.emissions.categorical import Categorical
+from fasthmm.engine.threads import Poll, run_tasks
 from fasthmm.inference import Arguments
 from fasthmm.kernels.jit import Array
 from fasthmm.queries.columns import families
@@ -31,13 +33,17 @@ def pseudo_residuals(course: Course, kind: str) -> Array:
             "value itself and not just on its state"
         )
     residuals = np.full(data.values.shape, np.nan)
+
+    def fill(first: int, table: Array, slices: list[slice], index: int, _: Poll) -> None:
+        begin, log_weights = first + slices[index].start, table[slices[index]]
+        end = begin + len(log_weights)
+        for family, columns, own in numeric:
+            piece = _piece(columns, max(begin - family.n_lags, 0), end)
+            residuals[begin:end, own] = normal_scores(family, piece, log_weights)
+
     for first, table in _given_earlier(course) if kind == "forecast" else _given_others(course):
-        for rows in row_slices(len(table), table.shape[1] * data.n_columns):
-            begin, log_weights = first + rows.start, table[rows]
-            end = begin + len(log_weights)
-            for family, columns, own in numeric:
-                piece = _piece(columns, max(begin - family.n_lags, 0), end)
-                residuals[begin:end, own] = normal_scores(family, piece, log_weights)
+        slices = list(row_slices(len(table), table.shape[1] * data.n_columns))
+        run_tasks(partial(fill, first, table, slices), len(slices), course.whole.n_jobs)
     residuals[data.bounds[:-1, None] + np.arange(n_lags)] = np.nan
     return residuals
 

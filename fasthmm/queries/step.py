@@ -3,10 +3,9 @@
 import math
 
 from fasthmm.kernels.jit import Array, kernel
+from fasthmm.kernels.semirings import SAFE_MASS
 
 LOGS, PROBABILITIES, _JOINT = range(3)  # The rows of a belief.
-# A sum of products above this is exact to rounding, whichever of its terms underflowed.
-_SAFE_SUM = 1e-280
 
 
 @kernel
@@ -22,7 +21,7 @@ def step(
         first, last, total, largest = offsets[state], offsets[state + 1], 0.0, 0.0
         for edge in range(first, last):
             total += belief[PROBABILITIES, sources[edge]] * weights[0, edge]
-        if total < _SAFE_SUM:
+        if total < SAFE_MASS:
             total, largest = 0.0, -math.inf
             for edge in range(first, last):
                 if belief[LOGS, sources[edge]] == -math.inf or weights[0, edge] == 0.0:

@@ -40,6 +40,15 @@ def per_entry(dof: Array, compact: Array) -> Array:
     return np.reshape(dof, np.shape(dof) + (1,) * (compact.ndim - np.ndim(dof)))
 
 
+def _centre_and_variances(data: Dataset) -> tuple[Array, Array]:
+    # By column, along which NumPy's sums are many times faster.
+    columns = data.values[:: -(-data.values.size // VALUES_READ)].T.astype(np.float64, order="C")
+    if not data.has_missing:
+        return columns.mean(axis=1), columns.var(axis=1)
+    with warnings.catch_warnings(action="ignore"):  # A column may be missing throughout.
+        return np.nan_to_num(np.nanmean(columns, axis=1)), np.nanvar(columns, axis=1)
+
+
 @dataclass(eq=False)
 class NormalWishart(Gaussian):
     """`covars` is the inverse of the expected precision: the scale divided by `dof`.
@@ -66,9 +75,9 @@ class NormalWishart(Gaussian):
 
     def adapted(self, n_states: int, data: Dataset) -> Self:
         ready, kind, size = super().adapted(n_states, data), self.covariance_type, data.n_columns
-        rows = data.values[:: -(-data.values.size // VALUES_READ)].astype(np.float64, order="C")
-        with warnings.catch_warnings(action="ignore"):  # A column may be missing throughout.
-            centre, variances = np.nan_to_num(np.nanmean(rows, axis=0)), np.nanvar(rows, axis=0)
+        centre = variances = np.ones(size)  # Unused if both priors are given in full.
+        if self.means_prior is None or self.scale_prior is None:
+            centre, variances = _centre_and_variances(data)
         means = centre if self.means_prior is None else self.means_prior
         dof_shape = () if kind == "tied" else (n_states,)
         dof = read_positive(self.dof_prior, "dof_prior", dof_shape, size)

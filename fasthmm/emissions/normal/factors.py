@@ -6,7 +6,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.vectors import LANES, load_run, splat, total
+from fasthmm.kernels.vectors import dot
 
 _ASYMMETRY = 1e-5  # Of a correlation.
 
@@ -16,14 +16,7 @@ def factor_columns(matrix: Array, order: Array, n_columns: int, lower: Array) ->
     """The first columns of the Cholesky factor of `matrix[order][:, order]`, if there is one."""
     for i in range(len(matrix)):
         for j in range(min(i + 1, n_columns)):
-            rest, first = matrix[order[i], order[j]], 0
-            if j >= LANES:
-                products, first = splat(0.0), j - j % LANES
-                for m in range(0, first, LANES):
-                    products += load_run(lower[i], m) * load_run(lower[j], m)
-                rest -= total(products)
-            for m in range(first, j):
-                rest -= lower[i, m] * lower[j, m]
+            rest = matrix[order[i], order[j]] - dot(lower[i], 0, lower[j], 0, j)
             if i == j and not rest > 0:
                 return False
             lower[i, j] = math.sqrt(rest) if i == j else rest / lower[j, j]
