@@ -35,7 +35,7 @@ REALISTIC = [
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("problem", [*GRID, *map(drawn, range(4)), *REALISTIC], ids=str)
+@pytest.mark.parametrize("problem", [*GRID, *map(drawn, range(8)), *REALISTIC], ids=str)
 def test_peers(race, problem, operation):
     """Against hmmlearn, dynamax and pomegranate"""
     race(Cell(problem, operation), RIVALS)

@@ -1,4 +1,4 @@
-"""Fail if fasthmm, on one thread, has lost speed relative to hmmlearn in the same run."""
+"""Fail if fasthmm has lost speed against hmmlearn in the same run, or from a second thread."""
 
 import argparse
 import json
@@ -11,12 +11,12 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from bench.bench_corners import TINY, UNSPLITTABLE
-from bench.cells import HMMLEARN, OPERATIONS, Cell, measure
-from bench.machine import VECTOR_BITS
+from bench.cells import HMMLEARN, OPERATIONS, Cell, estimator_call, measure
+from bench.machine import CORES, VECTOR_BITS
 from bench.problems import Problem, ragged
 from bench.startup import script_times
 from bench.tables import ratios
-from bench.timing import silence
+from bench.timing import best_times, silence
 
 FLOORS = Path(__file__).with_name("floors.json")
 FRACTION = 0.6  # Above the 0.5 of a kernel at half speed, and well below the noise.
@@ -29,13 +29,21 @@ LARGE = [
     Problem("gaussian", 8, ragged(50_000), 13),
     Problem("categorical", 16, (100_000,), 27),
 ]
+SMALL_BATCH = Problem("gaussian", 2, (50,) * 200, 3)
+WIDE = Problem("gaussian", 9, (100,) * 100, 60)
+THREADED = Cell(Problem("categorical", 16, (1_000_000,), 27), "em")
 CELLS = [
-    *(Cell(p, operation) for p in [*LARGE, UNSPLITTABLE[1]] for operation in OPERATIONS),
+    *(
+        Cell(p, operation)
+        for p in [*LARGE, SMALL_BATCH, UNSPLITTABLE[1]]
+        for operation in OPERATIONS
+    ),
     Cell(UNSPLITTABLE[3], "posteriors"),
+    *(Cell(WIDE, operation) for operation in ("score", "em")),
     *(Cell(Problem("categorical", 64, (50,) * 640, 27), op) for op in ("score", "em")),
     *(Cell(Problem("categorical", 256, (50,) * 128, 27), op) for op in ("score", "em")),
     *(Cell(TINY[0], operation) for operation in OPERATIONS[:3]),
-    Cell(TINY[0], "em", 100),
+    *(Cell(problem, "em", 100) for problem in TINY),
 ]
 
 
@@ -46,12 +54,19 @@ def cell_ratio(cell: Cell) -> dict[str, float]:
     return {str(cell): ratios(row)[mode]}
 
 
+def thread_ratio() -> dict[str, float]:
+    calls = {f"fasthmm {n}": estimator_call(THREADED, n_jobs=n) for n in (1, 2)}
+    one, two = best_times(calls, rounds=15).values()
+    return {f"two threads against one, {THREADED}": one / two}
+
+
 def script_ratios() -> dict[str, float]:
     return {case: s["hmmlearn"] / s["fasthmm"] for case, s in script_times(rounds=2)}
 
 
 CHECKS: list[Callable[[], dict[str, float]]] = [
     *(partial(cell_ratio, cell) for cell in CELLS),
+    *([thread_ratio] if CORES > 1 else []),
     script_ratios,
 ]
 

@@ -224,6 +224,14 @@ def test_poisson_samples_follow_their_distribution(rates):
         assert_allclose(shares, stats.poisson.cdf(points, rate), atol=0.012)
 
 
+@pytest.mark.parametrize("dispersion", [1e-3, 0.02, 0.5, 8])
+def test_the_negative_binomial_cdf_keeps_its_digits_in_the_lower_tail(dispersion):
+    means, counts = np.array([0.3, 20, 400]), np.r_[0:30, 100:900:50.0][:, None]
+    family = NegativeBinomial(means[:, None], np.full((3, 1), dispersion))
+    expected = stats.nbinom.cdf(counts, 1 / dispersion, 1 / (1 + dispersion * means))
+    assert_allclose(family.cdf(counts)[:, :, 0], expected, rtol=1e-10)
+
+
 @pytest.fixture
 def earthquakes():
     if not DATA.exists():

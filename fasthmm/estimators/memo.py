@@ -41,7 +41,7 @@ def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -
         return memo.model
 
     if id(owner) not in _memos:
-        weakref.finalize(owner, _memos.pop, id(owner))
+        weakref.finalize(owner, _memos.pop, id(owner), None)
     _memos[id(owner)] = None
     n_states, transitions, emission = model = check(given)
     arrays = [each for each in contents if not _is_unchanging(each)]
