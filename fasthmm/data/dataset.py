@@ -66,7 +66,7 @@ class Dataset:
     `low` and `high` are the extremes of the values that are not missing.
     """
 
-    __slots__ = ("bounds", "has_missing", "high", "low", "origin", "schema", "values")
+    __slots__ = ("bounds", "has_missing", "high", "low", "n_jobs", "origin", "schema", "values")
 
     def __init__(
         self,
@@ -79,6 +79,7 @@ class Dataset:
         self.values = values = values.view()
         values.setflags(write=False)
         self.bounds, self.schema, self.origin = bounds, schema, origin
+        self.n_jobs = n_jobs  # For passes over the values.
         self.has_missing, self.low, self.high = find_range(values, n_jobs)
         if self.low == -math.inf or self.high == math.inf:
             self.require(np.isfinite, "finite numbers (NaN marks a missing value)")

@@ -85,7 +85,7 @@ class Gaussian(Emission):
         size = data.n_columns
         what = f"the covariances of {n_states:,} states and {size:,} columns"
         checks.require_room(n_states * size ** (1 + self.has_matrices), what, "Try 'diag'.")
-        floor = floors.variance_floor(data.values, self.min_covar)
+        floor = floors.variance_floor(data, self.min_covar)
         family = self.replace(_floor=floor, _prior=self._read_prior(n_states, size))
         return minding_gaps(family, data, self.has_matrices)
 

@@ -1,4 +1,4 @@
-"""Checks of parameters. They run on every call, where NumPy's overhead would show."""
+"""Checks of parameters and data. They run on every call, where NumPy's overhead would show."""
 
 import math
 

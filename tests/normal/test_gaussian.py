@@ -9,6 +9,7 @@ from scipy import optimize, stats
 
 import fasthmm
 from fasthmm.emissions import Autoregressive, Gaussian, GaussianMixture, LogNormal, StudentT
+from fasthmm.emissions.normal import floors
 from fasthmm.hmm import GMMHMM, GaussianHMM
 from tests.normal.helpers import (
     KINDS,
@@ -348,3 +349,9 @@ def test_japanese_vowels():
             model.score_sequences(test.iloc[:, 2:].to_numpy(), test.groupby("seq").size())
         )
     assert (np.argmax(scores, axis=0) + 1 == test.groupby("seq").speaker.first()).sum() == 364
+
+
+def test_the_floors_of_many_columns_are_those_of_each_alone():
+    X = np.random.default_rng(0).normal(size=(700, 70)) * np.logspace(-5, 5, 70)
+    alone = [floors.resolution(column[:, None])[0] for column in X.T]
+    np.testing.assert_array_equal(floors.resolution(X, 2), alone)

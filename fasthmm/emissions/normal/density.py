@@ -96,7 +96,9 @@ def _diagonal_terms(variances: Array, terms: Array) -> None:
 @traced
 def _add_column(density: Real, x: Real, mean: Real, scale: Real, log_peak: Real, gaps: Any) -> Real:
     """Without `gaps`, the `log_peak` is in `density` already."""
-    z = (x - mean) * scale
+    # x comes second so that its load folds in. With the zero, both products are multiply-adds of
+    # one latency, which do not stall each other.
+    z = (mean - x) * scale + 0.0
     return density - z * z if gaps is None else density + (x == x).choose(log_peak - z * z, 0.0)
 
 

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from fasthmm import checks
+from fasthmm.data import Dataset
 from fasthmm.emissions.normal.factors import try_whiten
+from fasthmm.engine.threads import Poll, run_tasks
 from fasthmm.kernels.jit import Array, inline, kernel
 
 SAMPLE_ROWS = 512
 _SEARCHED = 256  # Times as many rows are searched where the sample shows few distinct values.
+_TASK_COLUMNS = 32
 LARGEST_VALUE = 1e150  # Past this, sums of squares overflow.
 _SHARE_OF_SPACING = 0.01
 _RUN = 8  # Neighbouring values over which the spacing is averaged, so that one near tie is no sign.
@@ -66,10 +69,15 @@ def telling_rows(values: Array) -> Array:
     return sample
 
 
-def resolution(values: Array) -> Array:
+def resolution(values: Array, n_jobs: int | None = 1) -> Array:
     """For each column, a distance well below the spread of even its tightest cluster."""
     spacings = np.empty(values.shape[1])
-    if _finest_spacings(_sorted_sample(values).T, spacings) <= _RUN:
+
+    def measure(task: int, _: Poll) -> int:
+        columns = slice(task * _TASK_COLUMNS, (task + 1) * _TASK_COLUMNS)
+        return _finest_spacings(_sorted_sample(values[:, columns]).T, spacings[columns])
+
+    if min(run_tasks(measure, -(-len(spacings) // _TASK_COLUMNS), n_jobs)) <= _RUN:
         _finest_spacings(telling_rows(values).T, spacings)
         for d in np.flatnonzero(spacings == 0):  # The sample shows one value at most.
             low, high = float(np.fmin.reduce(values[:, d])), float(np.fmax.reduce(values[:, d]))
@@ -77,11 +85,13 @@ def resolution(values: Array) -> Array:
     return np.maximum(_SHARE_OF_SPACING * spacings, 1 / LARGEST_VALUE)
 
 
-def variance_floor(values: Array, min_covar: Any) -> Array:
+def variance_floor(data: Dataset, min_covar: Any) -> Array:
     """One floor for each column: `min_covar` if the user gave one."""
     if min_covar is not None and not 0 <= checks.read_number(min_covar, "min_covar") < math.inf:
         raise ValueError(f"min_covar must be None, or finite and non-negative, but is {min_covar}")
-    return np.full(values.shape[1], float(min_covar)) if min_covar else resolution(values) ** 2
+    if min_covar:
+        return np.full(data.n_columns, float(min_covar))
+    return resolution(data.values, data.n_jobs) ** 2
 
 
 def floor_at(means: Any, floor: Any) -> Any:

@@ -40,11 +40,11 @@ def _add_offset(
     centre: Real,
     gaps: Any,
 ) -> list[Real]:
-    """One register's lanes of a state and a column."""
+    """One register's lanes of a state and a column. Negating the offset folds in the load of x."""
     value = x.read([t, pair[1], lane], REGISTER)
-    offset = value - centre if gaps is None else (value == value).choose(value - centre, 0.0)
+    offset = centre - value if gaps is None else (value == value).choose(centre - value, 0.0)
     weighted = weights.read([t, pair[0], lane], REGISTER) * offset
-    return [sums[0] + weighted, sums[1] + weighted * offset]
+    return [sums[0] - weighted, sums[1] + weighted * offset]
 
 
 @inline
