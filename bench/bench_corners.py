@@ -56,7 +56,7 @@ def test_threads(record, problem, operation):
     """Two threads against one"""
     cell = Cell(problem, operation)
     two, one = estimator_call(cell, n_jobs=2), estimator_call(cell, n_jobs=1)
-    seconds = best_times({"fasthmm, 2 threads": two, "fasthmm, 1 thread": one})
+    seconds = best_times({"fasthmm, 2 threads": two, "fasthmm, 1 thread": one}, rounds=10)
     record({"case": str(cell), "steps": problem.steps, "seconds": seconds})
 
 

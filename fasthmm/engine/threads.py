@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable
 from functools import cache
@@ -86,14 +85,19 @@ def run_tasks(task: Callable[[int, Poll], Result], count: int, n_jobs: int | Non
     results: list[Any] = [None] * count
     errors: dict[int, BaseException] = {}
     failed = [count]  # Tasks past the least of these are cancelled.
-    tickets = itertools.count()
+    # Tasks that run together lie far apart. Neighbours would fault on the same huge page of a new
+    # result, and each have it cleared.
+    stretch = -(-count // n_threads)
+    waiting = iter(sorted(range(count), key=lambda index: index % stretch))
 
     def work() -> None:
         def poll() -> None:
             if index > min(failed):
                 raise _Cancelled
 
-        while (index := next(tickets)) < min(failed):
+        for index in waiting:
+            if index > min(failed):
+                continue
             try:
                 results[index] = task(index, poll)
             except BaseException as error:
