@@ -13,6 +13,15 @@ UNSPLITTABLE = [
     Problem("gaussian", 4, (20_000,), 3, "periodic"),
 ]
 TINY = [Problem("categorical", 3, (300,), 3), Problem("gaussian", 3, (300,), 1)]
+TINY_CELLS = [
+    *(
+        Cell(p, op, edited=edited)
+        for edited in (False, True)
+        for p in TINY
+        for op in OPERATIONS[:3]
+    ),
+    *(Cell(problem, "em", 100) for problem in TINY),
+]
 LARGE = [
     Problem("categorical", 4, (4_000_000,), 27),
     Problem("gaussian", 16, (500,) * 1000, 3),
@@ -31,11 +40,10 @@ def test_unsplittable(race, problem, operation):
     race(Cell(problem, operation))
 
 
-@pytest.mark.parametrize("work", [("score",), ("viterbi",), ("posteriors",), ("em", 100)], ids=str)
-@pytest.mark.parametrize("problem", TINY, ids=str)
-def test_tiny(race, problem, work):
+@pytest.mark.parametrize("cell", TINY_CELLS, ids=str)
+def test_tiny(race, cell):
     """Tiny calls"""
-    race(Cell(problem, *work))
+    race(cell)
 
 
 @pytest.mark.parametrize("operation", ["score", "em"])

@@ -36,10 +36,11 @@ class Cell:
     problem: Problem
     operation: str
     iterations: int = 1
+    edited: bool = False  # Whether the parameters are assigned anew before each call.
 
     def __str__(self) -> str:
         repeats = f"-{self.iterations}-steps" if self.iterations > 1 else ""
-        return f"{self.operation}{repeats} {self.problem}"
+        return f"{self.operation}{repeats} {self.problem}" + ", after an edit" * self.edited
 
     def head(self, steps: int) -> "Cell":
         return replace(self, problem=self.problem.head(steps))
@@ -90,6 +91,8 @@ def estimator_call(cell: Cell, library: str = "fasthmm", **options: Any) -> Call
         "sample": (lambda: model.sample(len(X), random_state=0), "sample"),
     }[cell.operation]
     call = Call(run, read=lambda result: {key: result})
+    if cell.edited:
+        call.reset = restore
     if library == "hmmlearn" and key == "path":
         call.read = lambda path: {key: path, "judge": lambda p: _joint(model, X, lengths, p)}
     return call

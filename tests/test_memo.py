@@ -1,4 +1,4 @@
-"""A model that has answered once gives, after any edit, the answer of a model built afresh."""
+"""A model that has answered before gives, after any edit, the answer of a model built afresh."""
 
 import copy
 import gc
@@ -23,11 +23,16 @@ def gaussian(**changes):
     return model
 
 
+def settled_score(model, rows=X):
+    """The second call makes the memo, and the third uses it."""
+    (score,) = {model.score(rows) for _ in range(3)}
+    return score
+
+
 def assert_seen(model, rows, edit):
-    before = model.score(rows)
-    assert model.score(rows) == before
+    before = settled_score(model, rows)
     edit()
-    assert model.score(rows) == copy.deepcopy(model).score(rows) != before
+    assert settled_score(model, rows) == copy.deepcopy(model).score(rows) != before
 
 
 def swap_first_two(values):
@@ -62,7 +67,6 @@ def test_an_assignment_is_seen(name):
 @pytest.mark.parametrize("name", CASES)
 def test_an_edit_inside_any_family_is_seen(name):
     model, rows = copy.deepcopy(CASES[name].model()), CASES[name].draw(60)[0]
-    model.score(rows)
     for value in model.emission.values().values():
         if value is not None and len(value) == 3 and np.any(value[0] != value[1]):
             assert_seen(model, rows, lambda value=value: swap_first_two(value))
@@ -72,7 +76,7 @@ def test_an_edit_inside_any_family_is_seen(name):
 
 def test_a_bad_edit_is_refused_each_time_until_it_is_undone():
     model = gaussian()
-    score = model.score(X)
+    score = settled_score(model)
     model.transmat_[0, 0] = np.nan
     for _ in range(2):
         with pytest.raises(ValueError, match="transmat_"):
@@ -85,7 +89,7 @@ def test_a_bad_edit_is_refused_each_time_until_it_is_undone():
 
 def test_a_stream_keeps_the_parameters_that_it_began_with():
     model = gaussian()
-    model.score(X)
+    settled_score(model)
     stream = model.stream()
     swap_first_two(model.means_)
     np.testing.assert_array_equal(stream.update(X[0]), gaussian().stream().update(X[0]))
@@ -94,15 +98,15 @@ def test_a_stream_keeps_the_parameters_that_it_began_with():
 def test_inference_adds_nothing_to_a_pickle():
     model = gaussian()
     before = pickle.dumps(model)
-    model.predict_proba(X)
+    settled_score(model)
     assert pickle.dumps(model) == before
 
 
 def test_the_memo_goes_with_its_estimator():
     model = gaussian()
-    model.score(X)
+    settled_score(model)
     key = id(model)
-    assert memo._memos[key] is not None
+    assert memo._memos[key].model is not None
     del model
     gc.collect()
     assert key not in memo._memos

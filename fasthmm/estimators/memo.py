@@ -22,31 +22,31 @@ class _Memo(NamedTuple):
     contents: list[Any]  # Compared by identity.
     arrays: list[Array]  # Among the contents, which may have been edited in place.
     snapshot: list[Any]
-    model: Model
+    model: Model | None
 
 
-_memos: dict[int, _Memo | None] = {}
+_memos: dict[int, _Memo] = {}
 
 
 def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -> Model:
     """`check(given)`, or the result of the last call if `given` is the same to the bit."""
     memo, contents = _memos.get(id(owner)), given.transitions.contents() + given.emission.contents()
-    if (
-        memo is not None
-        and memo.model.n_states == given.n_states
-        and len(contents) == len(memo.contents)
-        and all(map(is_, contents, memo.contents))
-        and _snapshot(memo.arrays) == memo.snapshot
-    ):
-        return memo.model
-
-    if id(owner) not in _memos:
+    if memo is None:
         weakref.finalize(owner, _memos.pop, id(owner), None)
-    _memos[id(owner)] = None
-    n_states, transitions, emission = model = check(given)
+    elif len(contents) == len(memo.contents) and all(map(is_, contents, memo.contents)):
+        _, arrays, snapshot, model = memo
+        if model and model.n_states == given.n_states and _snapshot(arrays) == snapshot:
+            return model
+        return _remembered(owner, given, contents, check(given))
+    # Parameters that serve one call, as in an optimiser, would not repay a snapshot.
+    _memos[id(owner)] = _Memo(contents, [], [], None)
+    return check(given)
+
+
+def _remembered(owner: object, given: Model, contents: list[Any], model: Model) -> Model:
     arrays = [each for each in contents if not _is_unchanging(each)]
     if _can_watch(arrays, given):
-        model = Model(n_states, transitions.lasting(), emission.lasting())
+        model = Model(model.n_states, model.transitions.lasting(), model.emission.lasting())
         _memos[id(owner)] = _Memo(contents, arrays, _snapshot(arrays), model)
     return model
 
