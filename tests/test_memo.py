@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -110,3 +111,13 @@ def test_the_memo_goes_with_its_estimator():
     del model
     gc.collect()
     assert key not in memo._memos
+
+
+def test_a_family_that_refers_to_its_estimator_does_not_keep_it_alive():
+    model, rows = copy.deepcopy(CASES["custom"].model()), CASES["custom"].draw(60)[0]
+    model.emission.owner = model
+    settled_score(model, rows)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None

@@ -5,7 +5,7 @@ It lives outside the estimator, so that inference leaves the attributes alone.
 
 import weakref
 from collections.abc import Callable
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ _layout_of = attrgetter("shape", "dtype")
 
 
 class _Memo(NamedTuple):
-    contents: list[Any]  # Compared by identity.
+    identities: list[int]
+    contents: list[Any]  # Held along with a model, so that no other object takes their identities.
     arrays: list[Array]  # Among the contents, which may have been edited in place.
     snapshot: list[Any]
     model: Model | None
@@ -31,23 +32,20 @@ _memos: dict[int, _Memo] = {}
 def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -> Model:
     """`check(given)`, or the result of the last call if `given` is the same to the bit."""
     memo, contents = _memos.get(id(owner)), given.transitions.contents() + given.emission.contents()
+    identities = list(map(id, contents))
     if memo is None:
         weakref.finalize(owner, _memos.pop, id(owner), None)
-    elif len(contents) == len(memo.contents) and all(map(is_, contents, memo.contents)):
-        _, arrays, snapshot, model = memo
-        if model and model.n_states == given.n_states and _snapshot(arrays) == snapshot:
-            return model
-        return _remembered(owner, given, contents, check(given))
-    # Parameters that serve one call, as in an optimiser, would not repay a snapshot.
-    _memos[id(owner)] = _Memo(contents, [], [], None)
-    return check(given)
-
-
-def _remembered(owner: object, given: Model, contents: list[Any], model: Model) -> Model:
-    arrays = [each for each in contents if not _is_unchanging(each)]
+    if memo is None or memo.identities != identities:
+        # Parameters that serve one call, as in an optimiser, would not repay a snapshot.
+        _memos[id(owner)] = _Memo(identities, [], [], [], None)
+        return check(given)
+    _, _, arrays, snapshot, model = memo
+    if model and model.n_states == given.n_states and _snapshot(arrays) == snapshot:
+        return model
+    model, arrays = check(given), [each for each in contents if not _is_unchanging(each)]
     if _can_watch(arrays, given):
         model = Model(model.n_states, model.transitions.lasting(), model.emission.lasting())
-        _memos[id(owner)] = _Memo(contents, arrays, _snapshot(arrays), model)
+        _memos[id(owner)] = _Memo(identities, contents, arrays, _snapshot(arrays), model)
     return model
 
 
