@@ -102,9 +102,8 @@ def main() -> None:
             for n_steps in (min(100_000, args.steps // 2), args.steps)
         )
         warm_up()
-        workspace._idle = (
-            workspace._Idle()
-        )  # Scratch memory that the warm-up left would go uncounted.
+        # Scratch memory that the warm-up left would go uncounted.
+        workspace._idle = workspace._Idle()
         if args.cap:
             import resource  # Windows lacks it.
 

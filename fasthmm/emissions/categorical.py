@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm import checks, discrete
-from fasthmm.data import Dataset, Schema, read_dataset
+from fasthmm.data import Dataset, Schema
 from fasthmm.emissions import alphabet
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.symbol_frames import SymbolFrames, SymbolTables
@@ -69,7 +69,7 @@ class Categorical(Emission):
             return alphabet.read_pooled(X, lengths, schema, self.min_count, n_preset)
         if self.unknown_symbols == "missing":
             return alphabet.read_known(X, lengths, schema, self.emissionprob, self._alphabet_size())
-        return read_dataset(X, lengths, schema=schema, one_column=True, n_jobs=n_jobs)
+        return alphabet.read_symbols(X, lengths, schema=schema, n_jobs=n_jobs)
 
     def _alphabet_size(self) -> int | None:
         return self.n_symbols if self.emissionprob is None else self.emissionprob.shape[1]

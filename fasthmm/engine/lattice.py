@@ -106,10 +106,10 @@ class Lattice:
     def _backward(self) -> None:
         window = self.window
         if window.n_steps > window.end:
-            for steps in window.slices_back(self.cost, window.end, window.n_steps):
+            for steps in window.slices(self.cost, window.end, window.n_steps, -1):
                 cross_margin(*self._inputs, *steps, self.scratch)
         # One step into the margin gives the posterior that the seam is checked on.
-        for steps in window.slices_back(self.cost, window.begin and window.begin - 1, window.end):
+        for steps in window.slices(self.cost, window.begin and window.begin - 1, window.end, -1):
             backward(
                 *self._inputs,
                 *steps,
@@ -130,7 +130,7 @@ class Lattice:
     def relay_backward(self, baton: Array) -> None:
         """The same for the vector that leaves each lane."""
         window = self.window
-        for lanes in window.slices_back(_RELAY_COST * self.cost * window.n_steps, 0, LANES):
+        for lanes in window.slices(_RELAY_COST * self.cost * window.n_steps, 0, LANES, -1):
             if not relay_backward(*self._inputs, *lanes, window.cuts, baton, window.bounds):
                 raise Underflow
 

@@ -42,7 +42,7 @@ class Window:
 
     def gather(self, table: Array, lag: int = 0, out: Array | None = None) -> Array:
         """The window's rows of a `(T, columns)` table of any real dtype, as float64."""
-        out = self.take(self.n_steps, table.shape[1], LANES) if out is None else out
+        out = self.buffer(table.shape[1]) if out is None else out
         layout.gather(table, self.cuts, -self.begin - lag, out)
         return out
 
@@ -62,23 +62,18 @@ class Window:
         if n_rows < outer.WIDE_FROM or n_columns < outer.WIDE_FROM:
             add, scratch = outer.add_outer_products, ()
         else:
-            add, scratch = (
-                outer.add_wide_outer_products,
-                self.take_set(outer.take_scratch, n_columns),
-            )
+            add = outer.add_wide_outer_products
+            scratch = self.take_set(outer.take_scratch, n_columns)
         for begin, end in self.slices(0.07 * n_rows * n_columns, self.begin, self.end):
             add(left, right, begin, end, out, *scratch)
 
-    def slices(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:
-        """Split the steps `begin` to `end` into short kernel calls."""
+    def slices(
+        self, row_cost: float, begin: int, end: int, order: int = 1
+    ) -> Iterable[tuple[int, int]]:
+        """Split the steps `begin` to `end` into short kernel calls, last first if `order` is -1."""
         if row_cost * (end - begin) < _SLICE_NANOSECONDS:
             return ((begin, end),)
-        return self._polling(row_cost, begin, end, 1)
-
-    def slices_back(self, row_cost: float, begin: int, end: int) -> Iterable[tuple[int, int]]:
-        if row_cost * (end - begin) < _SLICE_NANOSECONDS:
-            return ((begin, end),)
-        return self._polling(row_cost, begin, end, -1)
+        return self._polling(row_cost, begin, end, order)
 
     def _polling(
         self, row_cost: float, begin: int, end: int, order: int

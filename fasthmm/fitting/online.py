@@ -50,9 +50,8 @@ class Running:
         values, given = _copied(model), origin.values()
         unseen = {}
         for name, _, domain, _ in model.parameters():
-            if (at_edge := _at_edge(values[name], domain)) is not None and np.count_nonzero(
-                at_edge
-            ):
+            at_edge = _at_edge(values[name], domain)
+            if at_edge is not None and np.count_nonzero(at_edge):
                 preset = given[name] is not None and _at_edge(given[name], domain)
                 unseen[name] = at_edge & ~np.asarray(preset)
         floors = list(map(_default_floor, _families(origin.emission)))

@@ -78,8 +78,7 @@ class Split(Route):
                     records,
                 )
                 if max(before, within) <= seams.TOLERANCE:
-                    lattice.tally(share.first_sequence, share.log_likelihood)
-                    self.job.harvest(lattice, block, share)
+                    self._harvest(lattice, block, share)
                     block += 1
                     continue
                 if before > seams.TOLERANCE and self.job.runs_backward:

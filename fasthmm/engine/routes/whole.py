@@ -22,13 +22,8 @@ class Route:
     edges: Array | None = None
 
     def __init__(self, job: Job, ring: Semiring, demand: Demand, plan: Plan) -> None:
-        self.job, self.problem, self.ring, self.demand, self.plan = (
-            job,
-            job.problem,
-            ring,
-            demand,
-            plan,
-        )
+        self.job, self.problem, self.ring = job, job.problem, ring
+        self.demand, self.plan = demand, plan
 
     def run(self) -> list[Share]:
         shares = self._in_parallel(self._run_task, len(self.plan.tasks))
@@ -66,10 +61,8 @@ class Route:
     ) -> Lattice:
         poll()
         workspace.rewind()
-        cuts, steps = (
-            self.plan.cuts[block * LANES : (block + 1) * LANES + 1],
-            self.plan.steps[block],
-        )
+        cuts = self.plan.cuts[block * LANES : (block + 1) * LANES + 1]
+        steps = self.plan.steps[block]
         ahead = margin and min(margin, self.job.most_ahead)
         window = Window(self.problem.bounds, cuts, steps, margin, ahead, workspace, poll)
         return Lattice(self.problem, self.ring, window, keep_emission or self.job.runs_backward)
@@ -82,14 +75,16 @@ class Route:
         lattice.recurse()
         return lattice
 
+    def _harvest(self, lattice: Lattice, block: int, share: Share) -> None:
+        lattice.tally(share.first_sequence, share.log_likelihood)
+        self.job.harvest(lattice, block, share)
+
     def _run_task(self, task: int, poll: Poll) -> Share:
         share = self._new_share(self.plan.tasks[task])
         with Workspace.borrow() as workspace:
             for block in self.plan.tasks[task]:
                 if self.plan.steps[block]:
-                    lattice = self._recurse(block, workspace, poll)
-                    lattice.tally(share.first_sequence, share.log_likelihood)
-                    self.job.harvest(lattice, block, share)
+                    self._harvest(self._recurse(block, workspace, poll), block, share)
         return share
 
     def _run_again(self, block: int, share: Share) -> None:
