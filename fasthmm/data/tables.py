@@ -1,6 +1,5 @@
 """Take arrays, lists and frames apart into NumPy arrays, and join them end to end."""
 
-import sys
 from collections.abc import Sequence
 from itertools import chain
 from numbers import Integral
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fasthmm.data.dataset import ColumnNames
+from fasthmm.data.frames import frame_names, is_instance
 
 NUMBER_KINDS = "biuf"
 _NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
@@ -56,10 +56,10 @@ class Table(NamedTuple):
         return Table([columns[position[column]] for column in names], names)
 
 
-def is_instance(value: object, module: str, *classes: str) -> bool:
-    """`isinstance` without the import: no instance exists until its module is loaded."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
+def column_names(value: Any) -> ColumnNames | None:
+    """The names of a table's columns; None for anything else."""
+    names = value.dtype.names if isinstance(value, np.ndarray) else frame_names(value)
+    return None if names is None else _names(names)
 
 
 def is_polars_table(data: Any) -> bool:
