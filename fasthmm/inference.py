@@ -15,6 +15,7 @@ from fasthmm.data import read_lengths
 from fasthmm.kernels.checks import SUM_TOLERANCE
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.prefixes import add_earlier_evidence
+from fasthmm.kernels.semirings import HUGE_LOG
 
 
 class ForwardResult(NamedTuple):
@@ -106,10 +107,13 @@ def _require_stochastic(stack: Array, bounds: Array) -> None:
 
 def log_predictions(arguments: Arguments, filtered: Array | None) -> tuple[Array, Array]:
     """The log-likelihoods, and log p(zₜ, x before t) with the start probabilities left out."""
-    shape = arguments.log_emission.shape
+    shape, problem = arguments.log_emission.shape, arguments.problem()
     table, log_evidence = np.empty(shape), np.empty((shape[0], 1))
-    log_likelihood = engine.filter_states(arguments.problem(), filtered, (table, log_evidence))
-    add_earlier_evidence(log_evidence, arguments.bounds, table)
+    log_likelihood = engine.filter_states(problem, filtered, (table, log_evidence))
+    if add_earlier_evidence(log_evidence, arguments.bounds, table) > HUGE_LOG:
+        # The rows were rescaled by a density that only some of their states have met.
+        for rows, logs in engine.scan_logs(problem):
+            table[rows] = logs
     return log_likelihood, table
 
 

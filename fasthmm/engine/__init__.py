@@ -7,7 +7,7 @@ from fasthmm.engine.impossible import ImpossibleSequence, require_possible
 from fasthmm.engine.problem import Frames, Problem, Statistics, Table, Wrapped, add_statistics
 from fasthmm.engine.smoothing import Expectations, expect, smooth
 from fasthmm.engine.stack import Stack
-from fasthmm.engine.tables import log_densities, weighted_statistics
+from fasthmm.engine.tables import log_densities, scan_logs, weighted_statistics
 from fasthmm.engine.window import Window
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "filter_states",
     "log_densities",
     "require_possible",
+    "scan_logs",
     "score",
     "smooth",
     "weighted_statistics",

@@ -62,6 +62,10 @@ class Chain:
         """False if the chain is known to remember its start for ever."""
         return True
 
+    def may_have_zeros(self) -> bool:
+        """False if every state is known to lead to every other."""
+        return True
+
     def load(self, ring: Semiring, window: Window) -> tuple[Moves, Any]:
         """The moves for a window, and whatever `count` needs besides."""
         raise NotImplementedError
@@ -113,6 +117,9 @@ class ConstantChain(Chain):
             return True
         sources, targets, _ = self._edges
         return bool((targets < sources).any())
+
+    def may_have_zeros(self) -> bool:
+        return bool(np.count_nonzero(self._edges[2]) < self.n_states**2)
 
     def load(self, ring: Semiring, window: Window) -> tuple[Moves, None]:
         moves = self._moves.get(ring)

@@ -19,7 +19,7 @@ class ImpossibleSequence(ValueError):
 
 class _Locating(Job):
     rings = (MAX_PLUS,)
-    needs_lanes = True
+    needs_lanes, looks_ahead = True, False
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

@@ -14,7 +14,15 @@ from fasthmm.kernels.semirings import SCALED, WIDE, Semiring, n_parts
 class Share:
     """One task's part of the result."""
 
-    __slots__ = ("chain", "emission", "ends", "first_sequence", "log_likelihood", "start")
+    __slots__ = (
+        "chain",
+        "emission",
+        "ends",
+        "first_sequence",
+        "log_likelihood",
+        "met_huge",
+        "start",
+    )
 
     start: Array
     chain: Statistics
@@ -23,6 +31,7 @@ class Share:
 
     def __init__(self, first_sequence: int, n_sequences: int) -> None:
         self.first_sequence, self.log_likelihood = first_sequence, np.zeros(n_sequences)
+        self.met_huge = False  # Whether a density was large enough to round others away.
 
 
 class Job:
@@ -34,6 +43,7 @@ class Job:
     needs_lanes = False  # Whether a relay leaves work to do.
     most_ahead = 0  # The longest margin that a window needs after it.
     runs_backward = False
+    looks_ahead = True  # Whether later rows may rule a state out.
 
     ring: Semiring  # That held, once the sweep is done.
     shares: list[Share]

@@ -151,8 +151,8 @@ class Lattice:
         ):
             raise Underflow
 
-    def tally(self, first_sequence: int, log_likelihood: Array) -> None:
-        tally(
+    def tally(self, first_sequence: int, log_likelihood: Array) -> bool:
+        return tally(
             self.ring,
             self.mass,
             self.shifts,

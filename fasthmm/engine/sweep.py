@@ -11,6 +11,7 @@ from fasthmm.engine.routes.relay import Relay
 from fasthmm.engine.routes.split import Split, Unmixed
 from fasthmm.engine.routes.transfer import MOST_STATES, Transfer
 from fasthmm.engine.routes.whole import Route
+from fasthmm.engine.tables import PossibleStates
 from fasthmm.kernels.jit import Array
 from fasthmm.kernels.semirings import Semiring, n_parts
 
@@ -20,7 +21,20 @@ _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
 
 
 def sweep(job: Job) -> Array:
-    """The log-likelihood of each sequence. The job's `ring` and `shares` say how it was found."""
+    """The log-likelihood of each sequence. The job's `ring` and `shares` say how it was found.
+
+    Each step is rescaled by its largest density. If that is huge and belongs to a state that the
+    chain cannot be in, it rounds the others away, so the job runs again without such states.
+    """
+    log_likelihood, problem = _run(job), job.problem
+    for share in job.shares:
+        if share.met_huge and problem.chain.may_have_zeros():
+            job.problem = problem._replace(frames=PossibleStates(problem, job.looks_ahead))
+            return _run(job)
+    return log_likelihood
+
+
+def _run(job: Job) -> Array:
     chain = job.problem.chain
     # The first steps of a left-to-right chain cannot reach its last states, which ends scaling.
     for ring in job.rings if chain.n_states < 3 or chain.may_forget() else job.rings[-1:]:

@@ -1,25 +1,29 @@
-"""Between `Frames` and plain `(T, K)` tables, with no recursion."""
+"""Between `Frames` and plain `(T, K)` tables, one window after another."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.plan import lone_block_cuts
-from fasthmm.engine.problem import Frames, Statistics
+from fasthmm.engine.problem import Frames, Problem, Statistics, Wrapped
 from fasthmm.engine.threads import keep_going
 from fasthmm.engine.window import Window
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels import layout
 from fasthmm.kernels.jit import Array
+from fasthmm.kernels.relay import baton_shape, scan_in_logs
+from fasthmm.kernels.semirings import MAX_PLUS
 from fasthmm.kernels.vectors import LANES
 
 _WINDOW_ENTRIES = 2**17
 
 
-def _windows(bounds: Array, begin: int, end: int, width: int) -> Iterator[Window]:
+def _windows(bounds: Array, begin: int, end: int, width: int, order: int = 1) -> Iterator[Window]:
     size = max(_WINDOW_ENTRIES // width, LANES)
     with Workspace.borrow() as workspace:
-        for first in range(begin, end, size):
+        for first in range(begin, end, size)[::order]:
             workspace.rewind()
             cuts = lone_block_cuts(min(size, end - first))
             yield Window(bounds, cuts + first, cuts.item(1), 0, 0, workspace, keep_going)
@@ -47,3 +51,41 @@ def weighted_statistics(
         np.multiply(weights_of(window), is_own, out=weights)
         frames.accumulate(window, observed, weights, sums)
     return sums
+
+
+def scan_logs(
+    problem: Problem, *, backward: bool = False, zeros_only: bool = False
+) -> Iterator[tuple[slice, Array]]:
+    """Stretches of rows with their log (αₜ₋₁ A) or log βₜ, in which no state rounds another.
+
+    With `zeros_only`, the tables say only where α or β is zero, by -inf.
+    """
+    start, chain, frames, bounds, _, _ = problem
+    baton = np.zeros(baton_shape(len(start)))
+    width = len(start) + frames.width + chain.width(MAX_PLUS) + chain.n_edges // 64
+    for window in _windows(bounds, 0, bounds.item(-1), width, -1 if backward else 1):
+        lattice, cuts = Lattice(problem, MAX_PLUS, window), window.cuts
+        logs, table = lattice.emission, np.empty((cuts[-1] - cuts[0], len(start)))
+        if zeros_only:
+            logs[logs > -np.inf] = 0.0
+        scan_in_logs(lattice.moves, logs, lattice.restarts, cuts, backward, baton, table)
+        if zeros_only:
+            layout.scatter(logs, cuts - cuts[0], own := np.empty_like(table))
+            table += own
+        yield slice(cuts[0], cuts[-1]), table
+
+
+class PossibleStates(Wrapped):
+    """A problem's densities, but zero where α is, or with `looks_ahead` where α or β is."""
+
+    def __init__(self, problem: Problem, looks_ahead: bool) -> None:
+        super().__init__(problem.frames)
+        self.width += len(problem.start)
+        self.possible = np.ones((problem.bounds[-1], len(problem.start)), np.uint8)
+        for backward in (False, True)[: 1 + looks_ahead]:
+            for rows, logs in scan_logs(problem, backward=backward, zeros_only=True):
+                self.possible[rows] &= logs > -np.inf
+
+    def log_density(self, window: Window, observed: Any, out: Array) -> None:
+        self.frames.log_density(window, observed, out)
+        out[window.gather(self.possible) == 0] = -np.inf

@@ -12,6 +12,7 @@ from typing import Any
 from fasthmm.kernels.jit import Array, inline, kernel
 from fasthmm.kernels.products import INTO, Moves, in_registers, move, state_vector
 from fasthmm.kernels.semirings import (
+    HUGE_LOG,
     SAFE_MASS,
     Semiring,
     count_states,
@@ -23,6 +24,7 @@ from fasthmm.kernels.semirings import (
     rescaling,
     settled,
     to_log,
+    track_huge,
     track_underflow,
     widened,
     zeros,
@@ -30,6 +32,7 @@ from fasthmm.kernels.semirings import (
 from fasthmm.kernels.vectors import (
     LANES,
     flush_subnormals,
+    lanes_where,
     least,
     load,
     load_integer,
@@ -120,12 +123,14 @@ def tally(
     owned: Array,
     first_sequence: int,
     log_likelihood: Array,
-) -> None:
+) -> bool:
     """Undo the rescaling, and add each lane's log-likelihoods to their sequences' entries.
 
     Lane l holds parts of the sequences `owned[0, l]` up to `owned[1, l]`, and counts them off.
     `shifts` is what was taken off each step's log-densities, and is empty if nothing was.
+    Returns whether some step took off so much that it may have rounded other states away.
     """
+    largest = splat(0.0)
     taken_off, shift, unfinished = _kept_back(ring, mass, restarts, begin), splat(0.0), 0
     for lane in range(LANES):
         unfinished |= (owned[0, lane] < owned[1, lane]) << lane
@@ -133,6 +138,7 @@ def tally(
         evidence = get(ring, mass, t + 1, 0)
         if len(shifts):
             shift += load(shifts, t)
+        largest = track_huge(largest, evidence, load(shifts, t) if len(shifts) else shift)
         ending = load_integer(restarts, t + 1) & unfinished if t + 1 < end else unfinished
         if ending:
             logs = stash(to_log(taken_off * widened(evidence)) + shift)
@@ -145,6 +151,7 @@ def tally(
             taken_off = where(ending, widened(ones(ring)), taken_off)
             shift = where(ending, 0.0, shift)
         taken_off *= magnitude(evidence)
+    return lanes_where(largest > HUGE_LOG) != 0
 
 
 @kernel

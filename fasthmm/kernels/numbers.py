@@ -170,6 +170,14 @@ class MaxPlusNumber(Number):
         return self.parts[0]
 
 
+class LogNumber(MaxPlusNumber):
+    def __add__(self, other: Self) -> Self:
+        a, b = self.parts[0], other.parts[0]
+        larger = a.at_least(b)
+        ratio = elementary.exp_of(a.at_most(b) - larger)  # 0 if both are -inf.
+        return self.from_parts(larger + elementary.log_of(ratio + 1.0))
+
+
 def _negated_unless_impossible(exponent: Real) -> Real:
     # With zero as its own inverse, an impossible sequence stays at zero and never becomes NaN.
     return (exponent > -math.inf).choose(-exponent, exponent)

@@ -7,6 +7,7 @@ from fasthmm.kernels.forward import ENTERING, LEAVING
 from fasthmm.kernels.jit import Array, kernel
 from fasthmm.kernels.products import INTO, OUT_OF, Moves, move, state_vector
 from fasthmm.kernels.semirings import (
+    LOG,
     SAFE_MASS,
     Semiring,
     count_states,
@@ -129,3 +130,38 @@ def relay_backward(
         put(padded, get(ring, beta, k), k)
     restore_mode(mode)
     return smallest >= SAFE_MASS
+
+
+@kernel
+def scan_in_logs(
+    moves: Moves,
+    log_emission: Array,
+    restarts: Array,
+    cuts: Array,
+    backward: bool,
+    baton: Array,
+    table: Array,
+) -> None:
+    """The textbook's recursions in logs, with no rescaling, so that no state rounds another.
+
+    For each of the window's rows, `table` receives log (αₜ₋₁ A), which is 0 at a first step, or
+    log βₜ if `backward`. `baton` carries the vector between windows, and begins as zeros.
+    """
+    n_states = table.shape[1]
+    joint, moved = baton[0, :n_states], baton[1]
+    for turn in range(LANES):
+        lane = LANES - 1 - turn if backward else turn
+        n_steps = cuts[lane + 1] - cuts[lane]
+        for step in range(n_steps):
+            t = n_steps - 1 - step if backward else step
+            restarting = load_integer(restarts, t) >> lane & 1
+            if not backward:
+                move(LOG, moves, INTO, t, lane, joint, moved, None)
+            for k in range(n_states):
+                arriving = 0.0 if restarting and not backward else moved[k]
+                joint[k] = arriving + log_emission[t, k, lane]
+                table[cuts[lane] - cuts[0] + t, k] = arriving
+            if backward:
+                move(LOG, moves, OUT_OF, t, lane, joint, moved, None)
+                for k in range(n_states if restarting else 0):
+                    moved[k] = 0.0

@@ -1,22 +1,24 @@
-"""The three arithmetics in which the recursions run.
+"""The arithmetics in which the recursions run.
 
-A kernel takes a tag (`SCALED`, `WIDE` or `MAX_PLUS`), reads numbers of that kind with `get`,
+A kernel takes a tag such as `SCALED`, reads numbers of that kind with `get`,
 and combines them with `+` and `*`.
 
 - `SCALED`: plain float64, rescaled at every step. Fastest, and exact unless it underflows.
 - `WIDE`: a mantissa with a float64 exponent of its own, which cannot underflow.
 - `MAX_PLUS`: logarithms, in which `+` keeps the better path. Forward in it is Viterbi.
+- `LOG`: logarithms, in which `+` adds the probabilities. Slow, but it needs no rescaling.
 
 The number for state k lies at index k of a buffer's state axis, or at 2k and 2k + 1 if wide.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from fasthmm.kernels.memory import Memory
-from fasthmm.kernels.numbers import MaxPlusNumber, Number, ScaledNumber, WideNumber
+from fasthmm.kernels.numbers import LogNumber, MaxPlusNumber, Number, ScaledNumber, WideNumber
 from fasthmm.kernels.symbolic import Bits, Mask, Real
 from fasthmm.kernels.tracing import Tag, new_tag, traced
 from fasthmm.kernels.vectors import LANES
@@ -28,9 +30,12 @@ def _tag_of(kind: type[Number]) -> Tag:
 
 Semiring = Tag
 SCALED, WIDE, MAX_PLUS = _tag_of(ScaledNumber), _tag_of(WideNumber), _tag_of(MaxPlusNumber)
+LOG = _tag_of(LogNumber)  # Its numbers are stored like those of `MAX_PLUS`.
 
 # Float64 drops what is below 1e-308. While every sum stays above this, the loss is rounding.
 SAFE_MASS = 1e-280
+# Taking a larger number than this off a step's log-densities rounds them by more than 1e-12.
+HUGE_LOG = 2.0**13
 
 
 def n_parts(ring: Semiring) -> int:
@@ -84,6 +89,22 @@ def count_states(ring: Number, array: Memory) -> Bits:
 def track_underflow(smallest: Real, number: Number) -> Real:
     """Keep the least scaled number seen, to compare with `SAFE_MASS`. Others cannot underflow."""
     return number.parts[0].at_most(smallest) if isinstance(number, ScaledNumber) else smallest
+
+
+@traced
+def track_huge(largest: Real, scale: Number, shift: Real) -> Real:
+    """Keep the most that a step took off all its states, to compare with `HUGE_LOG`.
+
+    Scaled numbers underflow long before that matters. Wide exponents are whole numbers, so a
+    fall in them rounds nothing until it nears 2⁵³.
+    """
+    if isinstance(scale, ScaledNumber):
+        return largest
+    if isinstance(scale, MaxPlusNumber):
+        return scale.parts[0].at_least(largest)
+    exponent = scale.parts[1]
+    fall = (exponent > -math.inf).choose(exponent * (-HUGE_LOG / 2.0**50), 0.0)
+    return shift.at_least(fall).at_least(largest)
 
 
 @traced

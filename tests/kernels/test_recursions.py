@@ -236,3 +236,76 @@ def test_the_thread_count_changes_no_bit(kind):
         for n_jobs in (2, 5):
             for got, wanted in zip(function(*arguments, n_jobs=n_jobs), alone, strict=True):
                 assert_array_equal(got, wanted)
+
+
+LEFT_TO_RIGHT = np.array([[0.98, 0.02, 0], [0, 0.98, 0.02], [0, 0, 1]])
+
+
+def assert_same_results(got, expected):
+    for name in ("log_likelihood", "posteriors", "pairwise"):
+        assert_allclose(getattr(got, name), getattr(expected, name), rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.parametrize("huge", [1e6, 1e17, 1e300])
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array, lambda a: np.tile(a, (5, 1, 1))])
+@pytest.mark.parametrize("ruled_out_by", ["the start", "a later row"])
+def test_a_huge_density_where_no_path_goes_rounds_nothing(huge, form, ruled_out_by):
+    chain, log_emission = ([1, 0, 0], form(LEFT_TO_RIGHT)), -np.random.default_rng(0).random((5, 3))
+    if ruled_out_by == "the start":
+        log_emission[0, 1:] = log_emission[1, 2] = huge
+    else:
+        log_emission[2, 2], log_emission[3, 2] = huge, -np.inf
+    expected = enumerate_paths(*chain, log_emission)
+    assert_same_results(fasthmm.forward_backward(*chain, log_emission, pairwise=True), expected)
+    best = fasthmm.viterbi(*chain, log_emission)
+    assert_array_equal(best.path, expected.paths[expected.log_probs.argmax()])
+    assert_allclose(best.log_prob, expected.best_log_prob, rtol=1e-13)
+
+    forward = fasthmm.forward(*chain, log_emission)
+    log_beta = fasthmm.backward(*chain, log_emission).log_beta
+    assert_allclose(forward.log_likelihood, expected.log_likelihood, rtol=1e-13)
+    for t in range(5):
+        past = enumerate_paths([1, 0, 0], LEFT_TO_RIGHT, log_emission[: t + 1])
+        assert_allclose(forward.filtered[t], past.posteriors[-1], atol=1e-13)
+        future = np.vstack([np.zeros(3), log_emission[t + 1 :]])
+        for k in range(3):
+            ending_here = np.logaddexp.reduce(past.log_probs[past.paths[:, -1] == k])
+            assert_allclose(forward.log_alpha[t, k], ending_here, rtol=1e-13)
+            with np.errstate(invalid="ignore"):
+                from_here = enumerate_paths(np.eye(3)[k], LEFT_TO_RIGHT, future).log_likelihood
+            assert_allclose(log_beta[t, k], from_here, rtol=1e-13, atol=1e-13)
+
+
+def test_an_outlier_that_only_an_unreachable_state_explains_leaves_the_others_their_odds():
+    log_emission = -np.random.default_rng(0).random((4, 3))
+    log_emission[1] = 0
+    expected = enumerate_paths([1, 0, 0], LEFT_TO_RIGHT, log_emission)
+    log_emission[1, :2] = -1e17
+    result = fasthmm.forward_backward([1, 0, 0], LEFT_TO_RIGHT, log_emission)
+    assert_allclose(result.posteriors, expected.posteriors, atol=1e-13)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("huge", [1e6, 1e17, 1e308])
+@pytest.mark.parametrize("route", ["whole", "split", "transfer", "scan"])
+def test_huge_densities_where_no_path_goes_on_every_route(huge, route, monkeypatch):
+    monkeypatch.setattr("fasthmm.engine.tables._WINDOW_ENTRIES", 500)
+    if route in ("transfer", "scan"):
+        monkeypatch.setattr(sweep, "_TRANSFER_FROM_ROWS", 0 if route == "transfer" else np.inf)
+        monkeypatch.setattr(sweep, "first_margin", lambda *_: np.inf)
+    # State 1 lasts one step, so the rows on both sides of a known 1 cannot have it.
+    chain, lengths = ([0.5, 0.5], [[0.7, 0.3], [1, 0]]), [20] * 256 if route == "whole" else None
+    plain = -np.random.default_rng(0).random((5120, 2))
+    plain[5::20, 0] = -np.inf
+    log_emission = plain.copy()
+    log_emission[4::20, 1] = log_emission[6::20, 1] = huge
+    expected = textbook(*chain, plain, lengths)
+    result = fasthmm.forward_backward(*chain, log_emission, lengths, pairwise=True)
+    assert_same_results(result, expected)
+    best = fasthmm.viterbi(*chain, log_emission, lengths)
+    assert_allclose(best.log_prob, expected.best_log_prob, rtol=1e-13)
+    assert_array_equal(best.path, fasthmm.viterbi(*chain, plain, lengths).path)
+    forward, known = fasthmm.forward(*chain, log_emission, lengths), np.arange(5120) % 20 != 4
+    assert_allclose(forward.log_likelihood, expected.log_likelihood, rtol=1e-13)
+    assert_allclose(forward.filtered[known], expected.filtered[known], atol=1e-13)
+    assert_allclose(forward.log_alpha[known], expected.log_alpha[known], rtol=1e-13)

@@ -49,6 +49,6 @@ def run_if_small(job: Job, ring: Semiring) -> list[Share] | None:
             lattice.relay_forward(lattice.baton)
             if job.needs_lanes:
                 lattice.recurse()
-        lattice.tally(0, share.log_likelihood)
+        share.met_huge = lattice.tally(0, share.log_likelihood)
         job.harvest(lattice, 0, share)
     return [share]

@@ -24,7 +24,7 @@ class Relay(Route):
         if not job.needs_lanes:
             share = self._new_share(blocks)
             for _, lattice in self._relayed(False, keep_going):
-                lattice.tally(0, share.log_likelihood)
+                share.met_huge |= lattice.tally(0, share.log_likelihood)
             return [share]
         self.edges = edges = np.empty((len(blocks), 1 + job.runs_backward, self.n_numbers, LANES))
 

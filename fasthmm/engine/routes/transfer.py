@@ -24,6 +24,8 @@ class Transfer(Route):
         shape = (n_parts(safe) * n_states, LANES)
         self.matrices = np.empty((n_blocks, n_states, *shape))
         self._in_parallel(self._find_matrices, len(self.plan.tasks))
+        if not self.matrices.max() < np.inf:  # Huge densities have overflowed.
+            return False
         found = []
         for backward in (False, True)[: 1 + self.job.runs_backward]:
             edges = np.empty((n_blocks, *shape))

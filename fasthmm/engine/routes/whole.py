@@ -76,7 +76,7 @@ class Route:
         return lattice
 
     def _harvest(self, lattice: Lattice, block: int, share: Share) -> None:
-        lattice.tally(share.first_sequence, share.log_likelihood)
+        share.met_huge |= lattice.tally(share.first_sequence, share.log_likelihood)
         self.job.harvest(lattice, block, share)
 
     def _run_task(self, task: int, poll: Poll) -> Share:
