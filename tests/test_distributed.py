@@ -157,6 +157,24 @@ def test_predict_is_lazy_and_keeps_the_model_of_its_call():
     assert loaded == [0]
 
 
+def test_predict_loads_each_partition_once_when_they_are_read_in_turn():
+    sequences, loaded, model = walks(20, 10), [], gaussian()
+
+    def load(index):
+        loaded.append(index)
+        return sequences[index]
+
+    paths = model.predict(db.range(20, npartitions=20).map(load))
+    for sequence, part in zip(sequences, paths.to_delayed(), strict=True):
+        np.testing.assert_array_equal(part.compute(scheduler="sync"), [model.predict(sequence)])
+    assert loaded == list(range(20))
+
+
+def named(call, index):
+    """What an error calls a sequence in the last partition of `split`."""
+    return f"sequence {index - 4} of partition 4" if call == "predict" else f"sequence {index}"
+
+
 CALLS = {
     "fit": lambda model, bag: model.fit(bag),
     "score": lambda model, bag: model.score(bag),
@@ -168,23 +186,24 @@ CALLS = {
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (np.array([[0, 0], [0, np.inf]]), r"inf at row 1, column 1 of sequence 6$"),
-        (np.zeros((0, 2)), "sequence 6 is empty"),
-        (np.zeros((5, 3)), "sequence 6 has 3 columns"),
-        ("text", "sequence 6 is of type str"),
+        (np.array([[0, 0], [0, np.inf]]), r"inf at row 1, column 1 of {}$"),
+        (np.zeros((0, 2)), "{} is empty"),
+        (np.zeros((5, 3)), "{} has 3 columns"),
+        ("text", "{} is of type str"),
     ],
 )
-def test_a_bad_sequence_is_named_by_its_index_in_the_bag(call, bad, message):
+def test_a_bad_sequence_is_named_by_its_place_in_the_bag(call, bad, message):
     sequences, model = walks(), gaussian()
     sequences[6] = bad
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message.format(named(call, 6))):
         CALLS[call](model, split(sequences))
     np.testing.assert_array_equal(model.means_, gaussian().means_)
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_partition_of_another_width_is_named(call):
-    with pytest.raises(ValueError, match=r"sequence 9.* 3 columns|3 columns.*sequence 9"):
+    where = "sequence 0 of partition 1" if call == "predict" else "sequence 9"
+    with pytest.raises(ValueError, match=f"{where}.* 3 columns|3 columns.*{where}"):
         CALLS[call](gaussian(), bag_of(walks(), [np.zeros((5, 3))]))
 
 
@@ -195,11 +214,11 @@ def test_symbols_that_the_model_rules_out_are_located():
     sequences[5][3] = 2
     assert model.score(split(sequences)) == -np.inf
     for call in ("fit", "predict"):
-        with pytest.raises(ImpossibleSequence, match=r"^sequence 5 has .* at step 3, where"):
+        with pytest.raises(ImpossibleSequence, match=f"^{named(call, 5)} has .* at step 3, where"):
             CALLS[call](model, split(sequences))
     sequences[5][3] = 9
-    for call in CALLS.values():
-        with pytest.raises(ValueError, match=r"9 at row 3, column 0 of sequence 5$"):
+    for name, call in CALLS.items():
+        with pytest.raises(ValueError, match=f"9 at row 3, column 0 of {named(name, 5)}$"):
             call(model, split(sequences))
 
 

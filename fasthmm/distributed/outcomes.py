@@ -16,8 +16,8 @@ _PLACE = re.compile(
     r"| \(row \d+ of the data\)"
 )
 
-# From a sequence's position in a list, and a row of it, to its index in the bag and its row there.
-Locate = Callable[[int, int], tuple[int, int]]
+# From a sequence's position in a list, and a row of it, to its place in the bag and its row there.
+Locate = Callable[[int, int], tuple[int | str, int]]
 
 
 def relocated(error: ValueError, locate: Locate, otherwise: str = "") -> ValueError:
@@ -64,14 +64,17 @@ class Outcome:
         except ValueError as error:
             return Outcome(self.n_sequences, None, Fault(error, range(self.n_sequences)))
 
-    def result(self, n_before: int = 0) -> Any:
+    def result(self, within: str = "") -> Any:
+        """The value. A fault is raised, with `within` after the index of each sequence."""
         if self.fault is None:
             return self.value
         error, sequences = self.fault
-        first, last = n_before + sequences[0], n_before + sequences[-1]
+        first, last = sequences[0], sequences[-1]
         where = f"sequence {first}" if first == last else f"sequences {first} to {last}"
         raise relocated(
-            error, lambda position, row: (first + position, row), f" (in {where})"
+            error,
+            lambda position, row: (f"{first + position}{within}", row),
+            f" (in {where}{within})",
         ) from error.__cause__
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from operator import add
 from typing import Any
 from uuid import uuid4
 
@@ -58,16 +57,9 @@ class Partitions:
         return [outcome.value for outcome in outcomes]
 
     def flatten(self) -> Bag:
-        """A lazy bag of the items in each value. To place a fault, it counts those before it."""
-        counts = _layer(self.bag, "count", [(_count, key) for key in self.bag.__dask_keys__()])
-        name = f"fasthmm-paths-{uuid4().hex}"
-        layer: dict[Any, Any] = {(name + "-before", 0): 0}
-        for index in range(self.bag.npartitions):
-            before = (name + "-before", index)
-            layer[name, index] = (_unwrapped, (self.bag.name, index), before)
-            layer[name + "-before", index + 1] = (add, before, (counts.name, index))
-        graph = HighLevelGraph.from_collections(name, layer, [self.bag, counts])
-        return Bag(graph, name, self.bag.npartitions)
+        """A lazy bag of the items in each value. No partition depends on another."""
+        keys = enumerate(self.bag.__dask_keys__())
+        return _layer(self.bag, "paths", [(partial(_unwrapped, at), key) for at, key in keys])
 
 
 def _scheduler() -> Any:
@@ -102,9 +94,5 @@ def _join(add_values: Callable[[list[Any]], Any], *partitions: list[Outcome]) ->
     return [joined(add_values, *chain(*partitions))]
 
 
-def _count(partition: list[Outcome]) -> int:
-    return len(partition[0])
-
-
-def _unwrapped(partition: list[Outcome], n_before: int) -> list[Any]:
-    return partition[0].result(n_before) or []
+def _unwrapped(index: int, partition: list[Outcome]) -> list[Any]:
+    return partition[0].result(f" of partition {index}") or []
