@@ -11,6 +11,7 @@ from fasthmm.kernels.jit import Array
 
 MOST_ENTRIES = 2**28
 _FLOAT64 = np.dtype(np.float64)
+_NUMBERS = frozenset({float, int, np.float64})
 
 
 def is_sparse(value: Any) -> bool:
@@ -24,11 +25,26 @@ def as_floats(value: Any, name: str) -> Array:
     if type(value) is float:
         return np.array(value)
     try:
-        if np.iscomplexobj(value):
+        given = value if isinstance(value, list | tuple) else np.asanyarray(value)
+        if _has_masked(given):
+            raise ValueError("it has masked entries")
+        if np.iscomplexobj(given):
             raise TypeError("it is complex")
-        return np.array(value, np.float64, order="C")
-    except (TypeError, ValueError) as error:
+        return np.array(given, np.float64, order="C")
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{name} must be an array of real numbers: {error}") from error
+
+
+def _has_masked(value: Any) -> bool:
+    """NumPy drops the masks of an array's rows and entries as well as its own."""
+    if isinstance(value, list | tuple):
+        return not _NUMBERS.issuperset(map(type, value)) and any(map(_has_masked, value))
+    if not hasattr(value, "__array__"):
+        return False
+    array = np.asanyarray(value)
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        return True
+    return array.dtype == object and any(item is np.ma.masked for item in array.flat)
 
 
 def place(name: str, flat_index: int, shape: tuple[int, ...]) -> str:
@@ -66,14 +82,21 @@ def require_between(
     array: Array, name: str, what: str, low: float = -math.inf, high: float = math.inf
 ) -> None:
     """Refuse NaN and whatever is not strictly between `low` and `high`."""
-    bad = checks.first_outside(array.ravel(), low, high)
-    if bad >= 0:
-        where = place(name, bad, array.shape)
-        raise ValueError(f"{name} must be {what}, but {where} is {array.flat[bad]}")
+    if (bad := checks.first_outside(array.ravel(), low, high)) >= 0:
+        raise _bad_entry(array, name, what, bad)
 
 
-def require_non_negative(array: Array, name: str) -> None:
-    require_between(array, name, "finite and non-negative", -math.ulp(0.0))
+def require_non_negative(
+    array: Array, name: str, what: str = "finite and non-negative", high: float = math.inf
+) -> None:
+    """Refuse NaN and whatever is below zero or not below `high`."""
+    if (bad := checks.first_negative_or_from(array.ravel(), high)) >= 0:
+        raise _bad_entry(array, name, what, bad)
+
+
+def _bad_entry(array: Array, name: str, what: str, flat_index: int) -> ValueError:
+    where = place(name, flat_index, array.shape)
+    return ValueError(f"{name} must be {what}, but {where} is {array.flat[flat_index]}")
 
 
 def require_distributions(array: Array, name: str) -> None:
@@ -100,7 +123,7 @@ def read_transmat(value: Any, name: str, n_states: int) -> Any:
     matrix = csr_array(value, dtype=np.float64, copy=True)
     matrix.check_format(full_check=True)  # Its indices reach the kernels.
     matrix.sum_duplicates()
-    if (bad := checks.first_outside(matrix.data, -math.ulp(0.0), math.inf)) >= 0:
+    if (bad := checks.first_negative_or_from(matrix.data, math.inf)) >= 0:
         where = f"{name}[{matrix.indptr.searchsorted(bad, 'right') - 1}, {matrix.indices[bad]}]"
         raise ValueError(
             f"{name} must be finite and non-negative, but {where} is {matrix.data[bad]}"
@@ -151,7 +174,9 @@ def read_random_state(random_state: Any) -> np.random.Generator:
     """A generator. As in scikit-learn, None draws on NumPy's global state."""
     if random_state is None or isinstance(random_state, np.random.RandomState):
         source: Any = random_state or np.random
-        return np.random.default_rng(source.randint(2**31, size=4))
+        # One at a time: for an array NumPy lets go of the GIL while it holds the source's lock,
+        # which a fork could then inherit.
+        return np.random.default_rng([source.randint(2**31) for _ in range(4)])
     try:
         return np.random.default_rng(random_state)
     except (TypeError, ValueError):

@@ -39,7 +39,7 @@ class Parameter(NamedTuple):
             case "non-negative":
                 checks.require_non_negative(array, name)
             case "probability":
-                checks.require_between(array, name, "from 0 to 1", -5e-324, 1 + 2**-52)
+                checks.require_non_negative(array, name, "from 0 to 1", 1 + 2**-52)
             case _:
                 checks.require_between(array, name, "finite")
         return array

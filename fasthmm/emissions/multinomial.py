@@ -43,7 +43,7 @@ class Multinomial(columns.ByColumn):
         if self.n_trials is None:
             return _UNKNOWN
         totals = checks.as_floats(self.n_trials, "n_trials").ravel()
-        checks.require_between(totals, "n_trials", "from 0 up", -5e-324, columns.COUNT_LIMIT)
+        checks.require_non_negative(totals, "n_trials", "from 0 up", columns.COUNT_LIMIT)
         if not totals.size or (totals % 1).any():
             raise ValueError(f"n_trials must hold whole numbers, but is {self.n_trials!r}")
         return totals[:1] if (totals == totals[0]).all() else totals

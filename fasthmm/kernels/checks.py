@@ -42,6 +42,18 @@ def first_outside(values: Array, low: float, high: float) -> int:
 
 
 @kernel
+def first_negative_or_from(values: Array, high: float) -> int:
+    """The first value that is not in [0, `high`), or -1.
+
+    A bound just below zero would not do: another library may make the CPU read it as zero.
+    """
+    for i in range(len(values)):
+        if not 0 <= values[i] < high:
+            return i
+    return -1
+
+
+@kernel
 def integer_range(values: Array) -> tuple[bool, float, float]:
     low = high = values[0]
     for i in range(len(values)):
