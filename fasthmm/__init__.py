@@ -3,6 +3,14 @@
 from importlib import import_module
 from typing import Any
 
+import numba
+
+if numba.config.DISABLE_JIT:
+    raise ImportError(
+        "fasthmm cannot run with NUMBA_DISABLE_JIT set: its kernels use vector instructions that "
+        "exist only in compiled code. Unset the variable, or set it to 0"
+    )
+
 from fasthmm.inference import backward, forward, forward_backward, viterbi
 
 # Loaded on first use, so that the array functions need no scikit-learn.

@@ -1,6 +1,7 @@
 """Threads, forks, signals and the compile cache."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -10,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import joblib
 import numpy as np
 import pytest
+import threadpoolctl
 from numpy.testing import assert_array_equal
 
 import fasthmm
+from fasthmm.emissions import Gaussian
 from fasthmm.engine import threads
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
@@ -74,6 +77,147 @@ def test_of_several_errors_the_first_task_wins():
 def test_joblib_workers_share_the_cores():
     counts = joblib.Parallel(2)(joblib.delayed(threads.count_threads)(None) for _ in range(2))
     assert max(counts) <= max(joblib.cpu_count() // 2, 1)
+
+
+def test_each_task_runs_once_and_asks_for_no_more_threads():
+    seen = []
+    threads.run_tasks(lambda index, _: seen.append((index, threads.count_threads(None))), 500, 4)
+    assert sorted(seen) == [(index, 1) for index in range(500)]
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "sched_setaffinity") or threads.count_threads(None) < 2,
+    reason="needs two cores, and affinity masks",
+)
+def test_the_default_follows_the_limits_of_the_moment():
+    code = """
+    import os, numba, threadpoolctl
+    from numba.np.ufunc import parallel
+    from fasthmm.engine.threads import count_threads, run_tasks
+    def is_limited():
+        return [count_threads(n_jobs) for n_jobs in (None, -1, -2, 3)] == [1, 1, 1, 3]
+    everything = count_threads(None)
+    run_tasks(lambda index, poll: index, 4, None)
+    assert count_threads(None) == everything > 1 and count_threads(-2) == everything - 1
+    for name, text in [("OMP", "1"), ("OMP", " 1,4"), ("NUMBA", "1")]:
+        os.environ[name + "_NUM_THREADS"] = text
+        assert is_limited()
+        del os.environ[name + "_NUM_THREADS"]
+    for text in ("", "0", "-1", "many"):
+        os.environ["OMP_NUM_THREADS"] = text
+        assert count_threads(None) == everything
+    del os.environ["OMP_NUM_THREADS"]
+    with threadpoolctl.threadpool_limits(1):
+        assert is_limited()
+    import sklearn.cluster  # Brings OpenMP.
+    with threadpoolctl.threadpool_limits(1, "openmp"):
+        assert is_limited()
+    if os.fork() == 0:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os._exit(not is_limited())
+    assert os.wait()[1] == 0
+    assert count_threads(None) == everything and not parallel._is_initialized
+    numba.set_num_threads(1)
+    print(is_limited())
+    """
+    assert finish(start(code)) == "True"
+
+
+def test_concurrent_fits_leave_the_thread_limits_alone():
+    rng = np.random.default_rng(0)
+    x, wind = rng.normal(3.0 * rng.integers(2, size=50).repeat(20)), rng.normal(size=1000)
+
+    def fit(seed):
+        fasthmm.HMM(2, Gaussian(), random_state=seed, n_init=1).fit(x, covariates=wind)
+
+    fit(0)
+    before = threadpoolctl.threadpool_info()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fit, range(24)))
+    assert threadpoolctl.threadpool_info() == before
+
+
+FORK_DURING = """
+import os, signal, sys, threading, time, types, fasthmm
+sys.begun = threading.Event()
+def pause():
+    sys.begun.set()
+    time.sleep(0.3)
+sys.pause = pause
+{}
+threading.Thread(target=work).start()
+sys.begun.wait()
+if os.fork() == 0:
+    signal.alarm(20)
+    thread = threading.Thread(target=work)
+    work(), thread.start(), thread.join()
+    os._exit(0)
+print(os.wait()[1])
+thread = threading.Thread(target=lambda: (work(), __import__("colorsys")))
+thread.start(), thread.join()
+"""
+LOCKING = {
+    "import": """
+fasthmm.__path__.append(os.environ["MORE"])
+fasthmm._HOMES["value"] = "slow"
+def work():
+    assert fasthmm.value == 1
+""",
+    "llvm": """
+from llvmlite.binding import ffi
+def work():
+    with ffi.lib._lock:
+        pause()
+""",
+    "cached_property": """
+import functools
+class Lazy:
+    value = functools.cached_property(lambda self: pause())
+sys.modules["fasthmm.lazy"] = types.SimpleNamespace(Lazy=Lazy)
+def work():
+    Lazy().value
+""",
+}
+
+
+@posix_only
+@pytest.mark.parametrize("lock", LOCKING)
+def test_a_child_inherits_no_lock_that_is_held(lock, tmp_path):
+    (tmp_path / "slow.py").write_text("import sys\nsys.pause()\nvalue = 1\n")
+    assert finish(start(FORK_DURING.format(LOCKING[lock]), MORE=str(tmp_path))) == "0"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets the mode of an x86 CPU")
+def test_zeros_are_valid_where_subnormals_are_flushed():
+    code = """
+    import numba, numpy as np, pytest
+    from scipy.sparse import csr_array
+    from fasthmm import HMM, emissions
+    from fasthmm.kernels.vectors import flush_subnormals
+    tiny = np.array([5e-324])
+    numba.njit(lambda: flush_subnormals())()
+    assert not tiny[0] > 0
+    for family in emissions.Bernoulli([[0, 1]]), emissions.Multinomial([[0, 1]], [1, 0]):
+        model = HMM(1, family)
+        model.startprob_, model.transmat_ = [1], csr_array([[1.0]])
+        assert abs(model.score([[0, 1], [0, family.__class__ is emissions.Bernoulli]])) < 1e-12
+    from fasthmm import checks
+    checks.require_non_negative(np.zeros(1), "rates")
+    checks.read_transmat(csr_array(([1.0, 0, 1], [0, 1, 1], [0, 2, 3])), "transmat", 2)
+    with pytest.raises(ValueError, match="non-negative"):
+        checks.require_non_negative(np.array([-1e-300]), "rates")
+    """
+    finish(start(code))
+
+
+def test_a_disabled_compiler_is_named():
+    code = """
+    try:
+        import fasthmm
+    except ImportError as error:
+        print(error)
+    """
+    assert "cannot run with NUMBA_DISABLE_JIT" in finish(start(code, NUMBA_DISABLE_JIT="1"))
 
 
 @posix_only

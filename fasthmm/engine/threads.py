@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Lock, Thread, local
 from typing import Any, TypeVar
 
-from numba import config
+from fasthmm.engine.cores import usable_cores
 
 Result = TypeVar("Result")
 Poll = Callable[[], None]  # Raises if the task that calls it is no longer wanted.
@@ -26,17 +27,19 @@ class _Pool:
 
     def __init__(self) -> None:
         self.offers: SimpleQueue[tuple[Callable[[], None], Lock]] = SimpleQueue()
-        self.size = 0
+        self.threads: list[Thread] = []
 
     def offer(self, work: Callable[[], None], locks: list[Lock]) -> None:
         """For each lock, a helper will run `work` while holding it."""
-        while self.size < len(locks):
-            self.size += 1
-            Thread(target=self._serve, name="fasthmm", daemon=True).start()
+        while len(self.threads) < len(locks):
+            thread = Thread(target=self._serve, name="fasthmm", daemon=True)
+            thread.start()
+            self.threads.append(thread)
         for lock in locks:
             self.offers.put((work, lock))
 
     def _serve(self) -> None:
+        _role.shares_work = True
         while True:
             work, lock = self.offers.get()
             with lock:
@@ -47,12 +50,11 @@ class _Pool:
 _pool = cache(_Pool)
 
 
-@cache
-def _usable_cores() -> int:
-    from joblib import cpu_count  # It knows of affinity masks and container quotas.
+class _Role(local):
+    shares_work = False  # Whether this thread is one of several that run the tasks of a call.
 
-    # In its worker processes joblib sets NUMBA_NUM_THREADS to their share of the cores.
-    return min(cpu_count(), config.NUMBA_NUM_THREADS)
+
+_role = _Role()
 
 
 if hasattr(os, "register_at_fork"):
@@ -60,9 +62,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def count_threads(n_jobs: int | None) -> int:
-    if n_jobs is None:
-        return _usable_cores()
-    return n_jobs if n_jobs > 0 else max(_usable_cores() + 1 + n_jobs, 1)
+    """Within a task the usable cores are all taken, and a helper would not see their limits."""
+    if n_jobs is not None and n_jobs > 0:
+        return n_jobs
+    return 1 if _role.shares_work else max(usable_cores() + 1 + (n_jobs or -1), 1)
 
 
 def keep_going() -> None:
@@ -88,14 +91,18 @@ def run_tasks(task: Callable[[int, Poll], Result], count: int, n_jobs: int | Non
     # Tasks that run together lie far apart. Neighbours would fault on the same huge page of a new
     # result, and each have it cleared.
     stretch = -(-count // n_threads)
-    waiting = iter(sorted(range(count), key=lambda index: index % stretch))
+    waiting = deque(sorted(range(count), key=lambda index: index % stretch))
 
     def work() -> None:
         def poll() -> None:
             if index > min(failed):
                 raise _Cancelled
 
-        for index in waiting:
+        while True:
+            try:
+                index = waiting.popleft()  # Safe without the GIL, unlike a shared iterator.
+            except IndexError:
+                return
             if index > min(failed):
                 continue
             try:
@@ -106,7 +113,9 @@ def run_tasks(task: Callable[[int, Poll], Result], count: int, n_jobs: int | Non
                 failed.append(-1 if is_interrupt else index)
 
     locks = [Lock() for _ in range(min(n_threads, _MOST_THREADS) - 1)]
+    shared_before = _role.shares_work
     try:
+        _role.shares_work = True
         _pool().offer(work, locks)
         work()
         _wait_for(locks)
@@ -114,6 +123,8 @@ def run_tasks(task: Callable[[int, Poll], Result], count: int, n_jobs: int | Non
         failed.append(-1)
         _wait_for(locks)  # Helpers may still be writing into the caller's arrays.
         raise
+    finally:
+        _role.shares_work = shared_before
     if errors:
         raise errors[min(errors)]
     return results
