@@ -6,6 +6,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import read_lengths
+from fasthmm.data.tables import as_plain
 from fasthmm.kernels.jit import Array
 
 
@@ -81,20 +82,12 @@ def _encode(path: Any, name: str) -> tuple[Array, Array]:
 
 
 def _read_path(path: Any, name: str) -> Array:
-    try:
-        values = np.asarray(path)
-    except ValueError:
-        raise ValueError(f"{name} must be one flat path; join its sequences first") from None
-    if values.dtype.kind == "U" and isinstance(path, list | tuple):
-        objects = np.array(path, object)  # NumPy would make one label of 1 and "1".
-        values = values if (objects == values).all() else objects
+    values = _read_list(path, name) if isinstance(path, list | tuple) else as_plain(path)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1 or not len(values):
         raise ValueError(f"{name} must have shape (T,), T ≥ 1, but has {values.shape}")
-    if np.ma.is_masked(path):
-        missing = np.ma.getmaskarray(path).ravel()
-    elif values.dtype == object:
+    if values.dtype == object:
         missing = np.fromiter(map(_is_missing, values), bool, len(values))
     else:
         missing = values != values
@@ -103,6 +96,23 @@ def _read_path(path: Any, name: str) -> Array:
     return values
 
 
+def _read_list(path: Any, name: str) -> Array:
+    try:
+        objects = np.array(path, object)
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, path))):
+            gaps = np.fromiter(map(np.ma.is_masked, path), bool, len(path))
+            if gaps.any():
+                objects[gaps] = None
+                return objects
+        values = np.asarray(path)
+    except ValueError:
+        raise ValueError(f"{name} must be one flat path; join its sequences first") from None
+    # NumPy would make one label of 1 and "1".
+    return objects if values.dtype.kind == "U" and not (objects == values).all() else values
+
+
 def _is_missing(label: Any) -> bool:
+    if np.ma.is_masked(label):
+        return True
     same = label == label  # False for NaN, and pandas' missing value for itself.
     return label is None or not (same is True or same is np.True_ or isinstance(same, np.ndarray))

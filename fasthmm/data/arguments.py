@@ -10,8 +10,7 @@ from fasthmm.data.dataset import row_slices
 from fasthmm.data.tables import (
     Column,
     array_of,
-    as_array,
-    as_column,
+    as_plain,
     is_nested,
     join_arrays,
     lengths_of,
@@ -52,8 +51,10 @@ def read_labels(states: Any, bounds: np.ndarray, n_states: int) -> np.ndarray:
         array = array.reshape(-1)
     elif array.ndim == 1 and array.dtype == object and array.size and is_nested(array[0]):
         pieces = array.tolist()
-        _require_lengths(lengths_of(pieces, "states"), bounds)
         kinds = set(map(type, pieces))
+        if not kinds <= {list, tuple, np.ndarray}:
+            pieces = [_as_array(piece) if is_nested(piece) else piece for piece in pieces]
+        _require_lengths(lengths_of(pieces, "states"), bounds)
         if kinds <= {list, tuple}:
             array = array_of(list(chain.from_iterable(pieces)))
         elif kinds == {np.ndarray}:
@@ -94,10 +95,7 @@ def read_weights(sample_weight: Any, n_sequences: int) -> np.ndarray:
 def _as_array(data: Any) -> np.ndarray:
     if isinstance(data, Iterator | ValuesView):
         data = list(data)
-    if isinstance(data, list | tuple):
-        return array_of(data)
-    column = as_column(data)
-    return as_array(data) if column is None else column.plain()
+    return array_of(data) if isinstance(data, list | tuple) else as_plain(data)
 
 
 def _as_numbers(array: np.ndarray, name: str) -> np.ndarray:

@@ -54,6 +54,8 @@ def read_dataset(
         table, own_lengths = Table(X), None
     else:
         table, own_lengths = read_layout(X, one_column, name)
+    if 0 not in table.shape:
+        table = table.for_model(None if schema is None else schema.columns, name)
     n_rows, n_columns = table.shape
     if not n_rows or not n_columns:
         raise ValueError(f"{name} is empty: it has {n_rows} rows and {n_columns} columns")
@@ -70,7 +72,6 @@ def read_dataset(
         raise ValueError(f"lengths must be None, since {name} is already split into sequences")
 
     if schema is not None:
-        table = table.ordered_as(schema.columns, name, "the model")
         if schema.columns is not None and len(schema.columns) != n_columns:
             raise ValueError(
                 f"{name} has {n_columns} columns, but the model has {list(schema.columns)}"

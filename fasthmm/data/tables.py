@@ -1,6 +1,7 @@
 """Take arrays, lists and frames apart into NumPy arrays, and join them end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
 from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fasthmm.data.dataset import ColumnNames
-from fasthmm.data.frames import frame_names, is_instance
+from fasthmm.data.frames import computed, frame_content, frame_names, is_instance, series_content
+from fasthmm.data.rows import align_rows, is_record, may_start_with_index, row_names
 
 NUMBER_KINDS = "biuf"
 _NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
@@ -23,14 +25,20 @@ class Column(NamedTuple):
     def plain(self) -> np.ndarray:
         if self.categories is None:
             return self.values
-        return array_of([*self.categories, np.nan])[self.values]
+        gap = [np.nan] if (self.values < 0).any() else []
+        return array_of([*self.categories, *gap])[self.values]
 
 
-class Table(NamedTuple):
+@dataclass(slots=True)
+class Table:
     """Rows of data, as one 2-D array or, where columns differ in type, column by column."""
 
     body: np.ndarray | list[Column]
     names: ColumnNames | None = None
+    may_start_with_index: bool = False
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,6 +50,40 @@ class Table(NamedTuple):
         if isinstance(self.body, np.ndarray):
             return [Column(values) for values in self.body.T]
         return self.body
+
+    def take_rows(self, rows: np.ndarray) -> "Table":
+        body = self.body
+        if isinstance(body, np.ndarray):
+            return Table(body[rows], self.names, self.may_start_with_index)
+        columns = [column._replace(values=column.values[rows]) for column in body]
+        return Table(columns, self.names, self.may_start_with_index)
+
+    def only(self, keep: Set[Any] | None) -> "Table":
+        """The columns whose names are in `keep`. None keeps all."""
+        if keep is None or self.names is None:
+            return self
+        columns, kept = self.columns(), [at for at, name in enumerate(self.names) if name in keep]
+        return Table([columns[at] for at in kept], tuple(self.names[at] for at in kept))
+
+    def for_model(self, names: ColumnNames | None, name: str) -> "Table":
+        """The columns as a model takes them, whose own are called `names`."""
+        if self.names is None or self.names == names:
+            return self
+        table, own = self, self.names
+        if self.may_start_with_index and "Index" not in (names or ()):
+            if names is None:
+                raise ValueError(
+                    f"{name} comes from itertuples, so its field Index could be the index or a "
+                    "column. Pass itertuples(index=False), or the frame itself"
+                )
+            table, own = self.only(set(own[1:])), own[1:]
+        if names is not None and len(own) == len(names) and set(own) != set(names):
+            # A named tuple calls a field _3 if its name is no identifier, which leaves a position.
+            first = len(self.names) - len(own)
+            pairs = enumerate(zip(own, names, strict=True))
+            if all(a in (b, f"_{first + at}") or b == f"_{at}" for at, (a, b) in pairs):
+                return Table(table.body, names)
+        return table.ordered_as(names, name, "the model")
 
     def ordered_as(self, names: ColumnNames | None, name: str, other: str) -> "Table":
         """Match columns by name with those of `other`, where both sides have names."""
@@ -57,16 +99,48 @@ class Table(NamedTuple):
 
 
 def column_names(value: Any) -> ColumnNames | None:
-    """The names of a table's columns; None for anything else."""
-    names = value.dtype.names if isinstance(value, np.ndarray) else frame_names(value)
+    """The names of a table's columns; None for anything else. Nothing lazy is computed."""
+    names: Sequence[Any] | None
+    if isinstance(value, np.ndarray):
+        names = value.dtype.names
+    elif isinstance(value, Table):
+        return value.names
+    elif isinstance(value, list | tuple):
+        names = row_names(value)
+        if names is None:
+            names = row_names(value[0]) if value and is_row(value[0]) else None
+        elif not all(n_dimensions(field) < 2 for field in value):  # Its fields are sequences.
+            return None
+    else:
+        names = frame_names(value)
     return None if names is None else _names(names)
 
 
-def is_polars_table(data: Any) -> bool:
-    """Whether this has named columns: a frame, or a Series of structs."""
-    if is_instance(data, "polars", "Series"):
-        return is_instance(data.dtype, "polars", "Struct")
-    return is_instance(data, "polars", "DataFrame")
+def is_nested(item: Any) -> bool:
+    """Whether an item is itself a container of values."""
+    if isinstance(item, list | tuple | range):
+        return True
+    if hasattr(item, "shape"):
+        return len(item.shape) > 0 or is_record(item)
+    return isinstance(item, Mapping) or hasattr(item, "__array__") or frame_names(item) is not None
+
+
+def is_row(item: Any) -> bool:
+    """Whether an item of a list can only be a row: a flat list, tuple or dict, or a record."""
+    if isinstance(item, list | tuple):
+        return not (item and is_nested(item[0]))
+    return isinstance(item, Mapping) or is_record(item)
+
+
+def n_dimensions(item: Any) -> int:
+    """Two for any table, and no more for lists, however deep."""
+    if isinstance(item, list | tuple | range):
+        return 2 if item and is_nested(item[0]) else 1
+    if not is_nested(item):
+        return 0
+    if column_names(item) is not None:
+        return 2
+    return len(item.shape) if hasattr(item, "shape") else np.ndim(item)
 
 
 def array_of(items: Sequence[Any]) -> np.ndarray:
@@ -77,77 +151,118 @@ def array_of(items: Sequence[Any]) -> np.ndarray:
 
 
 def as_array(data: Any) -> np.ndarray:
-    """A base-class array, with NaN in place of masked entries."""
-    if is_instance(data, "numpy.ma", "MaskedArray") and not data.dtype.names and data.mask.any():
-        kind = data.dtype.kind
+    """A base-class array, with NaN in place of masked entries, whatever object gave the mask."""
+    array: Any = np.asanyarray(computed(data))
+    if is_instance(array, "numpy.ma", "MaskedArray") and not array.dtype.names and array.mask.any():
+        kind = array.dtype.kind
+        if kind in "mM":
+            return np.asarray(array.filled(np.array("NaT", array.dtype)))
         if kind in NUMBER_KINDS + "OSUT":
-            dtype = data.dtype if kind == "f" else np.float64 if kind in NUMBER_KINDS else object
-            return np.asarray(data.astype(dtype).filled(np.nan))
-    return np.asarray(data)
+            dtype = array.dtype if kind == "f" else np.float64 if kind in NUMBER_KINDS else object
+            return np.asarray(array.astype(dtype).filled(np.nan))
+    return np.asarray(array)
 
 
-def as_column(data: Any) -> Column | None:
-    """The content of a pandas or Polars column; None for anything else."""
-    if is_instance(data, "pandas", "Series", "Index", "Categorical"):
-        if data.dtype.name != "category":
-            return Column(np.asarray(data))
-        categorical = getattr(data, "array", data)
-        return Column(categorical.codes, categorical.categories.tolist())
-    if is_instance(data, "polars", "Series"):
-        # Only an Enum declares its labels. Those of a Categorical depend on other columns.
-        if is_instance(data.dtype, "polars", "Enum"):
-            codes = data.to_physical().cast(int).fill_null(-1).to_numpy()
-            return Column(codes, data.dtype.categories.to_list())
-        if is_instance(data.dtype, "polars", "Int128", "Decimal"):
-            data = data.cast(float)
-        return Column(data.to_numpy())
-    return None
-
-
-def as_table(data: Any, name: str) -> Table:
-    """One sequence, or several laid end to end, from anything with one or two dimensions."""
+def as_column(data: Any) -> Column:
+    """The content of a series, or of an array or a flat list."""
     if isinstance(data, list | tuple):
-        return Table(_rows_as_array(data, name))
-    if is_instance(data, "pandas", "DataFrame"):
-        dtypes = set(data.dtypes)
-        if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
-            return Table(data.to_numpy(), _names(data.columns))
-        return _table_of([series for _, series in data.items()], data.columns, name)
-    if is_polars_table(data):
-        frame = data.struct.unnest() if len(data.shape) == 1 else data
-        return _table_of(frame.get_columns(), frame.columns, name)
-    column = as_column(data)
-    if column is not None and column.categories is not None:
-        return Table([column])
-    array = as_array(data) if column is None else column.values
-    if array.dtype.names:
-        return _table_of([data[field] for field in array.dtype.names], array.dtype.names, name)
+        return Column(array_of(data))
+    content = series_content(data := computed(data))
+    return Column(as_array(data)) if content is None else Column(*content)
+
+
+def load(data: Any, keep: Set[Any] | None = None) -> Table | Column:
+    """Any array, frame or series in NumPy arrays. A `Column` has any number of dimensions."""
+    if isinstance(data, Table):
+        return data.only(keep)
+    if (names := frame_names(data)) is not None:
+        content = frame_content(data, names, keep)
+        body = content if isinstance(content, np.ndarray) else [Column(*one) for one in content]
+        return Table(body, _names(one for one in names if keep is None or one in keep))
+    if (content_of_series := series_content(data := computed(data))) is not None:
+        return Column(*content_of_series)
+    array = np.asanyarray(data)
+    if (fields := array.dtype.names) is None:
+        return Column(as_array(array))
+    array = np.atleast_1d(array)
+    return Table([Column(as_array(array[field])) for field in fields], fields).only(keep)
+
+
+def as_plain(data: Any) -> np.ndarray:
+    """Any array, frame or series as one array, without its names and with labels for codes."""
+    if isinstance(loaded := load(data), Column):
+        return loaded.plain()
+    if isinstance(loaded.body, np.ndarray):
+        return loaded.body
+    columns = [column.plain() for column in loaded.body]
+    return join_arrays(columns).reshape(len(columns), -1).T if columns else np.empty((0, 0))
+
+
+def as_table(data: Any, name: str, keep: Set[Any] | None = None) -> Table:
+    """One sequence, or several laid end to end, from anything with one or two dimensions.
+
+    Of named columns, only those to `keep` are read.
+    """
+    if not isinstance(data, list | tuple):
+        loaded = load(data, keep)
+    elif row_names(data) is None:
+        loaded = _table_of_rows(data, name).only(keep)
+    else:
+        loaded = _table_of_fields(data, name).only(keep)
+    return table_of(loaded, name)
+
+
+def table_of(loaded: Table | Column, name: str) -> Table:
+    """What `load` gave, as a table with one value a cell."""
+    if isinstance(loaded, Table):
+        if isinstance(loaded.body, list) and loaded.names:
+            for column, title in zip(loaded.body, loaded.names, strict=True):
+                if column.values.ndim != 1:
+                    raise ValueError(f"column {title!r} of {name} must hold one value a row")
+        return loaded
+    if loaded.categories is not None:
+        return Table([loaded])
+    array = loaded.values
     if array.ndim not in (1, 2):
         raise ValueError(f"{name} must have one or two dimensions, but has shape {array.shape}")
     return Table(array[:, None] if array.ndim == 1 else array)
+
+
+def as_one_row(row: Any, name: str) -> Any:
+    """A scalar or a flat container as a table of one row, with its names and its mask."""
+    if row_names(row) is not None:
+        return _table_of_rows([row], name)
+    if isinstance(row, list | tuple | range):
+        return [list(row)]
+    if not isinstance(row, np.ndarray) and not is_nested(row):
+        return [[row]]
+    loaded = load(row)
+    return loaded if isinstance(loaded, Table) else loaded.plain().reshape(1, -1)
 
 
 def _names(columns: Any) -> ColumnNames:
     return tuple(int(column) if isinstance(column, Integral) else str(column) for column in columns)
 
 
-def _table_of(series: list[Any], names: Any, name: str) -> Table:
-    columns = [as_column(one) or Column(as_array(one)) for one in series]
-    for column, title in zip(columns, names, strict=True):
-        if column.values.ndim != 1:
-            raise ValueError(f"column {title!r} of {name} must hold one value a row")
-    return Table(columns, _names(names))
+def _table_of_fields(fields: Any, name: str) -> Table:
+    """A named tuple: of single values it is one row, and otherwise its fields are columns."""
+    if not any(map(is_nested, fields)):
+        return _table_of_rows([fields], name)
+    columns = list(map(as_column, fields))
+    shapes = dict(zip(fields._fields, (column.values.shape for column in columns), strict=True))
+    if len(set(shapes.values())) > 1:
+        raise ValueError(f"the fields of {name} are columns, but differ in shape: {shapes}")
+    return Table(columns, fields._fields)
 
 
-def is_nested(item: Any) -> bool:
-    """Whether an item is itself a container of values."""
-    return isinstance(item, list | tuple | range) or len(getattr(item, "shape", ())) > 0
-
-
-def _rows_as_array(rows: Sequence[Any], name: str) -> np.ndarray:
+def _table_of_rows(rows: Sequence[Any], name: str) -> Table:
     if not rows or not is_nested(rows[0]):
-        return array_of(rows)[:, None]
-    widths = lengths_of(rows, name)
+        return Table(array_of(rows)[:, None])
+    indexed, kinds = may_start_with_index(rows[0]), _require_nested(rows, name)
+    if not all(issubclass(kind, list | tuple | range | np.ndarray) for kind in kinds):
+        rows = [as_column(row).plain() if row_names(row) is None else row for row in rows]
+    rows, names = align_rows(rows, kinds, name)
+    widths = np.fromiter(map(len, rows), np.int64, len(rows))
     if (widths != widths[0]).any():
         row = np.argmax(widths != widths[0])
         raise ValueError(
@@ -155,14 +270,22 @@ def _rows_as_array(rows: Sequence[Any], name: str) -> np.ndarray:
             f"has {widths[row]}. For sequences of one column, pass "
             f"[np.reshape(sequence, (-1, 1)) for sequence in {name}]"
         )
-    return array_of(list(chain.from_iterable(rows))).reshape(len(rows), widths[0])
+    values = array_of(list(chain.from_iterable(rows))).reshape(len(rows), widths[0])
+    return Table(values, None if names is None else _names(names), indexed)
+
+
+def _require_nested(items: Sequence[Any], name: str) -> Set[type]:
+    """The types of the items, which must all be containers."""
+    examples = dict(zip(map(type, items), items, strict=True))
+    for item in examples.values():
+        if not is_nested(item):
+            raise ValueError(f"{name} mixes lists or arrays with single values such as {item!r}")
+    return examples.keys()
 
 
 def lengths_of(items: Sequence[Any], name: str) -> np.ndarray:
     """The length of each item of a list of containers."""
-    for item in dict(zip(map(type, items), items, strict=True)).values():
-        if not is_nested(item):
-            raise ValueError(f"{name} mixes lists or arrays with single values such as {item!r}")
+    _require_nested(items, name)
     return np.fromiter(map(len, items), np.int64, len(items))
 
 
@@ -181,15 +304,16 @@ def join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
 def join_tables(tables: list[Table], name: str) -> Table:
     """Lay tables of the same width end to end."""
     names = next((table.names for table in tables if table.names), None)
+    indexed = any(table.may_start_with_index for table in tables)
     tables = [
         table.ordered_as(names, f"sequence {index} of {name}", "an earlier one")
         for index, table in enumerate(tables)
     ]
     arrays = [table.body for table in tables if isinstance(table.body, np.ndarray)]
     if len(arrays) == len(tables):
-        return Table(join_arrays(arrays), names)
+        return Table(join_arrays(arrays), names, indexed)
     by_column = zip(*(table.columns() for table in tables), strict=True)
-    return Table([_join_columns(pieces) for pieces in by_column], names)
+    return Table([_join_columns(pieces) for pieces in by_column], names, indexed)
 
 
 def _join_columns(pieces: Sequence[Column]) -> Column:

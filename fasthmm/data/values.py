@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from fasthmm.data.dataset import row_slices
-from fasthmm.data.tables import NUMBER_KINDS, Column, is_instance
+from fasthmm.data.frames import is_instance
+from fasthmm.data.tables import NUMBER_KINDS, Column
 
 KERNEL_DTYPES = frozenset(map(np.dtype, np.typecodes["AllInteger"] + "fd"))
 
@@ -43,6 +44,9 @@ def read_values(column: Column, complain: Complaint) -> Column:
         raise complain(values[0], 0, "real numbers or strings")
 
     examples = dict(zip(map(type, values), values, strict=True))
+    if any(issubclass(kind, np.ndarray) and not _is_marker(one) for kind, one in examples.items()):
+        values = np.fromiter(map(_scalar, values), object, len(values))
+        examples = dict(zip(map(type, values), values, strict=True))
     markers = {kind for kind, example in examples.items() if _is_marker(example)}
     if markers:
         is_marker = np.fromiter(map(markers.__contains__, map(type, values)), bool, len(values))
@@ -64,6 +68,11 @@ def read_values(column: Column, complain: Complaint) -> Column:
         row = int(np.argmax([abs(value) if isinstance(value, int) else 0 for value in values]))
         shown = f"{Decimal(values[row]):.3e}"
         raise complain(Decimal(shown), row, "numbers within the range of float64") from None
+
+
+def _scalar(value: Any) -> Any:
+    """The value in an array of no dimensions, or the masked constant."""
+    return value[()] if isinstance(value, np.ndarray) else value
 
 
 def _is_marker(value: Any) -> bool:

@@ -1,18 +1,19 @@
 """A partition's items as a list of sequences, and the few rows that show their schema."""
 
+from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fasthmm.data.dataset import row_slices
-from fasthmm.data.tables import as_column, as_table, is_nested
+from fasthmm.data.tables import Table, as_table, is_nested, load, table_of
 from fasthmm.emissions.base import Emission
 from fasthmm.kernels.jit import Array
 
 
 class Excerpt(NamedTuple):
-    """Some rows of a sequence, of the type that the user holds it in."""
+    """Some rows of a sequence, with its names and categories."""
 
     position: int  # Of the sequence.
     rows: Array
@@ -27,20 +28,19 @@ def as_sequences(items: list[Any]) -> list[Any]:
 
 
 def _as_sequence(item: Any, position: int) -> Any:
-    if not is_nested(item):
+    if not is_nested(item) or isinstance(item, Mapping):
         advice = ". For one symbol a character, pass list(text)" * isinstance(item, str | bytes)
         raise ValueError(
             "each item of a bag must be an array, a list or a frame, but sequence "
             f"{position} is of type {type(item).__name__}{advice}"
         )
-    if isinstance(item, list | tuple | range):
-        if len(item) and not isinstance(item[0], list | tuple) and is_nested(item[0]):
-            item = [list(row) for row in cast(list[Any], item)]
-        return as_table(list(item), f"sequence {position}").body
-    if isinstance(item, np.ndarray):
-        return item[:, None] if item.ndim == 1 and not item.dtype.names else item
-    column = as_column(item)
-    return item if column is None or column.categories is not None else column.values[:, None]
+    name = f"sequence {position}"
+    if isinstance(item, list | tuple):
+        return as_table(item, name)
+    # The columns of a table are checked later, since the model may not read them all.
+    if isinstance(loaded := load(item), Table):
+        return loaded
+    return loaded.values if loaded.values.ndim > 1 else table_of(loaded, name)
 
 
 def excerpts(items: list[Any], emission: Emission) -> list[Excerpt]:
@@ -66,12 +66,18 @@ def excerpts(items: list[Any], emission: Emission) -> list[Excerpt]:
         own = np.union1d(
             own - data.bounds[position], np.arange(min(emission.n_lags + 1, len(item)))
         )
-        found.append(Excerpt(position, own, getattr(item, "iloc", item)[own]))
+        found.append(
+            Excerpt(position, own, item.take_rows(own) if isinstance(item, Table) else item[own])
+        )
     return found
 
 
 def _kind(item: Any) -> Any:
-    return item.dtype if hasattr(item.__class__, "dtype") else tuple(item.dtypes)
+    if not isinstance(item, Table):
+        return item.dtype
+    if isinstance(item.body, np.ndarray):
+        return item.names, item.body.dtype
+    return item.names, *((values.dtype, *(labels or ())) for values, labels in item.body)
 
 
 def _first_occurrences(column: Array, count: int) -> Array:

@@ -7,7 +7,11 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from fasthmm.data import Dataset
+from fasthmm.data.layout import as_list
+from fasthmm.data.tables import as_table, column_names
 
 Key = tuple[str | int, ...]
 Layout = tuple[tuple[int, ...], ...]  # The positions of each key's columns.
@@ -67,12 +71,15 @@ def _find(wanted: list[str | int], names: Sequence[str | int]) -> dict[str | int
 
 
 def only_named(X: Any, names: Set[str | int]) -> Any:
-    """A frame, or a list of frames, without the columns that are not in `names`."""
-    if isinstance(X, list | tuple) and X and hasattr(X[0], "columns"):
-        return [only_named(frame, names) for frame in X]
-    present = list(getattr(X, "columns", ()))
-    kept = [column for column in present if column in names]
-    return X[kept] if len(names) == len(kept) < len(present) else X
+    """A table, or a list of tables, without the columns that are not in `names`."""
+    present = column_names(X := as_list(X))
+    if present is not None:
+        kept = [column for column in present if column in names]
+        return as_table(X, "X", names) if len(names) == len(kept) < len(present) else X
+    is_list = isinstance(X, list | tuple) or (isinstance(X, np.ndarray) and X.ndim == 1)
+    if is_list and len(X) and column_names(X[0]) is not None:
+        return [only_named(table, names) for table in X]
+    return X
 
 
 def split(data: Dataset, layout: Layout) -> list[Dataset]:

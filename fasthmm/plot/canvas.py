@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import dates
 from matplotlib.axes import Axes
 
+from fasthmm.data.tables import as_plain
 from fasthmm.kernels.jit import Array
 
 MOST_NAMED = 20  # States that a legend or an axis names one by one.
@@ -67,7 +68,7 @@ class Timeline:
             stamps = stamps.start_time
         if (zone := getattr(stamps, "tz", None)) is not None:
             stamps = stamps.tz_convert(None)
-        values = np.asarray(stamps)
+        values = _as_stamps(stamps)
         if values.shape != (n_rows,):
             raise ValueError(f"index must have shape ({n_rows},), but has {values.shape}")
         is_dated = values.dtype.kind == "M" or hasattr(values[0], "toordinal")
@@ -104,6 +105,15 @@ class Timeline:
             ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, self.zone))
         ax.set_xlim(*self.edges(np.array([0, len(self.places)])))
         ax.set_xlabel(str(self.name), **AS_TEXT)
+
+
+def _as_stamps(stamps: Any) -> Array:
+    if not isinstance(stamps, list | tuple):
+        return as_plain(stamps)
+    for row, stamp in enumerate(stamps):
+        if np.ma.is_masked(stamp):
+            raise ValueError(f"index has a missing value at row {row}")
+    return np.asarray(stamps)
 
 
 def bins(n_items: int, most: int) -> Array:

@@ -2,14 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
 from fasthmm import engine
 from fasthmm.data import Dataset, Schema
-from fasthmm.data.tables import is_instance, is_nested
+from fasthmm.data.tables import Table, as_one_row, as_table, column_names, n_dimensions
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
@@ -102,11 +102,13 @@ class Stream:
                     self._recent.append((self._belief[LOGS].copy(), densities, None))
                 return self._probabilities.copy()
         if _is_block(observation):
-            if len(observation) == 0:
+            if column_names(observation) is not None:  # A lazy table has no length yet.
+                observation = as_table(observation, "X")
+            if _is_empty(observation):
                 return np.empty((0, self._model.n_states))
             return self._take_in(self._read(observation), covariates)[0]
-        block = _as_block(observation)
-        width = 1 if is_instance(block, "pandas", "DataFrame") else np.size(block[0])
+        block = as_one_row(observation, "X")
+        width = 1 if isinstance(block, Table) else len(block[0])
         if width > 1 and self._model.emission.n_columns() == 1:
             raise ValueError(
                 f"a 1-D input is one observation, but this has {width} values and the model has "
@@ -114,7 +116,7 @@ class Stream:
             )
         data = self._read(block)
         filtered, densities = self._take_in(
-            data, None if covariates is None else _as_block(covariates)
+            data, None if covariates is None else as_one_row(covariates, "covariates")
         )
         if densities is not None and covariates is None:
             if self._shortcut is _NO_SHORTCUT:
@@ -215,16 +217,10 @@ class Stream:
 
 
 def _is_block(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return bool(data) and is_nested(data[0])
-    return len(getattr(data, "shape", ())) > 1
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return data.size != 1
+    return not isinstance(data, Mapping) and n_dimensions(data) > 1
 
 
-def _as_block(one: Any) -> Any:
-    """One observation as a table of one row. A row of a frame keeps the names of its columns."""
-    if is_instance(one, "pandas", "Series"):
-        named = not is_instance(one.index, "pandas", "RangeIndex")
-        return one.to_frame().T if named and len(one) > 1 else [one.tolist()]
-    if isinstance(one, np.ndarray):
-        return one.reshape(1) if one.dtype.names else one.reshape(1, -1)
-    return [list(one) if is_nested(one) else [one]]
+def _is_empty(block: Any) -> bool:
+    return isinstance(block, Sized) and len(block) == 0

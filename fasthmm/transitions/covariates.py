@@ -6,6 +6,7 @@ import numpy as np
 
 from fasthmm.data.dataset import ColumnNames, Origin
 from fasthmm.data.layout import read_layout
+from fasthmm.data.rows import row_names
 from fasthmm.data.values import read_values
 from fasthmm.kernels.jit import Array
 
@@ -29,6 +30,8 @@ def read_covariates(
     """
     n_rows, lengths = int(bounds[-1]), np.diff(bounds)
     by_sequence = isinstance(covariates, list | tuple) and len(covariates) == len(lengths) < n_rows
+    if by_sequence and row_names(covariates) is not None:  # Columns have a value for every row.
+        by_sequence = np.shape(covariates[0]) != (n_rows,)
     table, own_lengths = read_layout(covariates, by_sequence, "covariates")
     if table.shape[0] != n_rows or not table.shape[1]:
         raise ValueError(
@@ -42,7 +45,7 @@ def read_covariates(
             f"covariates has {own_lengths[index]} rows for sequence {index}, "
             f"which has {lengths[index]}"
         )
-    table = table.ordered_as(names, "covariates", "the model")
+    table = table.for_model(names, "covariates")
     origin, values = Origin("covariates", table.names), np.empty(table.shape)
     unused = bounds[:0] if continuing else bounds[:-1]
     for position, raw in enumerate(table.columns()):
