@@ -1,6 +1,6 @@
 """How often a default fit finds the best model, and what that costs.
 
-SEEDS=100:120 chooses the seeds, and STATES=2,5,20 the sizes of the simulated models.
+SEEDS=1000:1500 chooses the trials, whose rules are in trials.py. Its first 20 seed the real tasks.
 """
 
 import os
@@ -13,21 +13,26 @@ import numpy as np
 import pytest
 
 import fasthmm
-from bench import search_tasks
+from bench import search_tasks, trials
 from bench.problems import Problem
 from bench.search_tasks import Task
 from bench.timing import Call, best_times
+from bench.trial_data import TRAITS
+from bench.trial_families import FAMILIES
+from fasthmm.observations import Observations
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:3").split(":")))
-STATES = [int(each) for each in os.environ.get("STATES", "3").split(",")]
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:500").split(":")))
 NEAR = 0.5
 
 
 def _attempt(task: Task, make: Callable, seed: int) -> tuple[bool, float]:
+    data = [task.X]
+    if isinstance(task.X, list):
+        data = [np.concatenate(task.X), [len(sequence) for sequence in task.X]]
     model, start = make(seed), perf_counter()
     try:
-        seconds = (model.fit(task.X), perf_counter() - start)[1]
-        return model.score(task.X) > task.target - NEAR, seconds
+        seconds = (model.fit(*data), perf_counter() - start)[1]
+        return model.score(*data) > task.target - NEAR, seconds
     except ValueError:  # A broken model, which hmmlearn sometimes leaves.
         assert make is task.theirs
         return False, perf_counter() - start
@@ -50,18 +55,51 @@ def _row(case: str, tasks: list[tuple[Task, int]]) -> dict:
 def test_search_real(record, name):
     """Default fits that come within 0.5 of the best known log-likelihood"""
     task = search_tasks.real(name)
-    record(_row(name, [(task, seed) for seed in SEEDS]))
+    record(_row(name, [(task, seed) for seed in SEEDS[:20]]))
 
 
-@pytest.mark.parametrize("family", search_tasks.FAMILIES)
-def test_search_simulated(record, family):
-    """Default fits that come within 0.5 of the true model's log-likelihood, or beat it"""
-    tasks = [
-        (search_tasks.simulated(family, n_states, ("sticky", "fast")[seed % 2], seed), seed)
-        for n_states in STATES
-        for seed in SEEDS
-    ]
-    record(_row(family, tasks))
+def test_search_trials(record):
+    """Default fits that match EM from the true parameters, on data with awkward traits"""
+    verdicts = [trials.judge(trials.draw(seed)) for seed in SEEDS]
+    groups = {"no trait": [v for v in verdicts if not v.traits]}
+    groups |= {trait: [v for v in verdicts if trait in v.traits] for trait in TRAITS}
+    groups |= {family: [v for v in verdicts if v.family == family] for family in FAMILIES}
+    for case, group in (groups | {"all": verdicts}).items():
+        if group:
+            outcomes = [v.against_peer for v in group]
+            record(
+                {
+                    "case": case,
+                    "runs": len(group),
+                    "matches": sum(v.matches for v in group),
+                    "compared with hmmlearn": outcomes.count("no worse") + outcomes.count("worse"),
+                    "worse than hmmlearn": outcomes.count("worse"),
+                    "seconds": {"fasthmm": geometric_mean(v.seconds for v in group)},
+                }
+            )
+
+
+def test_search_chromatin(record, monkeypatch):
+    """A default fit of 15 chromatin states, some of them rare, to two million rows"""
+    task, rows, expect = search_tasks.chromatin(), [], Observations.expect
+
+    def counted(self, *args, **kwargs):
+        rows.append(self.n_rows)
+        return expect(self, *args, **kwargs)
+
+    task.ours(0).fit(task.X[:2000])  # Compiles.
+    monkeypatch.setattr(Observations, "expect", counted)
+    start = perf_counter()
+    model = task.ours(SEEDS[0]).fit(task.X)
+    seconds, passes = perf_counter() - start, sum(rows) / len(task.X)
+    record(
+        {
+            "case": "chromatin",
+            "lead over the truth": model.score(task.X) - task.target,
+            "passes over the data": passes,
+            "seconds": {"fasthmm": seconds},
+        }
+    )
 
 
 LARGE = [

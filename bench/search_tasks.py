@@ -13,7 +13,7 @@ DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 class Task(NamedTuple):
-    X: np.ndarray
+    X: Any  # An array, or a list of sequences.
     target: float  # The best log-likelihood known, or that of the true model.
     ours: Callable[[int], Any]  # An unfitted model, from a seed.
     theirs: Callable[[int], Any] | None
@@ -38,16 +38,48 @@ REAL = {
     "response times": ("speed.csv", "rt", "GaussianHMM", 2, -88.73058),
     "genome": ("lambda_phage.txt", None, "CategoricalHMM", 2, -66678.0713),
     "English letters": ("brown_letters.txt", None, "CategoricalHMM", 2, -137305.28),
+    "copy ratios": ("copy_ratios.csv", "log2", "GaussianHMM", 2, 170.85),
+    "absolute returns": (None, None, "HMM", 2, -745.7977),
 }
 
 
 def real(name: str) -> Task:
     file, column, estimator, n_states, target = REAL[name]
+    if file is None:  # The example of Stata's manual, which statsmodels ships.
+        from statsmodels.tsa.regime_switching.tests.test_markov_regression import areturns
+
+        def ours(seed: int) -> fasthmm.HMM:
+            family = emissions.Autoregressive()
+            return fasthmm.HMM(n_states, family, stationary=True, random_state=seed)
+
+        return Task(np.array(areturns)[:, None], target, ours, None)
     if column is None:
         X = np.unique(list((DATA / file).read_text().strip("\n")), return_inverse=True)[1]
     else:
-        X = np.genfromtxt(DATA / file, None, delimiter=",", names=True, encoding="utf-8")[column]
+        table = np.genfromtxt(DATA / file, None, delimiter=",", names=True, encoding="utf-8")
+        X = table[column]
+        if "chromosome" in table.dtype.names:
+            cuts = np.flatnonzero(table["chromosome"][1:] != table["chromosome"][:-1]) + 1
+            return Task(np.split(X[:, None].copy(), cuts), target, *_pair(estimator, n_states))
     return Task(np.ascontiguousarray(X[:, None]), target, *_pair(estimator, n_states))
+
+
+def chromatin() -> Task:
+    """Two million rows of 12 marks, from 15 states: three long and alike, and several rare."""
+    rng, K, D = np.random.default_rng(1), 15, 12
+    is_marked = rng.random((K, D)) < 0.3
+    probs = np.where(is_marked, rng.uniform(0.5, 0.95, (K, D)), rng.uniform(0.005, 0.06, (K, D)))
+    probs[:3] = [[0.002], [0.004], [0.004]]
+    probs[1, 0], probs[2, 1] = 0.15, 0.12
+    stay = np.r_[0.995, 0.98, 0.98, rng.uniform(0.6, 0.93, 12)]
+    leave = np.r_[10, 4, 3, np.geomspace(3, 0.15, 12)] * (1 - np.eye(K))
+    truth = fasthmm.HMM(K, emissions.Bernoulli(probs))
+    truth.startprob_ = np.full(K, 1 / K)
+    truth.transmat_ = np.diag(stay) + leave * ((1 - stay) / leave.sum(axis=1))[:, None]
+    X = truth.sample(2_000_000, random_state=0)[0].astype(np.uint8)
+    return Task(
+        X, truth.score(X), lambda s: fasthmm.HMM(K, emissions.Bernoulli(), random_state=s), None
+    )
 
 
 def _covariances(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -105,14 +137,6 @@ FAMILIES: dict[str, Callable[[int, np.random.Generator], Any]] = {
         }
     ),
 }
-_RIVALS = {
-    "gaussian-full": ("GaussianHMM", {"covariance_type": "full"}),
-    "categorical": ("CategoricalHMM", {}),
-    "poisson": ("PoissonHMM", {}),
-    "mixture": ("GMMHMM", {"n_mix": 2}),
-} | dict.fromkeys(
-    ("gaussian", "gaussian-1d", "variance-only", "dynamics-only"), ("GaussianHMM", {})
-)
 
 
 def simulated(family: str, n_states: int, chain: str, seed: int, n_rows: int = 0) -> Task:
@@ -125,7 +149,4 @@ def simulated(family: str, n_states: int, chain: str, seed: int, n_rows: int = 0
     truth.transmat_ = stay * np.eye(n_states) + (1 - stay) * moves
     X = truth.sample(n_rows or 1000 + 400 * n_states, random_state=rng)[0]
     blank = truth.emission.with_values(dict.fromkeys(truth.emission.values()))
-    theirs = None
-    if family in _RIVALS:
-        theirs = _pair(_RIVALS[family][0], n_states, **_RIVALS[family][1])[1]
-    return Task(X, truth.score(X), lambda s: fasthmm.HMM(n_states, blank, random_state=s), theirs)
+    return Task(X, truth.score(X), lambda s: fasthmm.HMM(n_states, blank, random_state=s), None)
