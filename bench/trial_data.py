@@ -77,6 +77,17 @@ def _transmat(chain: str, n_states: int, rng: np.random.Generator) -> np.ndarray
     return np.diag(stay) + moves * ((1 - stay) / moves.sum(axis=1))[:, None]
 
 
+def _walk(transmat: np.ndarray, n_rows: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """A path with 20 rows or more in every state, and its chain, made to mix faster if need be."""
+    n_states = len(transmat)
+    while True:
+        chain = model_of(e.Categorical(np.eye(n_states)), np.ones(n_states) / n_states, transmat)
+        path = np.array(chain.sample(n_rows, random_state=rng)[1], np.int64)
+        if np.bincount(path, minlength=n_states).min() >= 20:
+            return path, transmat
+        transmat = 0.99 * transmat + 0.01 / n_states
+
+
 def _add_state(
     trait: str, path: np.ndarray, transmat: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
@@ -171,9 +182,7 @@ def draw(seed: int) -> Trial:
     n_common = max(min(int(rng.choice([2, 2, 3, 3, 4, 4, 5, 6, 7, 8])), most), 2)
     n_states, separation = n_common + len(added), _log_uniform(rng, 1.5, 6)
 
-    transmat, uniform = _transmat(chain, n_common, rng), np.full(n_common, 1 / n_common)
-    walker = model_of(e.Categorical(np.eye(n_common)), uniform, transmat)
-    path = np.array(walker.sample(n_rows, random_state=rng)[1], np.int64)
+    path, transmat = _walk(_transmat(chain, n_common, rng), n_rows, rng)
     for trait in added:
         transmat = _add_state(trait, path, transmat, rng)
     lengths = np.array([n_rows])

@@ -12,22 +12,22 @@ Collapse. A state, or a mixture's component, has collapsed if in some column its
 a fifth of the narrowest true one or a third of the rounding step, and it either holds at most 10
 rows or the data has ties. Its density then reflects the floor on variances, not the data.
 
-"likelihood". Without ties in a continuous column, and with no collapse in either model, a fit
-matches if it is at most 2 nats below the reference. A likelihood ratio test at 5% cannot tell
-such a gap even in one parameter.
+"likelihood". Without ties in a continuous column, and with no collapse in the reference, a fit
+matches if it is at most 2 nats below the reference. A likelihood ratio test at 5% can barely tell
+such a gap in one parameter. A fit that has collapsed must also pass one of the next two rules.
 
 "states". With ties or a collapse, a fit matches if it recovers the true path about as well as the
-truth or the reference, whichever does worse. Recovery is the mean over the true states of the share
-of their rows that Viterbi finds, under the best matching of labels. The allowance is 0.02, plus a
-quarter of what that model gets wrong, since estimates vary most where states overlap, plus two
-standard errors, with each visit to a state counted as one observation.
+reference. Recovery is the mean over the true states of the share of their rows that Viterbi finds,
+under the best matching of labels. The allowance is 0.02, plus a quarter of what the reference gets
+wrong, since estimates vary most where states overlap, plus two standard errors, with each visit to
+a state counted as one observation.
 
 "likelihood of the rest". The data may favour other states than the true ones, above all when it is
 short or has outliers. So a fit that fails on states still matches if it is at most 2 nats below the
 reference once everything that either has collapsed onto is hidden from both. Only a few rows,
-a useless column and the rows of a true single-valued state can be hidden so. A model that has
-collapsed onto other ties has no likelihood to compare: such a fit stands on its states alone, and
-such a reference is replaced by the first step of EM from the truth.
+a useless column, and the rows of a true single-valued state that both have found can be hidden so.
+A model that has collapsed onto other ties has no likelihood to compare: such a fit stands on its
+states alone, and such a reference is replaced by the first step of EM from the truth.
 
 hmmlearn's default fit runs where it has the family and the data has no gaps. A fit is worse than
 it if it misses by the same rules, with hmmlearn's model as the reference. That model is set aside
@@ -98,11 +98,9 @@ def _recovery(true: np.ndarray, found: np.ndarray, n_states: int) -> tuple[float
     counts = np.bincount(true * n_states + found, minlength=n_states**2).reshape(n_states, -1)
     visits = np.bincount(true[np.r_[True, true[1:] != true[:-1]]], minlength=n_states)
     counts, visits = counts[visits > 0], visits[visits > 0]
-    sizes = counts.sum(axis=1)
-    shares = counts / sizes[:, None]
+    shares = counts / counts.sum(axis=1, keepdims=True)
     recalls = shares[linear_sum_assignment(shares, maximize=True)]
-    smoothed = (recalls * sizes + 0.5) / (sizes + 1)
-    error = np.sqrt((smoothed * (1 - smoothed) / visits).sum()) / len(visits)
+    error = np.sqrt((recalls * (1 - recalls) / visits).sum()) / len(visits)
     return recalls.mean(), 0.02 + (1 - recalls.mean()) / 4 + 2 * error
 
 
@@ -138,14 +136,17 @@ def assess(trial: Trial, model: HMM) -> Fit:
     )
 
 
-def compare(trial: Trial, fit: Fit, reference: Fit, truth: Fit) -> tuple[bool, str]:
+def compare(trial: Trial, fit: Fit, reference: Fit) -> tuple[bool, str]:
     """Whether `fit` matches `reference`, and the rule that says so."""
     hidden = fit.collapsed_rows | reference.collapsed_rows
-    if not (trial.has_ties or hidden.any()):
-        return fit.log_likelihood >= reference.log_likelihood - MARGIN, "likelihood"
-    if fit.recovery >= min(each.recovery - each.allowance for each in (reference, truth)):
+    is_as_likely = fit.log_likelihood >= reference.log_likelihood - MARGIN
+    is_meaningful = not (trial.has_ties or reference.collapsed_rows.any())
+    if is_meaningful and not (is_as_likely and hidden.any()):
+        return is_as_likely, "likelihood"
+    if fit.recovery >= reference.recovery - reference.allowance:
         return True, "states"
     if not (fit.feeds_on_ties or reference.feeds_on_ties):
+        hidden &= ~trial.single_valued | (fit.collapsed_rows & reference.collapsed_rows)
         columns = fit.collapsed_columns | reference.collapsed_columns
         rest = np.where(hidden[:, None] | columns, np.nan, trial.X)
         ours, theirs = (each.model.score(rest, trial.lengths) for each in (fit, reference))
@@ -210,13 +211,13 @@ def judge(trial: Trial, with_peer: bool = True) -> Record:
     except Exception as error:
         seconds, matches, rule = perf_counter() - start, False, f"exception ({error!r})"
     else:
-        matches, rule = compare(trial, fits["fit"], reference, truth)
+        matches, rule = compare(trial, fits["fit"], reference)
     if with_peer and (estimator := _peer(trial)) is not None:
         against_peer = "set aside"
         if peer := _fit_peer(trial, estimator):
             fits["hmmlearn"] = peer
             if not (peer.collapsed_rows & ~trial.single_valued).any():
-                is_no_worse = "fit" in fits and compare(trial, fits["fit"], peer, truth)[0]
+                is_no_worse = "fit" in fits and compare(trial, fits["fit"], peer)[0]
                 against_peer = "no worse" if is_no_worse else "worse"
     return Record(
         *(trial.seed, trial.family, trial.traits, trial.description, seconds),
