@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import deque, namedtuple
+from decimal import Decimal
 
 import dask.array as da
 import dask.bag as db
@@ -213,6 +214,11 @@ def test_declared_categories_keep_their_order(make):
         assert_array_equal(data.values.ravel(), [2, NAN, 0])
 
 
+@pytest.mark.parametrize("make", [pa.array, pl.Series])
+def test_decimals_become_the_nearest_float(make):
+    assert_array_equal(read_dataset(make([Decimal("0.3"), None])).values, [[0.3], [NAN]])
+
+
 def test_lists_and_arrays_do_not_import_narwhals():
     code = (
         "import sys; from fasthmm.data import read_dataset; import numpy as np;"
@@ -304,6 +310,12 @@ def test_masks_in_a_stream_and_in_a_bag(hold, model):
     assert_allclose(found, model.filter([[1, 40], [1, NAN]]))
     bag = db.from_sequence([0]).map(lambda _: [row, row])
     assert model.score(bag) == pytest.approx(model.score([[1, NAN]] * 2))
+
+
+@pytest.mark.parametrize("hold", [np.ma.array, Variable, list, lambda m: list(map(list, m))])
+def test_array_functions_refuse_masked_densities(hold):
+    with pytest.raises(ValueError, match=r"log_emission .*masked"):
+        fasthmm.forward([0.5, 0.5], np.eye(2), hold(masked(0.0, -9, 0, 0).reshape(2, 2)))
 
 
 @every_mask

@@ -110,8 +110,8 @@ def _from_narwhals(series: Any) -> Content:
             categories = series.cat.get_categories().drop_nulls().to_list()
         # Undecoded, a null would reach NumPy as an arbitrary label.
         series = _wrapped(native.cast(native.type.value_type))
-    elif dtype in (nw.Int128, nw.UInt128, nw.Decimal):
-        series = series.cast(nw.Float64)
+    elif dtype in (nw.Int128, nw.UInt128, nw.Decimal) and series.implementation.is_polars():
+        series = series.cast(nw.Float64)  # Arrow's own cast would round decimals wrongly.
     if not categories:
         return series.to_numpy(), None
     codes = series.replace_strict(categories, list(range(len(categories))), return_dtype=nw.Int32)

@@ -228,6 +228,13 @@ def table_of(loaded: Table | Column, name: str) -> Table:
     return Table(array[:, None] if array.ndim == 1 else array)
 
 
+def is_block(data: Any) -> bool:
+    """Whether this is a table of rows, where a single row would also do."""
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return data.size != 1
+    return not isinstance(data, Mapping) and n_dimensions(data) > 1
+
+
 def as_one_row(row: Any, name: str) -> Any:
     """A scalar or a flat container as a table of one row, with its names and its mask."""
     if row_names(row) is not None:

@@ -2,14 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
 
 from fasthmm import engine
 from fasthmm.data import Dataset, Schema
-from fasthmm.data.tables import Table, as_one_row, as_table, column_names, n_dimensions
+from fasthmm.data.tables import Table, as_one_row, as_table, column_names, is_block
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
@@ -101,7 +101,7 @@ class Stream:
                     densities = self._shortcut.table[row].copy()
                     self._recent.append((self._belief[LOGS].copy(), densities, None))
                 return self._probabilities.copy()
-        if _is_block(observation):
+        if is_block(observation):
             if column_names(observation) is not None:  # A lazy table has no length yet.
                 observation = as_table(observation, "X")
             if _is_empty(observation):
@@ -214,12 +214,6 @@ class Stream:
             "update), where no state that the chain can be in emits that observation. The update "
             "was not applied"
         )
-
-
-def _is_block(data: Any) -> bool:
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        return data.size != 1
-    return not isinstance(data, Mapping) and n_dimensions(data) > 1
 
 
 def _is_empty(block: Any) -> bool:
