@@ -88,15 +88,21 @@ class VonMises(columns.ByColumn):
 
     def mean(self) -> Array:
         """The mean direction."""
-        return self.means
+        return self.means.copy()
 
     def cdf(self, values: Array) -> Array:
         """The mass from -π up to each angle."""
+        return self._mass_up_to(np.clip(values, -math.pi, math.pi), _wrapped(self.means))
+
+    def cdf_around(self, centres: Array, values: Array) -> Array:
+        """`cdf` on circles that are cut opposite `centres`, which has the shape of `values`."""
+        return self._mass_up_to(_wrapped(values - centres), _wrapped(self.means - centres[:, None]))
+
+    def _mass_up_to(self, angles: Array, means: Array) -> Array:
         from scipy.stats import vonmises
 
-        means, concentrations = _wrapped(self.means), np.maximum(self.concentrations, 1e-300)
-        angles = np.clip(values, -math.pi, math.pi)[:, None]
-        below = vonmises.cdf(angles - means, concentrations)
+        concentrations = np.maximum(self.concentrations, 1e-300)
+        below = vonmises.cdf(angles[:, None] - means, concentrations)
         return np.clip(below - vonmises.cdf(-math.pi - means, concentrations), 0, 1)
 
 

@@ -12,6 +12,7 @@ from fasthmm.emissions.lognormal import LogNormal
 from fasthmm.emissions.multinomial import Multinomial
 from fasthmm.emissions.von_mises import VonMises
 from fasthmm.kernels.jit import Array, kernel
+from fasthmm.queries.mixtures import mixture_mean
 
 _LEAST, _MOST = np.finfo(float).tiny, 1 - 2.0**-53
 _FAR = 4.5  # Beyond this many deviations, a probability near 1 has lost too many digits.
@@ -22,10 +23,15 @@ def normal_scores(family: Any, data: Dataset, log_weights: Array) -> Array:
     from scipy.special import ndtri
 
     n_before = data.n_rows - len(log_weights)
-    has_lags = isinstance(family, Autoregressive)
-    with np.errstate(all="ignore"):
-        by_state = (family.row_cdf(data) if has_lags else _mid_cdf(family, data))[n_before:]
     _normalise(log_weights, weights := np.empty(log_weights.shape))
+    with np.errstate(all="ignore"):
+        if isinstance(family, VonMises):  # The tails of a circle lie opposite the prediction.
+            angles = np.nan_to_num(data.values[n_before:].astype(np.float64), copy=False)
+            by_state = family.cdf_around(mixture_mean(family, weights), angles)
+        elif isinstance(family, Autoregressive):
+            by_state = family.row_cdf(data)[n_before:]
+        else:
+            by_state = _mid_cdf(family, data)[n_before:]
     scores = ndtri(np.einsum("nk,nkd->nd", weights, by_state).clip(_LEAST, _MOST))
     if data.has_missing:
         scores[np.isnan(data.values[n_before:])] = np.nan
@@ -41,8 +47,6 @@ def normal_scores(family: Any, data: Dataset, log_weights: Array) -> Array:
 def _mid_cdf(family: Any, data: Dataset) -> Array:
     """`cdf`, but the middle of the jump wherever a value has a probability of its own."""
     values = np.nan_to_num(data.values.astype(np.float64), copy=False)
-    if isinstance(family, VonMises):  # Its distribution function begins at -π.
-        values -= 2 * math.pi * np.round(values / (2 * math.pi))
     if not isinstance(family, Multinomial) or (
         family.n_trials is not None and np.ptp(family.n_trials) == 0
     ):
