@@ -7,6 +7,8 @@ import numpy as np
 
 import fasthmm
 from fasthmm.base import BaseHMM
+from fasthmm.fitting.online import PRESET_ROWS, Running
+from fasthmm.fitting.unseen import find_unseen
 
 _CLASSES = {
     "CategoricalHMM": ("emissionprob_",),
@@ -22,6 +24,7 @@ _ABSOLUTE = {
     "GaussianHMM": {"min_covar": 1e-3, "covars_prior": 1e-2},
     "GMMHMM": {"min_covar": 1e-3},
 }
+_MANY_ROWS = 1e8  # More than hmmlearn will have fitted, of which it keeps no count.
 
 
 def from_hmmlearn(model: Any) -> BaseHMM:
@@ -54,7 +57,19 @@ def from_hmmlearn(model: Any) -> BaseHMM:
             setattr(converted, attribute.lstrip("_"), value if value.ndim else float(value))
     converted.monitor_.history.extend(map(float, model.monitor_.history))
     converted.monitor_.iter = model.monitor_.iter
+    if model.monitor_.iter:
+        _note_fit(converted)
     return converted
+
+
+def _note_fit(estimator: BaseHMM) -> None:
+    """Zeros in what hmmlearn both initialised and updated are estimates, and not structure."""
+    model = estimator._unchecked_model()
+    if model.unset():
+        return
+    fitted = estimator._named(model, "params") & estimator._named(model, "init_params")
+    unseen = find_unseen(model, model.with_values(dict.fromkeys(fitted)), _MANY_ROWS, _MANY_ROWS)
+    estimator._running = Running.starting_at(model, model, PRESET_ROWS * model.n_states, unseen)
 
 
 def _mixture_defaults(model: Any) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Parameter
 from fasthmm.transitions.constant import Transitions
 from fasthmm.transitions.logit import LogitTransitions
-from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 _MOST_STATES, _MOST_COLUMNS, _MOST_LIKELY, _LONGEST_NAME = 20, 8, 5, 20
 
@@ -26,21 +25,39 @@ class Summary(str):
         return str(self)
 
 
-def describe_fit(monitor: ConvergenceMonitor, objective: str) -> str:
-    if not monitor.history:
+def describe_fit(
+    monitor: ConvergenceMonitor, objective: str, n_batches: int, edited: Sequence[str]
+) -> str:
+    """`n_batches` steps of online EM, and then edits, may have followed the monitor's fit."""
+    if n_batches:
+        text = f"The parameters come from {counted(n_batches, 'step')} of partial_fit."
+    elif not monitor.history:
         return "No iterations are on record."
-    outcome = "converged" if monitor.converged else "had not converged"
-    last = f"{objective} {monitor.history[-1]:.4f}"
-    return f"The last fit {outcome} after {counted(monitor.iter, 'iteration')}, at {last}."
+    elif edited:
+        text = "The record of the last fit does not describe these parameters."
+    else:
+        outcome = "converged" if monitor.converged else "had not converged"
+        last = f"{objective} {monitor.history[-1]:.4f}"
+        text = f"The last fit {outcome} after {counted(monitor.iter, 'iteration')}, at {last}."
+    return f"{text}\nEdited since: {_listed(list(map(_name, edited)))}." if edited else text
 
 
-def describe_transitions(chain: Transitions, covariates: Any, is_fitted: bool) -> Iterator[str]:
+def describe_transitions(
+    chain: Transitions, covariates: Any, is_fitted: bool, unseen: Array | None
+) -> Iterator[str]:
+    """`is_fitted` says whether `chain` is as a fit left it, which never saw the moves `unseen`."""
     if not isinstance(chain, LogitTransitions):
-        yield from _describe_chain(chain.start(), chain.matrices(None))
+        yield from _describe_chain(chain, unseen)
         return
     if is_fitted:
         yield "Transitions depend on covariates. The fit left transmat_ at their means:"
-        yield from _describe_chain(chain.start(), chain.transmat)
+        yield from _describe_chain(chain, unseen)
+        if chain.separated is not None and chain.separated.any():
+            moves = _listed([f"{i} to {j}" for i, j in np.argwhere(chain.separated)])
+            yield (
+                f"Separation in the moves from {moves}.\n  For some or all covariates they always "
+                "or never happen, so the sizes of their log-odds mean nothing."
+            )
     else:
         yield "Transitions depend on covariates, and so do dwell times and stationary shares."
         yield _table("States", ["start"], chain.start()[:, None])
@@ -54,11 +71,12 @@ def describe_transitions(chain: Transitions, covariates: Any, is_fitted: bool) -
         yield f"... and {counted(len(terms) - _MOST_COLUMNS, 'more covariate')}"
 
 
-def _describe_chain(start: Array, matrix: Any) -> Iterator[str]:
+def _describe_chain(chain: Transitions, unseen: Array | None) -> Iterator[str]:
+    start, matrix = chain.start(), chain.transmat
     n_states, staying = len(start), matrix.diagonal()
     with np.errstate(divide="ignore"):
         dwell = 1 / np.maximum(1 - staying, 0)
-    columns = np.column_stack([start, dwell, stationary_distribution(matrix, start)])
+    columns = np.column_stack([start, dwell, chain.long_run_shares(unseen)])
     yield _table("States", ["start", "expected dwell", "stationary share"], columns)
     rows = matrix[:_MOST_STATES]
     rows = rows.toarray() if checks.is_sparse(rows) else rows
@@ -128,6 +146,11 @@ def _describe_parameter(
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    rest = f" and {len(items) - _MOST_LIKELY:,} more" if len(items) > _MOST_LIKELY else ""
+    return ", ".join(items[:_MOST_LIKELY]) + rest
 
 
 def _name(label: Any) -> str:

@@ -44,10 +44,15 @@ def test_every_parameter_is_shown(name):
     shares = [float(row[-1]) for row in section(summary, "States")[1:]]
     if name != "covariates":
         assert shares == pytest.approx(model.get_stationary_distribution(), rel=1e-3)
-    assert ("lower bound" in summary) == name.startswith("Variational")
+    assert "Edited" not in summary
     for parameter in model._model().emission.parameters():
         own = parameter.name.split(".")[-1]
         assert f": {own}" in summary or (own == "emissionprob" and "symbols" in summary)
+
+
+def test_a_variational_fit_ends_at_a_lower_bound():
+    model = fasthmm.VariationalGaussianHMM(1).fit(np.arange(9.0))
+    assert f"at lower bound {model.monitor_.history[-1]:.4f}." in model.summary()
 
 
 def test_components_are_not_taken_for_columns():

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Collection, Set
+from collections.abc import Collection, Mapping, Set
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,8 @@ from fasthmm import checks
 from fasthmm.data import Schema, read_labels, read_weights
 from fasthmm.emissions.base import Emission
 from fasthmm.estimators.memo import checked_once
+from fasthmm.fitting.online import Running
+from fasthmm.fitting.unseen import Masks
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
@@ -46,6 +48,7 @@ class Attributes(BaseEstimator):
     _schema = Schema(None, {})  # The columns and symbols of the data at the last fit.
     _tied_start: Array | None = None  # The `startprob_` that a stationary fit left.
     _max_jump: int | None = None  # Set by `left_to_right`.
+    _running: Running | None = None  # What the last fit or online step left.
 
     def __sklearn_clone__(self) -> Self:
         clone = super().__sklearn_clone__()
@@ -123,7 +126,11 @@ class Attributes(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return not self._unchecked_model().structured().unset()
 
-    def _named(self, model: Model, setting: str) -> Set[str]:
+    def _unseen(self, values: Mapping[str, Any]) -> Masks:
+        """The entries of checked parameters that are near zero because a fit saw no such event."""
+        return {} if self._running is None else self._running.unseen_in(values)
+
+    def _named(self, model: Model | Emission, setting: str) -> Set[str]:
         """The parameters that the letters of `params` or `init_params` stand for."""
         letters = getattr(self, setting)
         if type(letters) is not str and not (

@@ -10,7 +10,6 @@ from fasthmm.estimators.attributes import Attributes, is_bag
 from fasthmm.kernels.jit import Array
 from fasthmm.labels import Labelled
 from fasthmm.observations import add_up
-from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 DECODER_ALGORITHMS = frozenset({"viterbi", "map"})
 
@@ -133,7 +132,7 @@ class Decoding(Attributes):
         )
         if transitions.transmat is None:
             self._model()  # Says what is missing.
-        return stationary_distribution(transitions.transmat, transitions.startprob)
+        return transitions.long_run_shares(self._unseen(transitions.values()).get("transmat"))
 
 
 def _new_result(shape: tuple[int, ...], dtype: type) -> Array:

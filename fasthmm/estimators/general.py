@@ -15,7 +15,6 @@ from fasthmm.model import Model
 from fasthmm.transitions.constant import Transitions
 from fasthmm.transitions.covariates import read_covariates
 from fasthmm.transitions.logit import LogitTransitions
-from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 _NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
 
@@ -23,9 +22,10 @@ _NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one tr
 class HMM(BaseHMM, Symbols):
     """A hidden Markov model whose states emit from `emission`, a family of `fasthmm.emissions`.
 
-    The fitted family is `emission_`, and the letter "e" stands for all its parameters. Those
-    that `emission` sets are starting values, whatever `init_params` says, and serve for
-    inference before any fit. `BaseHMM` describes the other settings.
+    The fitted family is `emission_`, and the letter "e" stands for all its parameters. Some
+    families have letters for single ones too, such as "m" and "c" in `Gaussian`. Parameters that
+    `emission` sets are starting values, whatever `init_params` says, and serve for inference
+    before any fit. `BaseHMM` describes the other settings.
 
     With `covariates`, the move from i to j into row t has odds against staying of
     `exp(transition_coefs_[i, j] @ [1, *covariates[t]])`. Of `transmat_` only the zeros count
@@ -65,7 +65,8 @@ class HMM(BaseHMM, Symbols):
         chain, coefs = super()._transitions(), getattr(self, "transition_coefs_", None)
         if coefs is None or self.stationary:
             return chain
-        return LogitTransitions.of(chain, transition_coefs=coefs)
+        rank, separated = getattr(self, "covariate_rank_", None), getattr(self, "separated_", None)
+        return LogitTransitions.of(chain, transition_coefs=coefs, rank=rank, separated=separated)
 
     def _model(self) -> Model:
         if self.stationary and getattr(self, "transition_coefs_", None) is not None:
@@ -104,16 +105,29 @@ class HMM(BaseHMM, Symbols):
         row = self._read_covariates(covariates, np.arange(2), learn=False, continuing=True)
         n_states = checks.read_count(self.n_components, "n_components")
         chain = self._transitions().checked(n_states)
-        return stationary_distribution(chain.matrices(row)[0], chain.startprob)
+        return chain.long_run_shares(self._unseen(chain.values()).get("transmat"), row)
 
-    def _named(self, model: Model, setting: str) -> Set[str]:
-        names = super()._named(model, setting) - model.emission.values().keys()
-        return names | model.emission.values().keys() if "e" in getattr(self, setting) else names
+    def _named(self, model: Model | Emission, setting: str) -> Set[str]:
+        names, family = super()._named(model, setting), getattr(model, "emission", model)
+        return names | family.values().keys() if "e" in getattr(self, setting) else names
+
+    def _starting_family(self) -> Emission:
+        """The fitted family, in which what `init_params` names is as `emission` has it."""
+        family = self._emission()
+        if not isinstance(self.emission, Emission):
+            return family
+        given, named = self.emission.values(), self._named(self.emission, "init_params")
+        if named == given.keys():
+            return self.emission
+        return family.with_values(
+            {name: given.get(name) for name in self._named(family, "init_params")}
+        )
 
     def _starting_model(self) -> Model:
-        model = self._unchecked_model()
-        restart = "e" in self.init_params and isinstance(self.emission, Emission)
-        given = self.emission if restart else model.emission
+        model, given = self._unchecked_model(), self._starting_family()
+        for setting in () if self._overrides() else ("params", "init_params"):
+            self._named(given, setting)  # Refuses what is no string of letters.
+            _require_known_letters(getattr(self, setting), setting, given)
         blank = given.with_values(dict.fromkeys(given.values()))
         chain = self._blanked(model._replace(emission=blank)).transitions
         if isinstance(chain, LogitTransitions) and chain.transition_coefs is None:
@@ -122,9 +136,21 @@ class HMM(BaseHMM, Symbols):
         return Model(model.n_states, chain, given)
 
     def _store(self, model: Model) -> None:
-        for name in ("transition_coefs_", "covariate_names_"):
+        for name in ("transition_coefs_", "covariate_names_", "covariate_rank_", "separated_"):
             self.__dict__.pop(name, None)
         self._store_transitions(model.transitions)
         # Copies, or an edit of a parameter that was held fixed would reach `emission` too.
         values = {name: value.copy() for name, value in model.emission.values().items()}
         self.emission_ = model.emission.with_values(values)
+
+
+def _require_known_letters(letters: Any, setting: str, family: Emission) -> None:
+    meanings = {"s": "startprob_", "t": "transmat_", "e": "all of the emissions"}
+    for name, letter, *_ in family.parameters():
+        meanings.setdefault(letter, name.rpartition(".")[2])
+    if unknown := sorted(set(map(str, letters)) - meanings.keys()):
+        valid = ", ".join(f"{letter!r} ({meaning})" for letter, meaning in meanings.items())
+        raise ValueError(
+            f"{setting} has {''.join(unknown)!r}, which means nothing in an HMM of "
+            f"{type(family).__name__} emissions. The letters are {valid}"
+        )

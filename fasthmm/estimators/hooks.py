@@ -223,10 +223,10 @@ class Hooks(Training):
 
     def _get_n_fit_scalars_per_param(self) -> dict[str, int]:
         """The free scalars of the transitions and a built-in family, by letter."""
-        model, fitted, counts = super()._model(), self._n_free or {}, dict[str, int]()
-        sizes = model.count_free(model.values().keys())
+        model, counts = super()._model(), dict[str, int]()
+        sizes = self._count_free(model, model.values().keys())
         for name, letter, *_ in model.parameters():
-            counts[letter] = counts.get(letter, 0) + max(sizes.get(name, 0), fitted.get(name, 0))
+            counts[letter] = counts.get(letter, 0) + sizes.get(name, 0)
         return counts
 
 

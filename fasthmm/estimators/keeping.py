@@ -22,11 +22,17 @@ class Keeping(Training):
         with suppress(NotImplementedError):  # A subclass need not count its own parameters.
             size += " and " + summary.counted(self.n_parameters(), "free parameter")
         objective = "lower bound" if hasattr(self, "transmat_posterior_") else "log-likelihood"
-        fit = summary.describe_fit(self.monitor_, objective)
-        names = getattr(self, "covariate_names_", None)
+        values, running = model.values(), self._running
+        edited = [] if running is None else running.edited(values)
+        n_batches = 0 if running is None else running.n_batches - 1
+        fit = summary.describe_fit(self.monitor_, objective, n_batches, edited)
+        names, unseen = getattr(self, "covariate_names_", None), self._unseen(values)
+        is_fitted = running is not None and {"transmat", "transition_coefs"}.isdisjoint(edited)
         sections = [
             f"{type(self).__name__} with {size}\n{fit}",
-            *summary.describe_transitions(model.transitions, names, self._n_free is not None),
+            *summary.describe_transitions(
+                model.transitions, names, is_fitted, unseen.get("transmat")
+            ),
             *summary.describe_emission(model.emission, self._schema),
         ]
         return summary.Summary("\n\n".join(sections))

@@ -10,16 +10,13 @@ from sklearn.exceptions import ConvergenceWarning
 from fasthmm.estimators.attributes import refuse_bag
 from fasthmm.estimators.hooks import Hooks
 from fasthmm.estimators.training import Training
-from fasthmm.fitting.fit import Fit
 from fasthmm.fitting.online import PRESET_ROWS, Running
-from fasthmm.model import Model
+from fasthmm.fitting.unseen import rules_out
 
 _HARMLESS_HOOKS = {"_generate_sample_from_state", "_get_n_fit_scalars_per_param"}
 
 
 class Online(Training):
-    _running: Running | None = None
-
     def partial_fit(
         self,
         X: Any,
@@ -53,10 +50,10 @@ class Online(Training):
             names = ", ".join(model.unset())
             raise ValueError(f"partial_fit cannot go on without {names}: call fit first")
         if running is None:
-            running = Running.starting_at(model, model, PRESET_ROWS * model.n_states)
+            running = Running.starting_at(model, model, PRESET_ROWS * model.n_states, {})
         model, running = running.step(model, batch, fit.free)
         self._store(model.checked())
-        self._schema, self._running = batch.data.schema, running
+        self._schema, self._running, self._task = batch.data.schema, running, None
 
     def _require_online(self, X: Any, covariates: Any) -> None:
         refuse_bag(X)
@@ -70,19 +67,15 @@ class Online(Training):
     def _continuing(self) -> Self:
         """A twin whose fit starts from the parameters as they are."""
         twin = copy.copy(self)
-        twin.init_params = ""
+        twin.init_params, twin._running = "", None
         return twin
 
     def _open_unseen(self) -> None:
         """Make possible what the first batch happened to lack."""
-        assert self._running is not None
+        running = self._running
+        assert running is not None
         model = self._unchecked_model()
-        if any(where.any() for where in self._running.unseen.values()):
-            free = self._named(model, "params")
-            self._store(self._running.opened(model, free))
-
-    def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
-        super()._keep(fit, model, observed)
-        weights = observed.weights
-        n_rows = fit.source.n_rows if weights is None else (weights * observed.data.lengths).sum()
-        self._running = Running.starting_at(model, fit.template, float(n_rows))
+        if any(rules_out(running.values[name], mask) for name, mask in running.unseen.items()):
+            model = running.opened(model, self._named(model, "params"))
+            self._store(model)
+            self._running = running.moved_to(model)

@@ -22,9 +22,9 @@ class Symbols(Training):
         if not isinstance(family, Categorical):
             if not symbols:
                 raise AttributeError("symbols_ exists only after a fit on labels")
-            return {columns[at] if columns else at: labels for at, labels in symbols.items()}
+            return {columns[at] if columns else at: own.copy() for at, own in symbols.items()}
         if symbols:
-            return symbols[0]
+            return symbols[0].copy()
         if family.emissionprob is None:
             raise AttributeError("symbols_ exists only once emissionprob_ does")
         return np.arange(np.shape(family.emissionprob)[-1] - (family.min_count is not None))

@@ -5,6 +5,7 @@ import logging
 import math
 import warnings
 import zlib
+from collections.abc import Set
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from fasthmm.estimators.attributes import is_bag
 from fasthmm.estimators.decoding import Decoding
 from fasthmm.fitting.fit import Fit
 from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm.fitting.online import Running
+from fasthmm.fitting.unseen import find_unseen, reopened, structure, task_checksum
 from fasthmm.model import Model
 
 N_ITER, TOL = 1000, 1e-4
@@ -32,6 +35,7 @@ class Training(Decoding):
     _monitored: dict[str, Any]  # The estimator's settings when the monitor last followed them.
     _n_free: dict[str, int] | None = None  # Scalars of each parameter that the last fit could set.
     _checksums: dict[str, int | None] | None = None  # Of the parameters that the last fit left.
+    _task: int | None = None  # The checksum of the last fit's data and priors.
 
     @property
     def monitor_(self) -> ConvergenceMonitor:
@@ -99,7 +103,19 @@ class Training(Decoding):
         free = self._named(model, "params")
         if known.get("sample_weight") is not None:
             source = source.without_weightless()
+        if n_iter:
+            model = self._reopened(model, free, observed, source.n_rows)
         return Fit(model, source, free, monitor, n_iter, n_init, self.random_state), observed
+
+    def _reopened(self, model: Model, free: Set[str], observed: Any, n_rows: int) -> Model:
+        """`model` without the last fit's zeros, unless this fit just carries that one on."""
+        values = model.values()
+        if self._running is None or not (unseen := self._unseen(values)):
+            return model
+        is_same_task = self._task == task_checksum(model, free, observed, n_rows)
+        if is_same_task and not self._running.edited(values):
+            return model
+        return reopened(model, unseen, free, n_rows, observed.data.n_sequences)
 
     def fit(
         self,
@@ -140,7 +156,7 @@ class Training(Decoding):
     def _keep(self, fit: Fit, model: Model, observed: Any) -> None:
         """Make a fit's result the estimator's state."""
         # Zeros that were preset are structural. Those that the fit found are estimates.
-        shown = fit.template
+        origin = shown = structure(fit.template, self._unseen(fit.template.values()))
         if unset := shown.unset():
             values = model.values()
             shown = model.with_values(
@@ -155,12 +171,32 @@ class Training(Decoding):
         self._schema = observed.data.schema
         self._store(model)
         self._note_checksums()
+        self._note_unseen(fit, model, origin, observed)
+
+    def _note_unseen(self, fit: Fit, model: Model, origin: Model, observed: Any) -> None:
+        n_rows, weights, data = fit.source.n_rows, observed.weights, observed.data
+        if "transition_coefs" in model.values():  # Then the `transmat_` that is kept is another.
+            model = model.with_values(model.transitions.attributes())
+        unseen = find_unseen(model, origin, n_rows, data.n_sequences)
+        weight = n_rows if weights is None else (weights * data.lengths).sum()
+        self._running = Running.starting_at(model, origin, float(weight), unseen)
+        is_needed = unseen and fit.n_iter
+        self._task = task_checksum(model, fit.free, observed, n_rows) if is_needed else None
 
     def n_parameters(self) -> int:
         """How many numbers a fit chooses: those in `params`, less the zeros that were preset."""
-        model, fitted = self._model(), self._n_free or {}
-        counts = model.count_free(self._named(model, "params"))
-        return sum(max(count, fitted.get(name, 0)) for name, count in counts.items())
+        model = self._model()
+        return sum(self._count_free(model, self._named(model, "params")).values())
+
+    def _count_free(self, model: Model, free: Set[str]) -> dict[str, int]:
+        """An edit, such as a new order of the states, does not undo what the last fit chose."""
+        values, fitted = model.values(), self._n_free or {}
+        counts = structure(model, self._unseen(values)).count_free(free)
+        left = {} if self._running is None else self._running.values
+        for name in counts.keys() & fitted.keys() & left.keys():
+            if values[name].shape == left[name].shape:
+                counts[name] = max(counts[name], fitted[name])
+        return counts
 
     def aic(self, X: Any, lengths: Any = None, *, covariates: Any = None) -> float:
         """Akaike's information criterion. Lower is better."""

@@ -1,11 +1,12 @@
 """Small moves of parameters that stay within their domains."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from fasthmm import checks
+from fasthmm.emissions.base import Emission
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 
@@ -14,12 +15,28 @@ def entries(value: Any) -> Array:
     return value.data if checks.is_sparse(value) else value
 
 
-def _with_entries(value: Any, new: Array) -> Any:
+def with_entries(value: Any, new: Array) -> Any:
     if not checks.is_sparse(value):
         return np.asarray(new, order="C")
     value = value.copy()
     value.data = new
     return value
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether their entries stand for the same things."""
+    if np.shape(one) != np.shape(other) or checks.is_sparse(one) != checks.is_sparse(other):
+        return False
+    return not checks.is_sparse(one) or (
+        np.array_equal(one.indptr, other.indptr) and np.array_equal(one.indices, other.indices)
+    )
+
+
+def families(emission: Any) -> Iterator[Emission]:
+    """`emission` and all of its parts."""
+    yield emission
+    for part in getattr(emission, "parts", {}).values():
+        yield from families(part)
 
 
 def _by_entry(value: Any, by_state: Array, axis: int) -> Array:
@@ -44,7 +61,7 @@ def blended(
             mean = np.angle((1 - share) * np.exp(1j * old) + share * np.exp(1j * new))
         else:
             mean = old + share * (new - old)
-        values[name] = _with_entries(value, mean)
+        values[name] = with_entries(value, mean)
     return model.with_values(values)
 
 
@@ -55,10 +72,10 @@ def lifted(value: Any, domain: str, fixed: Array, reserve: float) -> Any:
     new = np.where(fixed, old, old.clip(least, 1 - least if domain == "probability" else None))
     if np.array_equal(new, old):
         return value
-    value = _with_entries(value, new)
+    value = with_entries(value, new)
     if domain != "simplex":
         return value
     totals = value.sum(axis=-1)
-    return _with_entries(
+    return with_entries(
         value, new / (_by_entry(value, totals, 0) if checks.is_sparse(value) else totals[..., None])
     )

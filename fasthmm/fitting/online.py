@@ -5,16 +5,16 @@ counts as so many rows and fades like the rest.
 """
 
 import copy
-from collections.abc import Iterator, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks
 from fasthmm.emissions.base import Emission
 from fasthmm.engine import Frames, Statistics, Window, Wrapped, add_statistics
-from fasthmm.fitting.blending import blended, entries, lifted
+from fasthmm.fitting.blending import are_alike, blended, entries, families, lifted
+from fasthmm.fitting.unseen import NO_EVENTS, Masks, find_unseen, still_unseen
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model, Sums
 from fasthmm.observations import Observations
@@ -22,7 +22,6 @@ from fasthmm.observations import Observations
 DECAY = 0.6  # Of equal batches, number k makes a step of k ** -DECAY.
 PRESET_ROWS = 10  # What preset parameters count as, for each state.
 _INERTIA = 1.0  # Rows that hold a state where it is, so that one without evidence stays there.
-_RESERVE = 0.01  # Rows' worth of probability that is kept for what has not been seen.
 # A fit to one batch takes rare events for all but impossible, which EM is slow to unlearn. So the
 # next E-steps keep this many rows' worth for them.
 _DOUBT = 20.0
@@ -34,7 +33,7 @@ class Running:
     """All that one batch leaves for the next. It holds no observations."""
 
     values: dict[str, Any]  # A copy of the last result, by which edits are noticed.
-    unseen: dict[str, Array]  # Where it has zeros that are estimates, not structure.
+    unseen: Masks  # Where it has zeros, or nearly, that are estimates and not structure.
     floors: list[Array | None]
     n_batches: int
     n_rows: float  # Weighted, like all rows here.
@@ -45,33 +44,41 @@ class Running:
     occupancy: Any = 0.0  # The rows of each state in `sums`.
 
     @classmethod
-    def starting_at(cls, model: Model, origin: Model, n_rows: float) -> Self:
+    def starting_at(cls, model: Model, origin: Model, n_rows: float, unseen: Masks) -> Self:
         """After `n_rows` rows have led from `origin` to `model`."""
-        values, given = _copied(model), origin.values()
-        unseen = {}
-        for name, _, domain, _ in model.parameters():
-            at_edge = _at_edge(values[name], domain)
-            if at_edge is not None and np.count_nonzero(at_edge):
-                preset = given[name] is not None and _at_edge(given[name], domain)
-                unseen[name] = at_edge & ~np.asarray(preset)
-        floors = list(map(_default_floor, _families(origin.emission)))
+        values, floors = _copied(model), list(map(_default_floor, families(origin.emission)))
         return cls(
             values, unseen, floors, 1, n_rows, values, n_rows, 0.0 if origin is model else _DOUBT
         )
 
-    def opened(self, model: Model, free: Set[str], n_rows: float = _RESERVE) -> Model:
+    def unseen_in(self, values: Mapping[str, Any]) -> Masks:
+        """Which entries of checked parameters are still the estimates of unseen events."""
+        return still_unseen(self.unseen, self.values, values)
+
+    def edited(self, values: Mapping[str, Any]) -> list[str]:
+        """The names of the checked parameters that differ from the last result."""
+        return [name for name, value in values.items() if _differ(value, self.values.get(name))]
+
+    def opened(self, model: Model, free: Set[str], n_rows: float = NO_EVENTS) -> Model:
         """`model` with `n_rows` of room for whatever no preset or edit rules out."""
         values, reserve = model.values(), min(n_rows / self.n_rows, 0.1)
+        unseen = self.unseen_in(values)
         for name, _, domain, _ in model.parameters():
             if name in free and (fixed := _at_edge(values[name], domain)) is not None:
-                if name in self.unseen and _are_alike(values[name], self.values[name]):
-                    fixed &= ~self.unseen[name]
+                if name in unseen:
+                    fixed &= ~unseen[name]
                 values[name] = lifted(values[name], domain, fixed, reserve)
         return model.with_values(values)
 
+    def moved_to(self, model: Model) -> Self:
+        """With `model` in place of the result of a first fit."""
+        values = _copied(model)
+        return replace(self, values=values, anchor=values)
+
     def step(self, model: Model, batch: Observations, free: Set[str]) -> tuple[Model, Self]:
         """Learn from a batch, to which `model` is freshly adapted. `self` does not change."""
-        edited = self._is_edited(model)
+        values = model.values()
+        edited = values.keys() != self.values.keys() or self.edited(values)
         floors = _keep_least_floors(model.emission, self.floors)
         model = self.opened(model, free)
         past = replace(self, unseen={})
@@ -88,8 +95,9 @@ class Running:
         held_back = blended(model, now.anchor, anchored, _INERTIA, free)
         result = blended(held_back, target.values(), now.occupancy, anchored + _INERTIA, free)
         result = target.with_values(result.values())  # With what else the M-step has set.
-        result = self.starting_at(result, model, now.n_rows).opened(result, free)
-        return result, replace(now, values=_copied(result), floors=floors)
+        unseen = find_unseen(result, model, now.n_rows, now.n_rows)
+        result = self.starting_at(result, model, now.n_rows, unseen).opened(result, free)
+        return result, replace(now, values=_copied(result), unseen=unseen, floors=floors)
 
     def _with_batch(self, sums: Sums, occupancy: Array) -> Self:
         """Each row weighs the same on arrival, and the past shrinks to a window that grows."""
@@ -110,27 +118,16 @@ class Running:
             occupancy=occupancy + kept * self.occupancy,
         )
 
-    def _is_edited(self, model: Model) -> bool:
-        values = model.values()
-        return values.keys() != self.values.keys() or not all(
-            _are_alike(value, self.values[name])
-            # Some estimators keep their parameters in a form that rounds.
-            and np.allclose(entries(value), entries(self.values[name]), rtol=1e-14, atol=0)
-            for name, value in values.items()
-        )
+
+def _differ(value: Any, other: Any) -> bool:
+    if value is None or other is None or not are_alike(value, other):
+        return True
+    # Some estimators keep their parameters in a form that rounds.
+    return not (abs(entries(value) - entries(other)) <= 1e-14 * abs(entries(other))).all()
 
 
 def _copied(model: Model) -> dict[str, Any]:
     return {name: value.copy() for name, value in model.values().items()}
-
-
-def _are_alike(one: Any, other: Any) -> bool:
-    """Whether their entries stand for the same things."""
-    if np.shape(one) != np.shape(other) or checks.is_sparse(one) != checks.is_sparse(other):
-        return False
-    return not checks.is_sparse(one) or (
-        np.array_equal(one.indptr, other.indptr) and np.array_equal(one.indices, other.indices)
-    )
 
 
 def _at_edge(value: Any, domain: str) -> Array | None:
@@ -148,24 +145,18 @@ def _scaled(sums: Sums, weight: float) -> Sums:
     return sums._replace(starts=sums.starts * weight)
 
 
-def _families(emission: Any) -> Iterator[Emission]:
-    yield emission
-    for part in getattr(emission, "parts", {}).values():
-        yield from _families(part)
-
-
 def _default_floor(family: Emission) -> Array | None:
     return None if getattr(family, "min_covar", None) else getattr(family, "_floor", None)
 
 
 def _keep_least_floors(emission: Emission, earlier: list[Array | None]) -> list[Array | None]:
     """A small batch hides the data's resolution, so it must not raise the floor on variances."""
-    families: list[Any] = list(_families(emission))
-    for family, floor in zip(families, earlier, strict=False):
+    parts: list[Any] = list(families(emission))
+    for family, floor in zip(parts, earlier, strict=False):
         own = _default_floor(family)
         if own is not None and floor is not None and np.shape(own) == np.shape(floor):
             family._floor = np.minimum(own, floor)
-    return list(map(_default_floor, families))
+    return list(map(_default_floor, parts))
 
 
 def _expect(model: Model, batch: Observations) -> tuple[Sums, Array]:

@@ -113,6 +113,10 @@ class HookedFit(Steps):
         estimator._init(self.rows, data.lengths)
         estimator._check()
         self.template = start = self.current()
+        if self.n_iter:
+            start = estimator._reopened(start, self.free, self.observed, self.n_rows)
+        if start is not self.template:
+            estimator._store(start)
         if STEP_HOOKS.isdisjoint(estimator._overrides()):
             fit = replace(self.plain, template=start)
             try:

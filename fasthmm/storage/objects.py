@@ -1,5 +1,6 @@
 """Estimators, families and monitors as named values. Private names never become the format's."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -24,6 +25,7 @@ _MEMORY = {
     "max_jump": "_max_jump",
     "width": "_width",
     "running": "_running",
+    "task": "_task",
     "solved": "_solved",
 }
 
@@ -75,6 +77,10 @@ def put_together(
     for name, value in (defaults | settings | attributes).items():
         vars(thing)[private.get(name, name)] = value
     vars(thing).update({_MEMORY[name]: value for name, value in memory.items()})
+    is_early = "covariate_names_" in attributes and "covariate_rank_" not in attributes
+    if is_early and "transmat_" in attributes and memory.get("running"):
+        # Such a file remembers the matrix that the fit began with, which would look like an edit.
+        memory["running"].values["transmat"] = copy.copy(attributes["transmat_"])
     if isinstance(thing, Training) and "monitor_" in attributes:
         thing.monitor_ = attributes["monitor_"]
     return thing

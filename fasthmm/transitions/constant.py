@@ -11,6 +11,7 @@ from fasthmm.kernels import draws
 from fasthmm.kernels.jit import Array
 from fasthmm.parameters import Component, Parameter, derived
 from fasthmm.transitions.left_to_right import band, require_band
+from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 STARTPROB = Parameter("startprob", "s", "simplex")
 TRANSMAT = Parameter("transmat", "t", "simplex", (0, 1))
@@ -81,6 +82,14 @@ class Transitions(Component):
             startprob=startprob if self.startprob is None else self.startprob,
             transmat=transmat if self.transmat is None else self.transmat,
         )
+
+    def restarted(self, moves: Array) -> Self:
+        """A copy in which the chances of these moves are those in `transmat`."""
+        return self
+
+    def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
+        """The stationary distribution. `unseen` marks the moves that a fit never saw."""
+        return stationary_distribution(self.transmat, self.startprob, unseen)
 
     def states_are_alike(self) -> bool:
         start_prior, prior = self._priors

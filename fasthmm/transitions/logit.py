@@ -14,10 +14,12 @@ from fasthmm.parameters import Parameter
 from fasthmm.transitions.constant import STARTPROB, TRANSMAT, Transitions
 from fasthmm.transitions.logit_frames import LogitFrames
 from fasthmm.transitions.regression import Basis, Regression
+from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 COEFS = Parameter("transition_coefs", "t", "real", (0, 1))
 MOST_STATES = 256  # Every step has a dense matrix of its own.
 _BLOCK_ENTRIES = 2**20  # Of the matrices that exist at once in a pass over many rows.
+_NEGLIGIBLE = 1e-4  # The most that the chance of an unseen move may be at other covariates.
 
 
 @dataclass(eq=False)
@@ -29,6 +31,8 @@ class LogitTransitions(Transitions):
 
     transition_coefs: Any = None
     names: tuple[str | int, ...] | None = None  # Of the covariates, if they came with any.
+    rank: int | None = None  # How many of them were neither constant nor collinear in a fit.
+    separated: Array | None = None  # The moves whose coefficients a fit's data did not bound.
 
     closed_form = False
     _basis: Basis = field(init=False, repr=False)
@@ -56,7 +60,10 @@ class LogitTransitions(Transitions):
                 "transition_coefs_ must be zero for staying, which is the reference, but "
                 f"transition_coefs_[{state}, {state}, {term}] is {coefs[state, state, term]}"
             )
-        return chain.replace(transition_coefs=coefs)
+        is_current = self.separated is not None and self.separated.shape == coefs.shape[:2]
+        return chain.replace(
+            transition_coefs=coefs, separated=self.separated if is_current else None
+        )
 
     @classmethod
     def of(cls, chain: Transitions, **more: Any) -> Self:
@@ -75,7 +82,8 @@ class LogitTransitions(Transitions):
         chain = self._with_priors(n_states)
         if (least := chain._priors[1].min()) < 1:
             raise ValueError(f"with covariates transmat_prior must be 1 or more, but has {least}")
-        return chain.replace(names=names, _basis=Basis.of(covariates))
+        basis = Basis.of(covariates)
+        return chain.replace(names=names, rank=int(basis.varying.sum()), _basis=basis)
 
     def filled(self, startprob: Array, transmat: Array | None) -> Self:
         chain = super().filled(startprob, transmat)
@@ -86,11 +94,45 @@ class LogitTransitions(Transitions):
             np.log(odds, out=chain.transition_coefs[..., 0], where=odds > 0)
         return chain
 
+    def restarted(self, moves: Array) -> Self:
+        if self.transition_coefs is None:
+            return self
+        moves, states = self._as_dense(moves), np.arange(len(self.transition_coefs))
+        moves = moves | moves[states, _references(self._possible()), None]
+        flat = self.replace(transition_coefs=None).filled(np.ones(len(states)), None)
+        coefs = np.where(moves[..., None], flat.transition_coefs, self.transition_coefs)
+        return self.replace(transition_coefs=coefs)
+
+    def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
+        """At one row of `covariates`, or else at their means in the fit."""
+        if covariates is None:
+            return super().long_run_shares(unseen)
+        matrix = self.matrices(covariates)[0]
+        if unseen is not None:  # A move that was unseen at the means may be usual elsewhere.
+            unseen = self._as_dense(unseen) & (matrix < _NEGLIGIBLE)
+        return stationary_distribution(matrix, self.startprob, unseen)
+
+    def _as_dense(self, mask: Array) -> Array:
+        """A mask of the entries that `transmat` stores, as `(K, K)`."""
+        if not checks.is_sparse(self.transmat):
+            return mask
+        dense = np.zeros(self.transmat.shape, bool)
+        dense[self.transmat.tocoo().coords] = mask
+        return dense
+
+    def take_states(self, states: Array) -> Self:
+        chain = super().take_states(states)
+        if self.separated is not None:
+            chain.separated = self.separated[np.ix_(states, states)]
+        return chain
+
     def count_free(self, free: Set[str]) -> dict[str, int]:
         counts = super().count_free(free)
         if COEFS.name in counts:
             n_moves = TRANSMAT.count_free(self.transmat)
-            counts[COEFS.name] = n_moves * self.transition_coefs.shape[2]
+            n_terms = self.transition_coefs.shape[2]
+            n_terms = n_terms if self.rank is None else min(1 + self.rank, n_terms)
+            counts[COEFS.name] = n_moves * n_terms
         return counts | {name: 0 for name in counts if name == TRANSMAT.name}
 
     def attributes(self) -> dict[str, Any]:
@@ -99,7 +141,8 @@ class LogitTransitions(Transitions):
         matrix = np.where(self._possible(), np.maximum(typical, 1e-300), 0.0)
         if checks.is_sparse(self.transmat):
             matrix = type(self.transmat)(matrix)
-        return self.values() | {"transmat": matrix, "covariate_names": self.names}
+        found = {"covariate_rank": self.rank, "separated": self.separated}
+        return self.values() | {"transmat": matrix, "covariate_names": self.names} | found
 
     def _possible(self) -> Array:
         return _dense(self.transmat) > 0
@@ -144,6 +187,8 @@ class LogitTransitions(Transitions):
             chain.transition_coefs = regression.maximized(
                 self.transition_coefs, self._barriers(), movable
             )
+            if regression.information is not None:
+                chain.separated = _separated(regression.information.unbounded(), movable)
         return chain
 
     def _with_prior(self, moments: Array, blocks: list[Any]) -> tuple[Array, list[Any]]:
@@ -165,6 +210,13 @@ class LogitTransitions(Transitions):
         for begin in range(1, len(path), stride):
             matrices = self.matrices(covariates[begin : begin + stride])
             logit.walk(matrices, uniforms[begin:], path[begin - 1 :])
+
+
+def _separated(unbounded: Array, movable: Array) -> Array:
+    """Where only a state's reference move is unbounded, its other moves run off together."""
+    own = unbounded & movable
+    together = unbounded.any(axis=1, keepdims=True) & ~own.any(axis=1, keepdims=True)
+    return np.asarray(own | (movable & together))
 
 
 def _dense(matrix: Any) -> Array:

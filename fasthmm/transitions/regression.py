@@ -11,6 +11,7 @@ from fasthmm.transitions.descent import descend
 
 _CALL_WORK = 2e6  # Coefficients times steps in one kernel call.
 _FLAT = 2e-7  # A whitened slope below this promises a gain that is lost in rounding.
+_LARGE_LOGIT = 10.0
 
 
 class Basis(NamedTuple):
@@ -40,9 +41,35 @@ class Basis(NamedTuple):
         span = span[:, None]
         return cls(low + mean * span[:, 0], axes / deviations / span, axes * deviations * span)
 
+    @property
+    def varying(self) -> Array:
+        """Which coordinates the covariates span."""
+        return np.asarray(self.whiten.any(axis=0))
+
+
+class Information(NamedTuple):
+    """Each move's coefficients, and the curvature of Q in them, in the basis's coordinates."""
+
+    coefs: Array
+    curvature: Array
+    known: Array  # The moves that have a curvature.
+
+    def unbounded(self) -> Array:
+        """The moves whose standard error, in some direction, exceeds any log-odds that matter.
+
+        That is the mark of separation: a coefficient runs off, and its error grows still faster.
+        """
+        bends, axes = np.linalg.eigh(self.curvature)
+        sizes = abs(np.einsum("imp,ijpq->ijmq", self.coefs, axes)).max(axis=2)
+        return np.asarray(
+            self.known & (bends * np.maximum(sizes, _LARGE_LOGIT) ** 2 < 1).any(axis=-1)
+        )
+
 
 class Regression:
     """Q(θ) = Σ moments · θ - Σ leaving log Σ exp(logit), which is concave."""
+
+    information: Information | None = None  # Where `maximized` began.
 
     def __init__(self, moments: Array, blocks: list[tuple[Array, Array]], basis: Basis) -> None:
         self.basis, self.size = basis, moments[..., 0].sum()
@@ -63,6 +90,24 @@ class Regression:
             value -= logit.add_expected(barred, *rows, odds, expected, curvature)
         return value / self.size, (self.moments - expected.sum(axis=-1)) / self.size
 
+    def _highest_logit(self, coefs: Array) -> float:
+        """A bound on the log-odds of any move against staying, over all rows."""
+        ends = [coefs[..., 1:] * end(end(self.covariates, 0), 1) for end in (np.min, np.max)]
+        return float((coefs[..., 0] + np.maximum(*ends).sum(axis=-1)).max())
+
+    def _information(self, coefs: Array, barriers: Array, curvature: Array) -> Information:
+        """The kernel leaves out staying, which matters if several moves may displace it at once."""
+        states, known = np.arange(len(coefs)), barriers[..., 0] == 0
+        known[states, states] = False
+        if len(coefs) > 2 and self._highest_logit(coefs) > _LARGE_LOGIT / 2:
+            shifted = np.zeros((*curvature.shape, LANES))
+            self._evaluate(np.roll(coefs, 1, axis=1), np.roll(barriers, 1, axis=1), shifted)
+            curvature = curvature.copy()
+            curvature[states, states] = shifted[states, (states + 1) % len(coefs)].sum(axis=-1)
+            known = barriers[..., 0] == 0
+        terms = np.append(True, self.basis.varying)
+        return Information(coefs[..., terms], curvature[..., terms, :][..., terms], known)
+
     def maximized(self, coefs: Array, barriers: Array, free: Array) -> Array:
         """Coefficients that are no worse than `coefs`, changed only for the moves in `free`."""
         if not (self.size > 0 and free.any()):
@@ -72,7 +117,9 @@ class Regression:
         origin[..., 1:] = np.einsum("ijc,cz->ijz", coefs[..., 1:], restore)
         curvature = np.zeros((*coefs.shape, coefs.shape[-1], LANES))
         before, slope = self._evaluate(origin, barriers, curvature)
-        axes = _whitening(curvature[free].sum(axis=-1) / self.size, slope[free])
+        summed = curvature.sum(axis=-1)
+        self.information = self._information(origin, barriers, summed)
+        axes = _whitening(summed[free] / self.size, slope[free])
         first = np.einsum("mp,mpq->mq", slope[free], axes)
         length = np.sqrt(np.square(first).sum())
         flat = _FLAT * np.sqrt(1 + np.abs(self.moments * origin).sum() / self.size)

@@ -45,6 +45,10 @@ class StationaryTransitions(Transitions):
     def start(self) -> Array:
         return long_run.stationary_distribution(self.transmat)
 
+    def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
+        """Unseen moves count too, since the first rows have decided their ratios."""
+        return long_run.stationary_distribution(self.transmat)
+
     def attributes(self) -> dict[str, Any]:
         return {"startprob": self.start(), "transmat": self.transmat}
 

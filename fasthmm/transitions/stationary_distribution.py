@@ -24,12 +24,20 @@ class Graph(NamedTuple):
     targets: Array
 
 
-def stationary_distribution(transmat: Any, startprob: Array | None = None) -> Array:
+def stationary_distribution(
+    transmat: Any, startprob: Array | None = None, unseen: Array | None = None
+) -> Array:
     """π with π A = π, for a checked dense or CSR matrix.
 
     Where there are several, it is the one that the chain averages to from `startprob`, or from a
-    uniform start.
+    uniform start. Parts of the chain that only the `unseen` entries join count as separate, since
+    the sizes of those entries say no more than when a fit stopped.
     """
+    if unseen is not None and unseen.any():
+        seen = transmat.copy()
+        (seen.data if checks.is_sparse(seen) else seen)[unseen] = 0
+        if closed_classes(without_zeros(seen)).max() > 0:
+            transmat = seen
     n_states = transmat.shape[0]
     if isinstance(transmat, np.ndarray) and n_states <= SMALL:
         graph = full_graph(n_states, n_states - 1)
