@@ -3,15 +3,18 @@
 from typing import Any
 
 from fasthmm import checks
+from fasthmm.data import Schema
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.normal import shapes
 from fasthmm.emissions.normal.factors import whiten
 from fasthmm.estimators.categorical import Alphabet
 from fasthmm.estimators.gaussian import Covariances
+from fasthmm.estimators.named_columns import by_name
 from fasthmm.estimators.training import N_ITER, TOL
 from fasthmm.estimators.variational import VariationalBaseHMM
 from fasthmm.kernels.jit import Array
+from fasthmm.model import Model
 from fasthmm.variational.dirichlet import DirichletCategorical
 from fasthmm.variational.normal_wishart import NormalWishart, per_entry
 
@@ -49,6 +52,13 @@ class VariationalCategoricalHMM(Alphabet, VariationalBaseHMM):
 
     def _emission(self) -> Categorical:
         return Categorical(getattr(self, "emissionprob_", None), self._n_features)
+
+    def _template_and_schema(self) -> tuple[Model, Schema]:
+        """The model to start from holds arrays already, so labels come from what was preset."""
+        table = getattr(self, "emissionprob_posterior_", None)
+        family = self._emission() if table is None else Categorical(table)
+        model, schema = super()._template_and_schema()
+        return model, schema if "e" in self.init_params else by_name(family, schema)[1]
 
     def _believed_emission(self, n_states: int) -> DirichletCategorical:
         mean, total = self._dirichlet("emissionprob", "e", (n_states, self._n_features))

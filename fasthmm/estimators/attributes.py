@@ -13,6 +13,7 @@ from fasthmm import checks
 from fasthmm.data import Schema, read_labels, read_weights
 from fasthmm.emissions.base import Emission
 from fasthmm.estimators.memo import checked_once
+from fasthmm.estimators.named_columns import by_name
 from fasthmm.fitting.online import Running
 from fasthmm.fitting.unseen import Masks
 from fasthmm.kernels.jit import Array
@@ -121,7 +122,12 @@ class Attributes(BaseEstimator):
         if unset := model.unset():
             names = ", ".join(name + "_" for name in unset)
             raise NotFittedError(f"this {type(self).__name__} lacks {names}: call fit, or set them")
-        return model.checked()
+        emission = by_name(model.emission, self._schema)[0]
+        return Model(model.n_states, model.transitions, emission).checked()
+
+    def _input_schema(self) -> Schema:
+        """The columns and symbols of the last fit or, failing that, of frames among parameters."""
+        return by_name(self._emission(), self._schema)[1]
 
     def __sklearn_is_fitted__(self) -> bool:
         return not self._unchecked_model().structured().unset()
@@ -170,7 +176,10 @@ class Attributes(BaseEstimator):
             self._check_tied_start(model.transitions, overwriting="s" in self.init_params)
         afresh = learn and not self._is_bound_to_schema(emission)
         n_jobs = checks.read_n_jobs(self.n_jobs)
-        data = emission.read(X, lengths, None if afresh else self._schema, n_jobs)
+        # Only a model of plain arrays lasts, and names say nothing of an array's numbers.
+        is_settled = learn or emission._derived is not None or _is_numbers(X, emission)
+        schema = self._schema if is_settled else self._input_schema()
+        data = emission.read(X, lengths, None if afresh else schema, n_jobs)
         if data.schema.symbols and not emission.takes_labels:
             data.refuse_stray_text()
         emission.check_data(data)
@@ -185,12 +194,12 @@ class Attributes(BaseEstimator):
 
     def _as_labels(self, values: Array) -> Array:
         """Sampled values, with the codes of labelled columns turned back into their labels."""
-        if not self._schema.symbols:
+        if not (labels := self._input_schema().symbols):
             return values
         if values.shape[1] == 1:
-            return _labels_of(values, self._schema.symbols[0])
+            return _labels_of(values, labels[0])
         table = values.astype(object)
-        for column, symbols in self._schema.symbols.items():
+        for column, symbols in labels.items():
             table[:, column] = _labels_of(values[:, column], symbols)
         return table
 
@@ -199,6 +208,10 @@ class Attributes(BaseEstimator):
         if self._schema.columns is None:
             raise AttributeError("feature_names_in_ exists only after a fit on named columns")
         return np.array(self._schema.columns, object)
+
+
+def _is_numbers(X: Any, emission: Emission) -> bool:
+    return type(X) is np.ndarray and not (X.dtype.names or emission.takes_labels)
 
 
 def _labels_of(codes: Array, symbols: Array) -> Array:

@@ -1,8 +1,18 @@
 """`n_features`, for families with a parameter for each column."""
 
+from typing import Any
+
 import numpy as np
 
+from fasthmm.data.tables import is_instance
 from fasthmm.estimators.training import Training
+
+
+def as_rows(value: Any) -> Any:
+    """The table of a model with one state, which may be given as its row. Labels are kept."""
+    if np.ndim(value) >= 2:
+        return value
+    return [value] if is_instance(value, "pandas", "Series") else np.atleast_2d(value)
 
 
 class Columns(Training):

@@ -1,14 +1,17 @@
 """`GaussianHMM`."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
 from fasthmm import checks
 from fasthmm.base import BaseHMM
+from fasthmm.data import Schema
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.normal import shapes
 from fasthmm.estimators.columns import Columns
+from fasthmm.estimators.named_columns import by_name, labels_in
 from fasthmm.estimators.training import N_ITER, TOL
 from fasthmm.kernels.jit import Array
 
@@ -37,6 +40,10 @@ class Covariances(Columns):
         if "_covars_" not in self.__dict__:
             raise AttributeError(f"this {type(self).__name__} lacks covars_: call fit, or set it")
         kind, compact = self.covariance_type, self._covars_
+        if not isinstance(compact, np.ndarray):  # A frame, whose names decide its order.
+            ordered = by_name(self._emission(), self._schema)[0].values()["covars"]
+            compact = shapes.compacted(ordered, kind, self.n_components)
+            compact.flags.writeable = False
         if kind == "full" or compact.ndim == 3:
             return compact
         size = self.n_features if kind == "spherical" else compact.shape[-1]
@@ -51,7 +58,8 @@ class Covariances(Columns):
             return
         family = Gaussian(covars=covars, covariance_type=self.covariance_type)
         n_states = checks.read_count(self.n_components, "n_components")
-        self._covars_ = family.checked(n_states).covars.copy()
+        checked = by_name(family, Schema(None, {}))[0].checked(n_states).values()["covars"]
+        self._covars_ = copy.deepcopy(covars) if labels_in(covars) else checked.copy()
 
     @covars_.deleter
     def covars_(self) -> None:

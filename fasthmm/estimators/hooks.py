@@ -13,6 +13,7 @@ from fasthmm.data import read_dataset
 from fasthmm.emissions.base import Emission
 from fasthmm.engine import Statistics
 from fasthmm.estimators.attributes import is_bag
+from fasthmm.estimators.named_columns import by_name
 from fasthmm.estimators.training import Training
 from fasthmm.hooked.emission import Opaque, Overridden
 from fasthmm.hooked.fit import STEP_HOOKS, HookedFit, starting_model
@@ -154,8 +155,9 @@ class Hooks(Training):
 
     def _check(self) -> None:
         """Refuse invalid parameters, and turn those that are lists into arrays."""
+        is_settled = self._input_schema() is self._schema  # Otherwise the lists hold the names.
         for name, value in super()._model().values().items():
-            if isinstance(getattr(self, name + "_", None), list | tuple):
+            if is_settled and isinstance(getattr(self, name + "_", None), list | tuple):
                 setattr(self, name + "_", value)
 
     def _check_sum_1(self, name: str) -> None:
@@ -181,7 +183,7 @@ class Hooks(Training):
         family = self._family()
         # The arrays that hooks pass on hold the codes of labels already.
         coded = isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
-        data = read_dataset(X, None) if coded else family.read(X, None, self._schema)
+        data = read_dataset(X, None) if coded else family.read(X, None, self._input_schema())
         family.check_data(data)
         return log_densities(family, data, self.n_components)
 
@@ -189,7 +191,7 @@ class Hooks(Training):
         family = self._emission()
         if any(value is None for value in family.values().values()):
             super()._model()  # Says what is missing.
-        return family.checked(self.n_components)
+        return by_name(family, self._schema)[0].checked(self.n_components)
 
     def _generate_sample_from_state(self, state: int, random_state: Any = None) -> Any:
         """One row that `state` emits. Without emissions of any kind, it is empty."""

@@ -33,6 +33,6 @@ class Keeping(Training):
             *summary.describe_transitions(
                 model.transitions, names, is_fitted, unseen.get("transmat")
             ),
-            *summary.describe_emission(model.emission, self._schema),
+            *summary.describe_emission(model.emission, self._input_schema()),
         ]
         return summary.Summary("\n\n".join(sections))

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.multinomial import Multinomial
-from fasthmm.estimators.columns import Columns
+from fasthmm.estimators.columns import Columns, as_rows
 from fasthmm.estimators.training import N_ITER, TOL
 from fasthmm.model import Model
 
@@ -48,7 +46,7 @@ class MultinomialHMM(Columns, BaseHMM):
     def _emission(self) -> Multinomial:
         table = getattr(self, "emissionprob_", None)
         if table is not None and self.n_components == 1:
-            table = np.atleast_2d(table)
+            table = as_rows(table)
         return Multinomial(table, self.n_trials).replace(_fitted_trials=self._fitted_trials)
 
     def _store(self, model: Model) -> None:

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.poisson import Poisson
-from fasthmm.estimators.columns import Columns
+from fasthmm.estimators.columns import Columns, as_rows
 from fasthmm.estimators.training import N_ITER, TOL
 
 
@@ -48,5 +46,5 @@ class PoissonHMM(Columns, BaseHMM):
     def _emission(self) -> Poisson:
         lambdas = getattr(self, "lambdas_", None)
         if lambdas is not None and self.n_components == 1:
-            lambdas = np.atleast_2d(lambdas)
+            lambdas = as_rows(lambdas)
         return Poisson(lambdas, self.lambdas_prior, self.lambdas_weight)

@@ -40,7 +40,7 @@ class Queries(Training):
         require_result_fits(
             lag, 2 * model.n_states + 40, f"the memory of a stream with lag={lag:,}"
         )
-        return Stream(model, frozen._schema, frozen._read_covariates, lag, n_jobs)
+        return Stream(model, frozen._input_schema(), frozen._read_covariates, lag, n_jobs)
 
     def forecast(
         self,

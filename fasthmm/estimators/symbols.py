@@ -18,7 +18,7 @@ class Symbols(Training):
         Assign it to name the columns of a preset table, or None to go by number. For data of
         several columns it is a dict from each labelled column to its labels.
         """
-        family, (columns, symbols) = self._emission(), self._schema
+        family, (columns, symbols) = self._emission(), self._input_schema()
         if not isinstance(family, Categorical):
             if not symbols:
                 raise AttributeError("symbols_ exists only after a fit on labels")

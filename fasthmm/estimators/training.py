@@ -12,8 +12,10 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from fasthmm import checks
+from fasthmm.data import Schema
 from fasthmm.estimators.attributes import is_bag
 from fasthmm.estimators.decoding import Decoding
+from fasthmm.estimators.named_columns import by_name
 from fasthmm.fitting.fit import Fit
 from fasthmm.fitting.monitor import ConvergenceMonitor
 from fasthmm.fitting.online import Running
@@ -56,9 +58,14 @@ class Training(Decoding):
 
     def _template(self) -> Model:
         """The checked model that a fit starts from, with None for what it is to initialise."""
+        return self._template_and_schema()[0]
+
+    def _template_and_schema(self) -> tuple[Model, Schema]:
         if self.implementation not in ("log", "scaling"):
             raise ValueError(f"implementation must be 'log' or 'scaling': {self.implementation!r}")
-        return self._starting_model().checked()
+        n_states, transitions, emission = self._starting_model()
+        emission, schema = by_name(emission, self._schema)
+        return Model(n_states, transitions, emission).checked(), schema
 
     def _starting_model(self) -> Model:
         return self._blanked(self._unchecked_model())
@@ -85,14 +92,17 @@ class Training(Decoding):
 
     def _prepare(self, X: Any, lengths: Any, covariates: Any, **known: Any) -> tuple[Fit, Any]:
         """A fit that is ready to run, and the observations that it was adapted to."""
-        model, monitor = self._template(), self.monitor_
+        (model, schema), monitor, reader = self._template_and_schema(), self.monitor_, self
+        if schema is not self._schema:
+            reader = copy.copy(self)
+            reader._schema = schema
         source: Any
         if is_bag(X):
             from fasthmm import distributed
 
-            source, observed = distributed.read(self, model, X, lengths, covariates, **known)
+            source, observed = distributed.read(reader, model, X, lengths, covariates, **known)
         else:
-            source = observed = self._observe(model, X, lengths, covariates, learn=True, **known)
+            source = observed = reader._observe(model, X, lengths, covariates, learn=True, **known)
         transitions = model.transitions.adapted(model.n_states, observed.covariates)
         model = Model(
             model.n_states, transitions, model.emission.adapted(model.n_states, observed.data)

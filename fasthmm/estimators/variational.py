@@ -8,6 +8,8 @@ import numpy as np
 from fasthmm import checks
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.base import Emission
+from fasthmm.emissions.categorical import Categorical
+from fasthmm.estimators.named_columns import by_name
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.variational.dirichlet import Dirichlet, DirichletTransitions
@@ -69,6 +71,8 @@ class VariationalBaseHMM(BaseHMM):
         """A checked preset. None in `shape` stands for any length of the last axis."""
         if (value := self._preset(name, letter)) is None:
             return None
+        if name.startswith("emissionprob"):
+            value = by_name(Categorical(value), self._schema)[0].values()["emissionprob"]
         array = checks.as_floats(value.toarray() if checks.is_sparse(value) else value, name)
         expected = tuple(np.atleast_1d(array).shape[-1] if n is None else n for n in shape)
         if array.shape != expected or not array.size:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fasthmm.data.tables import is_instance
 from fasthmm.emissions.base import Emission
+from fasthmm.estimators.named_columns import by_name
 from fasthmm.estimators.training import Training
 from fasthmm.fitting.monitor import ConvergenceMonitor
 from fasthmm.storage.registry import is_built_in, newer
@@ -35,7 +36,7 @@ def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
     kind = type(thing)
     if isinstance(object.__getstate__(thing), tuple):
         raise ValueError(f"cannot save a {kind.__name__}, which keeps values in __slots__")
-    held = dict(vars(thing))
+    held = dict(vars(_without_frames(thing) if isinstance(thing, Training) else thing))
     if isinstance(thing, Training):
         held.pop("_checksums", None)  # They only decide on a warning.
     if isinstance(thing, Training) and "_monitor" in held:
@@ -115,8 +116,27 @@ def _worked_out_by_each_fit(kind: type) -> list[str]:
     return [name for name in fields if name.startswith("_")]
 
 
+def _without_frames(estimator: Training) -> Training:
+    """A copy that has the frames among its parameters as arrays, and their names in its schema."""
+    twin: Any = object.__new__(type(estimator))
+    given = estimator._emission()
+    vars(twin).update(vars(estimator))
+    family, schema = by_name(given, estimator._schema)
+    if schema is not estimator._schema:
+        twin._schema = schema
+    holders = [name for name in ("emission", "emission_") if name in vars(twin)]
+    for name in (name for name in holders if isinstance(vars(twin)[name], Emission)):
+        vars(twin)[name] = by_name(vars(twin)[name], schema)[0]
+    if family is not given and not holders:
+        before = given.values()
+        for name, value in family.values().items():
+            if value is not before[name]:
+                setattr(twin, name + "_", value)
+    return twin
+
+
 def _as_read(value: Any) -> Any:
-    """A frame given for a parameter or a setting counts only as its array."""
+    """Any other frame among the settings and parameters counts only as its array."""
     if is_instance(value, "pandas", "Index"):
         return value.tolist()
     is_frame = any(is_instance(value, home, "DataFrame", "Series") for home in ("pandas", "polars"))
