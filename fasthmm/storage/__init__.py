@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fasthmm.estimators.training import Training
-from fasthmm.storage import container
+from fasthmm.storage import container, validation
 from fasthmm.storage.registry import Registry, UnknownNameError
 from fasthmm.storage.values import Decoder, Encoder
 
@@ -38,8 +38,4 @@ def load(path: str | os.PathLike[str], *, classes: Iterable[type] = ()) -> Any:
 
 
 def _rebuild(document: bytes, arrays: bytes | bytearray, registry: Registry) -> Training:
-    model = Decoder(arrays, registry).decode(json.loads(document))
-    if not isinstance(model, Training):
-        raise ValueError("it holds no model")
-    model._unchecked_model().checked()
-    return model
+    return validation.checked_model(Decoder(arrays, registry).decode(json.loads(document)))

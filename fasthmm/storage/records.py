@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fasthmm import checks
 from fasthmm.data import Schema
 from fasthmm.emissions import custom, von_mises
 from fasthmm.emissions.exponential import sizes
@@ -53,17 +52,6 @@ def put_together(kind: str, **fields: Any) -> Any:
         return build(**fields)
     if kind == "spread":
         fields["divergence"] = _DIVERGENCES[fields["divergence"]]
-    if kind == "moments":  # These reach a kernel.
-        fields = {name: checks.as_floats(value, name) for name, value in fields.items()}
-        n_states, size, width = fields["scatter"].shape
-        checks.require_shape(
-            fields["scatter"],
-            "scatter",
-            (n_states, size, size if width > 1 else 1),
-            "(K, D, D or 1)",
-        )
-        for name in ("count", "mean"):
-            checks.require_shape(fields[name], name, (n_states, size), "(K, D)")
     record = object.__new__(build)
     for name, value in fields.items():
         object.__setattr__(record, name, value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fasthmm.storage import generators, matrices, objects, records
+from fasthmm.storage import generators, matrices, objects, records, validation
 from fasthmm.storage.registry import Registry
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -109,11 +109,11 @@ class Decoder:
             case "random":
                 return generators.put_together(**self._named(body))
             case "record":
-                return records.put_together(**self._named(body))
+                return validation.checked_record(records.put_together(**self._named(body)))
             case "object":
                 kind = self.registry.find(body.pop("class"), body.pop("builtin"))
                 sections = {section: self._named(held) for section, held in body.items()}
-                return objects.put_together(kind, **sections)
+                return validation.checked_object(kind, sections)
         raise ValueError(f"it has the unknown tag {tag!r:.50}")
 
     def _items(self, nodes: list[Any]) -> list[Any]:
