@@ -1,11 +1,8 @@
-"""The recursions as functions of arrays, for people who bring their own emission model.
+"""The recursions as functions of arrays, for people who bring their own emission model."""
 
-All take `startprob` of shape `(K,)`, `transmat` and `log_emission` of shape `(T, K)`.
-`transmat` is `(K, K)`, dense or `scipy.sparse`, or a `(T, K, K)` stack whose entry t describes
-the move into step t. `lengths` divides the T rows into independent sequences.
-"""
-
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,9 +10,30 @@ from numpy.typing import ArrayLike
 from fasthmm import checks, engine
 from fasthmm.data import read_lengths
 from fasthmm.kernels.checks import SUM_TOLERANCE
+from fasthmm.kernels.forward import add_earlier_evidence
 from fasthmm.kernels.jit import Array
-from fasthmm.kernels.prefixes import add_earlier_evidence
 from fasthmm.kernels.semirings import HUGE_LOG
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PARAMETERS = """\
+startprob : array of shape (K,)
+    The probability of each state at a sequence's first step.
+transmat : array of shape (K, K) or (T, K, K), or a sparse matrix
+    The transition probabilities. In a stack, entry t leads into step t.
+log_emission : array of shape (T, K)
+    log p(xₜ | zₜ = k), which is finite or -inf.
+lengths : array of int, optional
+    Divides the T rows into independent sequences.
+n_jobs : int, optional
+    The number of threads. The default is all usable cores."""
+
+
+def _with_parameters(function: Function) -> Function:
+    """Write the parameters that the four functions share into a docstring."""
+    # Python strips a docstring's indentation from 3.13 on, and all of it under -OO.
+    function.__doc__ = inspect.cleandoc(function.__doc__ or "").format(parameters=_PARAMETERS)
+    return function
 
 
 class ForwardResult(NamedTuple):
@@ -49,9 +67,12 @@ class ViterbiResult(NamedTuple):
     log_prob: Array
     """log p(x, path) of each sequence."""
     path: Array
+    """The likeliest states."""
 
 
 class Arguments(NamedTuple):
+    """The checked arguments of an array function."""
+
     start: Array
     transmat: Any
     log_emission: Array
@@ -99,7 +120,7 @@ def _require_stochastic(stack: Array, bounds: Array) -> None:
     with np.errstate(invalid="ignore"):
         good = abs(np.einsum("tij->ti", stack) - 1) <= SUM_TOLERANCE
     good[np.divmod(np.flatnonzero(stack < 0) // stack.shape[2], stack.shape[1])] = False
-    good[bounds[:-1]] = True  # No move leads into a first step.
+    good[bounds[:-1]] = True  # No transition leads into a first step.
     if not good.all():
         step = int(good.argmin()) // stack.shape[1]
         checks.require_distributions(stack[step], f"transmat[{step}]")
@@ -117,6 +138,7 @@ def log_predictions(arguments: Arguments, filtered: Array | None) -> tuple[Array
     return log_likelihood, table
 
 
+@_with_parameters
 def forward(
     startprob: ArrayLike,
     transmat: Any,
@@ -125,7 +147,25 @@ def forward(
     *,
     n_jobs: int | None = None,
 ) -> ForwardResult:
-    """Compute each sequence's log-likelihood, the filtered probabilities and log α."""
+    """Compute each sequence's log-likelihood, the filtered probabilities and log α.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Returns
+    -------
+    ForwardResult
+        With the fields `log_likelihood`, `filtered` and `log_alpha`.
+
+    Examples
+    --------
+    >>> import numpy as np, fasthmm
+    >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
+    >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
+    >>> np.exp(fasthmm.forward(*model, log_emission).log_likelihood).round(5).tolist()
+    [0.03628]
+    """
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
     filtered = np.empty(arguments.log_emission.shape)
     log_likelihood, log_alpha = log_predictions(arguments, filtered)
@@ -135,6 +175,7 @@ def forward(
     return ForwardResult(log_likelihood, filtered, log_alpha)
 
 
+@_with_parameters
 def backward(
     startprob: ArrayLike,
     transmat: Any,
@@ -143,12 +184,35 @@ def backward(
     *,
     n_jobs: int | None = None,
 ) -> BackwardResult:
-    """Compute log β, which is zero at each sequence's last step."""
+    """Compute log β, which is zero at each sequence's last step.
+
+    This runs the forward recursion on the reversed sequences, with the transposed matrix, which is
+    the same arithmetic. The backward pass of `forward_backward` cannot serve: it scales β by α, and
+    so has no β where a state or a sequence is impossible.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Returns
+    -------
+    BackwardResult
+        With the field `log_beta`.
+
+    Examples
+    --------
+    >>> import numpy as np, fasthmm
+    >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
+    >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
+    >>> np.exp(fasthmm.backward(*model, log_emission).log_beta[1]).round(2).tolist()
+    [0.25, 0.4]
+    """
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
     _, reversed_log_beta = log_predictions(arguments.time_reversed(), None)
     return BackwardResult(reversed_log_beta[::-1].copy())
 
 
+@_with_parameters
 def forward_backward(
     startprob: ArrayLike,
     transmat: Any,
@@ -158,7 +222,28 @@ def forward_backward(
     pairwise: bool = False,
     n_jobs: int | None = None,
 ) -> ForwardBackwardResult:
-    """Compute the posteriors and the expected counts of a Baum-Welch step."""
+    """Compute the posteriors and the expected counts of a Baum-Welch step.
+
+    Parameters
+    ----------
+    {parameters}
+    pairwise : bool, default False
+        Whether to return ξ for every step, as an array of shape (T, K, K).
+
+    Returns
+    -------
+    ForwardBackwardResult
+        With the fields `log_likelihood`, `posteriors`, `start_counts`, `transition_counts` and
+        `pairwise`.
+
+    Examples
+    --------
+    >>> import numpy as np, fasthmm
+    >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
+    >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
+    >>> fasthmm.forward_backward(*model, log_emission).posteriors[0].round(2).tolist()
+    [0.88, 0.12]
+    """
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
     n_rows, n_states = arguments.log_emission.shape
     sparse = arguments.transmat if checks.is_sparse(arguments.transmat) else None
@@ -166,17 +251,18 @@ def forward_backward(
         arguments = arguments._replace(transmat=sparse.toarray())
     problem = arguments.problem(every_edge=pairwise)
     posteriors = np.empty((n_rows, n_states))
-    flows = np.empty((n_rows, n_states**2)) if pairwise else None
-    expected = engine.expect(problem, posteriors, flows)
+    by_edge = np.empty((n_rows, n_states**2)) if pairwise else None
+    expected = engine.expect(problem, posteriors, by_edge)
     engine.require_possible(problem, expected.log_likelihood, problem.bounds)
     counts = expected.chain["transitions"]
     if sparse is not None:
         sparse.data = counts[sparse.tocoo().coords] if pairwise else counts
         counts = sparse
-    xi = None if flows is None else flows.reshape(n_rows, n_states, n_states)
+    xi = None if by_edge is None else by_edge.reshape(n_rows, n_states, n_states)
     return ForwardBackwardResult(expected.log_likelihood, posteriors, expected.start, counts, xi)
 
 
+@_with_parameters
 def viterbi(
     startprob: ArrayLike,
     transmat: Any,
@@ -185,7 +271,25 @@ def viterbi(
     *,
     n_jobs: int | None = None,
 ) -> ViterbiResult:
-    """Find the likeliest path of each sequence."""
+    """Find the likeliest path of each sequence.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Returns
+    -------
+    ViterbiResult
+        With the fields `log_prob` and `path`.
+
+    Examples
+    --------
+    >>> import numpy as np, fasthmm
+    >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
+    >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
+    >>> fasthmm.viterbi(*model, log_emission).path.tolist()
+    [0, 0, 1]
+    """
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
     problem, path = arguments.problem(), np.empty(len(arguments.log_emission), np.int64)
     log_prob = engine.decode(problem, path)

@@ -11,7 +11,7 @@ def log(values):
         return np.log(np.asarray(values, float))
 
 
-def _log_moves(transmat, n_steps):
+def _log_transmats(transmat, n_steps):
     transmat = transmat.toarray() if hasattr(transmat, "toarray") else np.asarray(transmat)
     return np.broadcast_to(log(transmat), (n_steps, *transmat.shape[-2:]))
 
@@ -19,8 +19,8 @@ def _log_moves(transmat, n_steps):
 def path_log_prob(start, transmat, log_emission, path):
     """log p(x, path) of one sequence."""
     steps, path = np.arange(len(path)), np.asarray(path)
-    moves = _log_moves(transmat, len(path))[steps[1:], path[:-1], path[1:]]
-    return log(start)[path[0]] + moves.sum() + np.asarray(log_emission)[steps, path].sum()
+    log_transmat = _log_transmats(transmat, len(path))[steps[1:], path[:-1], path[1:]]
+    return log(start)[path[0]] + log_transmat.sum() + np.asarray(log_emission)[steps, path].sum()
 
 
 def enumerate_paths(start, transmat, log_emission):
@@ -48,18 +48,22 @@ def _softmax(logs, axis):
     return weights / weights.sum(axis, keepdims=True)
 
 
-def _one_sequence(start, moves, log_emission):
+def _one_sequence(start, log_transmat, log_emission):
     # Extended precision keeps the reference's own rounding below what the tests allow.
-    emission, moves = log_emission.astype(np.longdouble), moves.astype(np.longdouble)
+    emission, log_transmat = log_emission.astype(np.longdouble), log_transmat.astype(np.longdouble)
     alpha, beta = np.empty_like(emission), np.zeros_like(emission)
     alpha[0] = best = log(start) + emission[0]
     for t in range(1, len(emission)):
-        alpha[t] = np.logaddexp.reduce(alpha[t - 1][:, None] + moves[t], axis=0) + emission[t]
-        best = (best[:, None] + moves[t]).max(axis=0) + emission[t]
-        beta[-t - 1] = np.logaddexp.reduce(moves[-t] + emission[-t] + beta[-t], axis=1)
+        alpha[t] = (
+            np.logaddexp.reduce(alpha[t - 1][:, None] + log_transmat[t], axis=0) + emission[t]
+        )
+        best = (best[:, None] + log_transmat[t]).max(axis=0) + emission[t]
+        beta[-t - 1] = np.logaddexp.reduce(log_transmat[-t] + emission[-t] + beta[-t], axis=1)
     total = np.logaddexp.reduce(alpha[-1])
-    pairwise = np.zeros_like(moves)
-    pairwise[1:] = _softmax(alpha[:-1, :, None] + moves[1:] + (emission + beta)[1:, None], (1, 2))
+    pairwise = np.zeros_like(log_transmat)
+    pairwise[1:] = _softmax(
+        alpha[:-1, :, None] + log_transmat[1:] + (emission + beta)[1:, None], (1, 2)
+    )
     return {
         "log_likelihood": [total],
         "best_log_prob": [best.max()],
@@ -78,8 +82,8 @@ def sequence_slices(n_rows, lengths):
 
 def textbook(start, transmat, log_emission, lengths=None):
     """The same quantities for long input, by one step after another."""
-    moves = _log_moves(transmat, len(log_emission))
+    log_transmat = _log_transmats(transmat, len(log_emission))
     slices = sequence_slices(len(log_emission), lengths)
-    parts = [_one_sequence(start, moves[rows], log_emission[rows]) for rows in slices]
+    parts = [_one_sequence(start, log_transmat[rows], log_emission[rows]) for rows in slices]
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return SimpleNamespace(**{name: value.astype(float) for name, value in joined.items()})

@@ -1,12 +1,25 @@
-"""Schedules the kernels: lanes, seams, threads and memory. It knows no emission family."""
+"""Schedules the kernels: lanes, chunks, threads and memory. It knows no emission family."""
 
-from fasthmm.engine.chains import Chain, ConstantChain, VaryingChain
-from fasthmm.engine.decoding import decode
-from fasthmm.engine.filtering import filter_states, score
-from fasthmm.engine.impossible import ImpossibleSequence, require_possible
-from fasthmm.engine.problem import Frames, Problem, Statistics, Table, Wrapped, add_statistics
-from fasthmm.engine.smoothing import Expectations, expect, smooth
-from fasthmm.engine.stack import Stack
+from fasthmm.engine.algorithms import (
+    Expectations,
+    ImpossibleSequence,
+    decode,
+    expect,
+    filter_states,
+    require_possible,
+    score,
+    smooth,
+)
+from fasthmm.engine.chains import ConstantChain, Stack, VaryingChain
+from fasthmm.engine.problem import (
+    Chain,
+    Frames,
+    Problem,
+    Statistics,
+    Table,
+    Wrapped,
+    add_statistics,
+)
 from fasthmm.engine.tables import log_densities, scan_logs, weighted_statistics
 from fasthmm.engine.window import Window
 

@@ -15,7 +15,7 @@ _CACHE_BYTES = 3 * 2**20  # A block of this size stays cached, yet outweighs its
 _TASK_NANOSECONDS = 1.1e5  # Less work is not worth waking a thread for.
 _MOST_TASKS = 64
 _STATISTICS_BYTES = 96 * 2**20  # Of all tasks together.
-_STEPS_PER_MARGIN = 24
+_STEPS_PER_BURN_IN = 24
 _WINDOWS_IN_ALL = 5  # Of the largest size, in memory at one time.
 
 
@@ -27,8 +27,8 @@ class Demand(NamedTuple):
     row_cost: float  # Nanoseconds.
     statistics_bytes: int  # Of one task.
     budget: int  # Bytes for one window.
-    most_steps: int  # The longest window, margins included, that the budget allows.
-    widest_margin: int  # Past this a relay is quicker, or the windows are too large.
+    most_steps: int  # The longest window, burn-in included, that the budget allows.
+    longest_burn_in: int  # Past this a sequential scan is quicker, or the windows are too large.
 
 
 @lru_cache(maxsize=32)
@@ -37,8 +37,10 @@ def make_demand(
 ) -> Demand:
     budget = min(max(n_states * 2**18, 32 * 2**20), 256 * 2**20)
     most_steps = max(budget // (row_bytes * LANES), 1)
-    widest_margin = min(3 * n_rows // (2 * LANES), most_steps // 3)
-    return Demand(n_rows, row_bytes, row_cost, statistics_bytes, budget, most_steps, widest_margin)
+    longest_burn_in = min(3 * n_rows // (2 * LANES), most_steps // 3)
+    return Demand(
+        n_rows, row_bytes, row_cost, statistics_bytes, budget, most_steps, longest_burn_in
+    )
 
 
 class Plan(NamedTuple):
@@ -55,23 +57,23 @@ def limit_threads(demand: Demand, n_steps: int, n_jobs: int | None) -> int:
     return min(count_threads(n_jobs), max(_WINDOWS_IN_ALL * demand.budget // window_bytes, 2))
 
 
-def _count_tasks(demand: Demand, margin: int) -> int:
+def _count_tasks(demand: Demand, burn_in: int) -> int:
     work = demand.n_rows * demand.row_cost / max(_TASK_NANOSECONDS, 2 * demand.statistics_bytes)
     by_work = max(min(work, 2), work / 8)  # Short tasks would spend their time on the GIL.
     by_memory = _STATISTICS_BYTES / max(demand.statistics_bytes, 1)
-    by_margin = demand.n_rows / (LANES * _STEPS_PER_MARGIN * max(margin, 1))
-    most = min(by_work, max(min(by_memory, by_margin), 2), _MOST_TASKS)
+    by_burn_in = demand.n_rows / (LANES * _STEPS_PER_BURN_IN * max(burn_in, 1))
+    most = min(by_work, max(min(by_memory, by_burn_in), 2), _MOST_TASKS)
     return 2 ** int(math.log2(max(most, 1)))  # A power of two keeps most machines evenly busy.
 
 
 @lru_cache(maxsize=32)
-def even_plan(demand: Demand, margin: int = 0, least_steps: int = 1) -> Plan:
+def even_plan(demand: Demand, burn_in: int = 0, least_steps: int = 1) -> Plan:
     """Lanes of one length, wherever the sequences begin."""
-    n_rows, n_tasks = demand.n_rows, _count_tasks(demand, margin)
+    n_rows, n_tasks = demand.n_rows, _count_tasks(demand, burn_in)
     cached_steps = _CACHE_BYTES // (demand.row_bytes * LANES)
     # With many states nothing stays cached, and longer windows fill the register tiles.
-    steps = max(cached_steps, _STEPS_PER_MARGIN * margin, min(8 * cached_steps + 4, 64))
-    steps = max(min(steps, demand.most_steps - 2 * margin), least_steps)
+    steps = max(cached_steps, _STEPS_PER_BURN_IN * burn_in, min(8 * cached_steps + 4, 64))
+    steps = max(min(steps, demand.most_steps - 2 * burn_in), least_steps)
     n_blocks = -(-n_rows // (steps * LANES * n_tasks)) * n_tasks
     steps = -(-n_rows // (n_blocks * LANES))
     n_blocks = -(-n_rows // (steps * LANES))
@@ -82,17 +84,18 @@ def even_plan(demand: Demand, margin: int = 0, least_steps: int = 1) -> Plan:
 
 
 @lru_cache(maxsize=256)
-def lone_block_cuts(n_rows: int) -> Array:
+def single_block_cuts(n_rows: int) -> Array:
+    """Lanes of one length for all rows. The result is cached, so it must not be changed."""
     return np.minimum(np.arange(LANES + 1) * -(-n_rows // LANES), n_rows)
 
 
-def relay_plan(demand: Demand) -> Plan:
-    """Lanes long enough that the vectors kept at their edges take no more room than a block."""
+def scan_plan(demand: Demand) -> Plan:
+    """Lanes long enough that the vectors kept at their ends take no more room than a block."""
     return even_plan(demand, 0, math.isqrt(demand.n_rows // LANES) + 1)
 
 
 def whole_plan(demand: Demand, bounds: Array, least_steps: int, most_padding: float) -> Plan | None:
-    """Lanes of whole sequences, which have no seams, if they are full enough and fit."""
+    """Lanes of whole sequences, which need no burn-in, if they are full enough and fit."""
     n_sequences = len(bounds) - 1
     if n_sequences * most_padding < LANES:
         return None

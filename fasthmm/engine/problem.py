@@ -1,16 +1,14 @@
-"""What the engine is asked to work on."""
+"""What the engine works on: a start, a `Chain` of transitions, and the data's log-densities."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fasthmm.engine.window import Window
+from fasthmm.kernels import posteriors
 from fasthmm.kernels.jit import Array
-
-if TYPE_CHECKING:
-    from fasthmm.engine.chains import Chain
+from fasthmm.kernels.semirings import Semiring
+from fasthmm.kernels.transitions import Transitions
 
 # Sums over rows, so that threads and machines add theirs up: arrays, or whatever else takes
 # `+=` with its like and `*=` with a weight.
@@ -45,6 +43,7 @@ class Frames:
         return False
 
     def new_statistics(self) -> Statistics:
+        """Zeros for `accumulate` to add to."""
         return {}
 
     def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
@@ -83,6 +82,66 @@ class Table(Frames):
 
     def log_density(self, window: Window, observed: None, out: Array) -> None:
         window.gather(self.log_densities, out=out)
+
+
+class Smoothed(Protocol):
+    """What a chain reads of a `Lattice` that has been through both recursions."""
+
+    semiring: Semiring
+    window: Window
+    transitions: Transitions
+    covariates: Any  # What `Chain.load` gave beside the transitions.
+    alpha: Array
+    emission: Array  # By now it holds the weighted β.
+    gamma: Array
+
+
+class Chain:
+    """The transitions of a `Problem`. `chains` has the constant and the time-varying kind."""
+
+    n_states: int
+    n_edges: int
+
+    def cost(self, semiring: Semiring) -> float:
+        """Rough nanoseconds for one step of one lane."""
+        raise NotImplementedError
+
+    def width(self, semiring: Semiring) -> int:
+        """Floats of scratch memory a row."""
+        return 0
+
+    def may_forget(self) -> bool:
+        """False if the chain is known to remember its start for ever."""
+        return True
+
+    def may_have_zeros(self) -> bool:
+        """False if every state is known to lead to every other."""
+        return True
+
+    def load(self, semiring: Semiring, window: Window) -> tuple[Transitions, Any]:
+        """The transitions for a window, and whatever `count` needs besides."""
+        raise NotImplementedError
+
+    def new_counts(self, semiring: Semiring) -> Statistics:
+        """Zeros for `count` to add to."""
+        raise NotImplementedError
+
+    def count(self, smoothed: Smoothed, counts: Statistics) -> None:
+        """Add a window's ξ to `counts`."""
+        raise NotImplementedError
+
+    def xi(self, smoothed: Smoothed) -> Array:
+        """ξ as `[step, edge, lane]`, where the transitions are a list of edges."""
+        semiring, window, edges = smoothed.semiring, smoothed.window, smoothed.transitions
+        vectors = smoothed.alpha, smoothed.emission, smoothed.gamma
+        out = window.buffer(self.n_edges)
+        for steps in window.slices(self.cost(semiring), window.begin, window.end):
+            posteriors.write_xi(semiring, edges, *vectors, *steps, out)
+        return out
+
+    def finish(self, semiring: Semiring, counts: Statistics) -> Statistics:
+        """Turn the sums over all windows into the chain's statistics."""
+        return counts
 
 
 class Problem(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from fasthmm.engine.lattice import Lattice
-from fasthmm.engine.plan import lone_block_cuts
+from fasthmm.engine.plan import single_block_cuts
 from fasthmm.engine.problem import Frames, Problem, Statistics, Wrapped
 from fasthmm.engine.threads import keep_going
 from fasthmm.engine.window import Window
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels import layout
 from fasthmm.kernels.jit import Array
-from fasthmm.kernels.relay import baton_shape, scan_in_logs
+from fasthmm.kernels.scan import carry_shape, scan_in_logs
 from fasthmm.kernels.semirings import MAX_PLUS
 from fasthmm.kernels.vectors import LANES
 
@@ -25,7 +25,7 @@ def _windows(bounds: Array, begin: int, end: int, width: int, order: int = 1) ->
     with Workspace.borrow() as workspace:
         for first in range(begin, end, size)[::order]:
             workspace.rewind()
-            cuts = lone_block_cuts(min(size, end - first))
+            cuts = single_block_cuts(min(size, end - first))
             yield Window(bounds, cuts + first, cuts.item(1), 0, 0, workspace, keep_going)
 
 
@@ -61,14 +61,14 @@ def scan_logs(
     With `zeros_only`, the tables say only where α or β is zero, by -inf.
     """
     start, chain, frames, bounds, _, _ = problem
-    baton = np.zeros(baton_shape(len(start)))
+    carry = np.zeros(carry_shape(len(start)))
     width = len(start) + frames.width + chain.width(MAX_PLUS) + chain.n_edges // 64
     for window in _windows(bounds, 0, bounds.item(-1), width, -1 if backward else 1):
         lattice, cuts = Lattice(problem, MAX_PLUS, window), window.cuts
         logs, table = lattice.emission, np.empty((cuts[-1] - cuts[0], len(start)))
         if zeros_only:
             logs[logs > -np.inf] = 0.0
-        scan_in_logs(lattice.moves, logs, lattice.restarts, cuts, backward, baton, table)
+        scan_in_logs(lattice.transitions, logs, lattice.restarts, cuts, backward, carry, table)
         if zeros_only:
             layout.scatter(logs, cuts - cuts[0], own := np.empty_like(table))
             table += own

@@ -16,8 +16,8 @@ _SLICE_NANOSECONDS = 5e7 / LANES  # For each lane. Kernels return this often, fo
 class Window:
     """Lane l owns the rows `cuts[l]` to `cuts[l + 1]`, which are its steps `begin` to `end`.
 
-    `cuts` never falls. The steps before and after are margins. Buffers are `[step, column, lane]`.
-    Steps outside the data show row 0, and like the margins they never count.
+    `cuts` never falls. The steps before and after are burn-in. Buffers are `[step, column, lane]`.
+    Steps outside the data show row 0, and like the burn-in they never count.
     """
 
     __slots__ = ("begin", "bounds", "cuts", "end", "n_steps", "poll", "take", "take_set")
@@ -56,7 +56,7 @@ class Window:
         return np.where((rows >= 0) & (rows < self.bounds[-1]), rows, 0)
 
     def add_outer_products(self, left: Array, right: Array, out: Array) -> None:
-        """out[i, j] += Σ left[t, i, lane] right[t, j, lane], leaving out the margins."""
+        """out[i, j] += Σ left[t, i, lane] right[t, j, lane], leaving out the burn-in."""
         n_rows, n_columns = out.shape
         scratch: tuple[Array, ...]
         if n_rows < outer.WIDE_FROM or n_columns < outer.WIDE_FROM:

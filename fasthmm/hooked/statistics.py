@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fasthmm import checks, engine
 from fasthmm.emissions.base import Emission
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
@@ -10,9 +11,7 @@ from fasthmm.emissions.multinomial import Multinomial
 from fasthmm.emissions.normal.moments import Moments
 from fasthmm.emissions.poisson import Poisson
 from fasthmm.engine import Statistics
-from fasthmm.kernels.jit import Array, kernel
-
-_LEAST_MASS = 1e-150
+from fasthmm.kernels.jit import Array
 
 
 def named(family: Emission, sums: Statistics) -> dict[str, Array]:
@@ -101,42 +100,15 @@ def _centred(count: Array, first: Array, second: Array, centres: Array | float) 
 
 def count_moves(transmat: Array, log_densities: Array, log_alpha: Array, log_beta: Array) -> Array:
     """Σξ over one sequence. Each row of the three tables may lack a constant."""
-    counts, scratch = np.zeros(transmat.shape), np.empty((2, len(transmat)))
-    before = np.array(log_alpha[:-1], np.float64, order="C")
-    after = np.add(log_densities[1:], log_beta[1:], dtype=np.float64, order="C")
-    if not before.shape == after.shape == (len(before), len(transmat)):
-        raise ValueError(f"the lattices must have one shape, with {len(transmat)} columns")
-    _count_moves(transmat, before, after, scratch, np.empty(transmat.shape), counts)
-    return counts
-
-
-@kernel
-def _count_moves(
-    transmat: Array, before: Array, after: Array, scaled: Array, flows: Array, counts: Array
-) -> None:
-    n_states = len(transmat)
-    for t in range(len(before)):
-        peak_before = peak_after = -np.inf
-        for k in range(n_states):
-            peak_before, peak_after = max(peak_before, before[t, k]), max(peak_after, after[t, k])
-        for k in range(n_states):
-            scaled[0, k] = np.exp(before[t, k] - peak_before)
-            scaled[1, k] = np.exp(after[t, k] - peak_after)
-        mass = 0.0
-        for i in range(n_states):
-            for j in range(n_states):
-                flows[i, j] = scaled[0, i] * transmat[i, j] * scaled[1, j]
-                mass += flows[i, j]
-        if not mass > _LEAST_MASS:  # No likely move joins the two peaks, so go by logs.
-            mass, peak = 0.0, -np.inf
-            for i in range(n_states):
-                for j in range(n_states):
-                    flows[i, j] = before[t, i] + np.log(transmat[i, j]) + after[t, j]
-                    peak = max(peak, flows[i, j])
-            for i in range(n_states):
-                for j in range(n_states):
-                    flows[i, j] = np.exp(flows[i, j] - peak)
-                    mass += flows[i, j]
-        for i in range(n_states):
-            for j in range(n_states):
-                counts[i, j] += flows[i, j] * (1 / mass)
+    before, after = np.asarray(log_alpha[:-1]), np.add(log_densities[1:], log_beta[1:])
+    n_pairs, n_states = len(before), len(transmat)
+    if not before.shape == after.shape == (n_pairs, n_states):
+        raise ValueError(f"the lattices must have one shape, with {n_states} columns")
+    if n_pairs == 0:
+        return np.zeros(transmat.shape)
+    # ξₜ ∝ αₜ₋₁(i) A(i, j) bₜ(j) βₜ(j) is the ξ of a sequence of two rows, with those densities.
+    pairs = np.hstack([before, after]).reshape(-1, n_states)
+    table = engine.Table(checks.read_log_densities(pairs, "the lattices", n_states))
+    start, bounds = np.ones(n_states), np.arange(0, len(pairs) + 1, 2)
+    problem = engine.Problem(start, engine.ConstantChain(transmat), table, bounds, n_jobs=1)
+    return engine.expect(problem).chain["transitions"]

@@ -1,131 +1,181 @@
-"""The backward recursion, which turns the forward pass into posteriors."""
+"""The backward recursion, βₜ₋₁ = A (bₜ ∘ βₜ): `weigh` β by its row, then `step_back`."""
+
+from typing import Any
 
 from fasthmm.kernels.forward import LEAVING
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.products import OUT_OF, Moves, move, state_vector
+from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.memory import Memory
+from fasthmm.kernels.posteriors import write_gamma
 from fasthmm.kernels.semirings import (
     Semiring,
-    count_states,
+    StateVector,
+    Sum,
+    copy_states,
     from_real,
     get,
     inverse,
     is_wide,
     ones,
-    put,
+    rescale_states,
     rescaling,
-    settled,
-    to_real,
+    restart,
+    rough_sum,
     zeros,
 )
+from fasthmm.kernels.symbolic import Bits, Variable
+from fasthmm.kernels.tracing import traced
+from fasthmm.kernels.transitions import (
+    OUT_OF,
+    Transitions,
+    in_registers,
+    multiply,
+    state_vector,
+)
 from fasthmm.kernels.vectors import (
+    LANES,
     flush_subnormals,
     load,
     load_integer,
     restore_mode,
-    short_loop,
+    same_memory,
     store,
     where,
 )
 
 
+@traced
+def weigh(
+    semiring: Any,
+    beta: Memory,
+    rescale: Any,
+    emission: Memory,
+    t: Bits,
+    lane: Bits | None,
+    weighted: Memory,
+) -> Any:
+    """weighted = bₜ ∘ βₜ, times `rescale`, where bₜ is `emission[t, :, lane]`.
+
+    Returns its `rough_sum`.
+    """
+    before, after = StateVector(semiring, beta), StateVector(semiring, weighted)
+    likelihood = StateVector(semiring, emission, t, lane)
+    scale = Sum(after, rough_sum)
+    for k in after.states():
+        # β may be as large as `rescale`, so their product could overflow.
+        after[k] = product = (likelihood[k] * rescale * before[k]).settled()
+        scale.add(k, product)
+    return scale.value
+
+
+@inline
+def step_back(
+    semiring: Semiring,
+    transitions: Transitions,
+    t: int,
+    lane: int | None,
+    weighted: Array,
+    beta: Array,
+    upcoming: Any,
+) -> None:
+    """βₜ₋₁ = A weighted, in one lane or in all. `multiply` explains the arguments."""
+    multiply(semiring, transitions, OUT_OF, t, lane, weighted, beta, upcoming)
+
+
+@traced
+def _overlap(semiring: Any, alpha: Memory, beta: Memory) -> Any:
+    """Σₖ α(k) β(k)."""
+    left, right = StateVector(semiring, alpha), StateVector(semiring, beta)
+    overlap = Variable(semiring.constant(semiring.builder, semiring.ZERO, LANES))
+    for k in right.states():
+        overlap.value += left[k] * right[k]
+    return overlap.value
+
+
 @kernel
 def backward(
-    ring: Semiring,
-    moves: Moves,
+    semiring: Semiring,
+    transitions: Transitions,
     emission: Array,
     restarts: Array,
-    edges: Array,
+    ends: Array,
     begin: int,
     end: int,
     scratch: Array,
     alpha: Array,
-    mass: Array,
-    closing: Array,
-    posterior: Array,
+    scales: Array,
+    end_weights: Array,
+    gamma: Array,
 ) -> None:
-    """βₜ₋₁ = A (bₜ ∘ βₜ), rescaled like αₜ, and γₜ = αₜ ∘ βₜ, from step `end` down to `begin`.
+    """Run the backward recursion in all lanes, rescaled like α, and find γₜ = αₜ ∘ βₜ on the way.
 
-    β comes and goes in `edges`, at any scale. Each γₜ sums to its sequence's weight, which
-    `closing[t]` gives for the sequences that end before step t. `emission` is overwritten with
-    the "pull", the rescaled bₜ ∘ βₜ, from which ξₜ(i, j) = αₜ₋₁(i) A(i, j) pullₜ(j). Where that is
-    not wanted and the numbers are not wide, `posterior` may be `emission`.
+    Parameters
+    ----------
+    semiring, transitions, restarts, scratch : As for `forward`.
+    emission : bₜ(k). It is overwritten with the weighted β, bₜ ∘ βₜ rescaled, from which ξ follows.
+    ends : `ends[LEAVING]` is β at step `end` - 1, at any scale. It becomes β before step `begin`.
+    begin, end : The steps to take, last first. A later call may go on where an earlier one ended.
+    alpha, scales : As `forward` left them.
+    end_weights : At slot t, the weight of the sequence that ends before step t.
+    gamma : Receives γₜ, which sums to its sequence's weight. If ξ is not wanted and the numbers
+        are not wide, it may be `emission`.
     """
     mode = flush_subnormals()
-    beta, pull = state_vector(ring, moves, scratch[0]), state_vector(ring, moves, scratch[1])
-    n_states = count_states(ring, beta)
-    for k in range(n_states):
-        short_loop()
-        put(beta, get(ring, edges, LEAVING, k), k)
-    weight = load(closing, end)
+    beta = state_vector(semiring, transitions, scratch[0])
+    held = state_vector(semiring, transitions, scratch[1])
+    unrolled, keeps_weighted = in_registers(semiring, transitions), not same_memory(gamma, emission)
+    copy_states(semiring, ends[LEAVING], beta)
+    weight = load(end_weights, end)
     for t in range(end - 1, begin - 1, -1):
-        # The scale holds by itself, except where huge wide exponents get rounded.
-        if t == end - 1 or is_wide(ring):
-            overlap = zeros(ring)
-            for k in range(n_states):
-                short_loop()
-                overlap += get(ring, alpha, t + 1, k) * get(ring, beta, k)
-            rescale = where(weight > 0, inverse(overlap) * from_real(ring, weight), zeros(ring))
-            for k in range(n_states):
-                short_loop()
-                if is_wide(ring):
-                    joint = get(ring, alpha, t + 1, k) * get(ring, beta, k)
-                    store(posterior, to_real(joint * rescale), t, k)
-                put(beta, get(ring, beta, k) * rescale, k)
-        restarting = load_integer(restarts, t)
-        scale = rescaling(get(ring, mass, t, 0))
-        if restarting:
-            scale = where(restarting, zeros(ring), scale)
-        for k in range(n_states):
-            short_loop()
-            future = get(ring, beta, k)
-            pulled = settled(get(ring, emission, t, k) * scale * future)
-            put(pull, pulled, k)
-            put(emission, pulled, t, k)
-            if not is_wide(ring):
-                store(posterior, to_real(get(ring, alpha, t + 1, k) * future), t, k)
+        # Σ αβ stays at the weight by itself, except where huge wide exponents get rounded.
+        if t == end - 1 or is_wide(semiring):
+            factor = inverse(_overlap(semiring, alpha[t + 1], beta)) * from_real(semiring, weight)
+            factor = where(weight > 0, factor, zeros(semiring))
+            if is_wide(semiring):
+                write_gamma(semiring, alpha[t + 1], beta, factor, gamma[t])
+            rescale_states(semiring, beta, factor, beta)
+        restarting, rescale = load_integer(restarts, t), rescaling(get(semiring, scales, t, 0))
+        if restarting:  # No transition leads into a first step, so its ξ is zero.
+            rescale = where(restarting, zeros(semiring), rescale)
+        weighted = emission[t] if keeps_weighted and not unrolled else held
+        weigh(semiring, beta, rescale, emission, t, None, weighted)
+        if unrolled:
+            copy_states(semiring, held, emission[t])
+        if not is_wide(semiring):
+            write_gamma(semiring, alpha[t + 1], beta, None, gamma[t])
         u = max(t - 1, 0)
-        move(ring, moves, OUT_OF, t, None, pull, beta, (emission[u], alpha[t], posterior[u]))
+        step_back(semiring, transitions, t, None, weighted, beta, (emission[u], alpha[t], gamma[u]))
         if restarting:
-            weight = where(restarting, load(closing, t), weight)
-            fresh = from_real(ring, weight) * inverse(get(ring, mass, t, 0))
-            for k in range(n_states):
-                short_loop()
-                put(beta, where(restarting, fresh, get(ring, beta, k)), k)
-    store(closing, weight, begin)  # For the call that goes on from here.
-    for k in range(n_states):
-        short_loop()
-        put(edges, get(ring, beta, k), LEAVING, k)
+            weight = where(restarting, load(end_weights, t), weight)
+            last_beta = from_real(semiring, weight) * inverse(get(semiring, scales, t, 0))
+            restart(semiring, restarting, last_beta, beta)
+    store(end_weights, weight, begin)
+    copy_states(semiring, beta, ends[LEAVING])
     restore_mode(mode)
 
 
 @kernel
-def cross_margin(
-    ring: Semiring,
-    moves: Moves,
+def burn_in_backward(
+    semiring: Semiring,
+    transitions: Transitions,
     emission: Array,
     restarts: Array,
-    edges: Array,
+    ends: Array,
     begin: int,
     end: int,
     scratch: Array,
 ) -> None:
-    """Take β in `edges` from step `end` down to `begin`, rescaled by itself and not by α."""
+    """Like `backward`, for steps that have no α. It keeps only `ends`, and rescales β by itself."""
     mode = flush_subnormals()
-    beta, pull = state_vector(ring, moves, scratch[0]), state_vector(ring, moves, scratch[1])
-    n_states = count_states(ring, beta)
-    for k in range(n_states):
-        put(beta, get(ring, edges, LEAVING, k), k)
+    beta = state_vector(semiring, transitions, scratch[0])
+    weighted = state_vector(semiring, transitions, scratch[1])
+    copy_states(semiring, ends[LEAVING], beta)
+    scale = ones(semiring)
     for t in range(end - 1, begin - 1, -1):
-        size = zeros(ring)
-        for k in range(n_states):
-            short_loop()
-            put(pull, settled(get(ring, emission, t, k) * get(ring, beta, k)), k)
-            size += get(ring, pull, k)
-        move(ring, moves, OUT_OF, t, None, pull, beta, (emission[max(t - 1, 0)],))
-        scale, restarting = rescaling(size), load_integer(restarts, t)
-        for k in range(n_states):
-            short_loop()
-            put(beta, where(restarting, ones(ring), get(ring, beta, k) * scale), k)
-    for k in range(n_states):
-        put(edges, get(ring, beta, k), LEAVING, k)
+        scale = weigh(semiring, beta, rescaling(scale), emission, t, None, weighted)
+        step_back(semiring, transitions, t, None, weighted, beta, (emission[max(t - 1, 0)],))
+        restarting = load_integer(restarts, t)
+        if restarting:
+            scale = where(restarting, ones(semiring), scale)
+            restart(semiring, restarting, ones(semiring), beta)
+    rescale_states(semiring, beta, rescaling(scale), ends[LEAVING])
     restore_mode(mode)

@@ -1,6 +1,6 @@
 """Removing a chain's states one by one, after Grassmann, Taksar and Heyman.
 
-A state's chance of leaving is the sum of its moves to others, never one less that of staying.
+A state's chance of leaving is the sum of its transitions to others, never one less that of staying.
 With no subtraction, even the smallest long-run share keeps its digits.
 """
 
@@ -15,10 +15,10 @@ _NOTHING = -(2**40)  # The exponent of a share of zero.
 
 
 class Envelope(NamedTuple):
-    """Where the moves lie, with states numbered by when they are removed.
+    """Where the transitions lie, with states numbered by when they are removed.
 
-    For `first[j] <= k < j`, `entries[DOWN, base[j] + k]` is the move from j to k, and
-    `entries[UP, base[j] + k]` the move from k to j. Removals create no moves outside of these.
+    For `first[j] <= k < j`, `entries[DOWN, base[j] + k]` is the transition from j to k, and
+    `entries[UP, base[j] + k]` the transition from k to j. Removals create none outside of these.
     """
 
     rank: Array  # The new number of each state.
@@ -51,8 +51,8 @@ def eliminate(
 ) -> None:
     """Remove the states `begin` to `end`. `front` is scratch, an integer a state.
 
-    `exits[k]` becomes the chance that k reaches a later state before it returns, and its moves
-    up become the distribution of that state.
+    `exits[k]` becomes the chance that k reaches a later state before it returns, and its
+    transitions up become the distribution of that state.
     """
     _, first, base, joining, _ = envelope
     down, up = entries[DOWN], entries[UP]
@@ -93,10 +93,10 @@ def substitute(
             mantissas[j], gain = math.frexp(mantissas[j] / divisor)
             exponents[j] += gain - drop
         for k in range(first[j], j):
-            move, power = math.frexp(entries[DOWN, base[j] + k])
-            if move > 0 and mantissas[j] > 0:
+            transition, power = math.frexp(entries[DOWN, base[j] + k])
+            if transition > 0 and mantissas[j] > 0:
                 top = max(exponents[k], exponents[j] + power)
-                arriving = _shrunk(mantissas[j] * move, exponents[j] + power - top)
+                arriving = _shrunk(mantissas[j] * transition, exponents[j] + power - top)
                 mantissas[k] = _shrunk(mantissas[k], exponents[k] - top) + arriving
                 exponents[k] = top
 
@@ -109,14 +109,14 @@ def _shrunk(mantissa: float, exponent: int) -> float:
 @kernel
 def normalise(rank: Array, mantissas: Array, exponents: Array, shares: Array) -> None:
     """Make `shares` the distribution over the states whose new numbers are `rank`."""
-    top, mass = _NOTHING, 0.0
+    top, whole = _NOTHING, 0.0
     for k in rank:
         top = max(top, exponents[k])
     for state, k in enumerate(rank):
         shares[state] = _shrunk(mantissas[k], exponents[k] - top)
-        mass += shares[state]
+        whole += shares[state]
     for state in range(len(rank)):
-        shares[state] /= mass
+        shares[state] /= whole
 
 
 @inline

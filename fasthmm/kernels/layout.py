@@ -70,10 +70,14 @@ def mark_sequences(
     begin: int,
     end: int,
     restarts: Array,
-    closing: Array,
-    owned: Array,
+    end_weights: Array,
+    sequences: Array,
 ) -> None:
-    """Fill `restarts`, `closing` and `owned` for a window whose own steps are `begin` to `end`.
+    """Say where sequences begin and end, in a window whose own steps are `begin` to `end`.
+
+    `bounds` has the first row of each sequence and then T. `restarts[t]` receives a bit for each
+    lane in which a sequence begins at step t, `end_weights[t]` the weight of the one that ends
+    before it, and `sequences[:, lane]` the range of those that the lane has a part of.
 
     A row outside the data is a sequence of its own. It weighs nothing, like every sequence that
     begins after a lane's own rows. Empty `weights` stand for ones.
@@ -83,8 +87,8 @@ def mark_sequences(
         restarts[t] = 0
     for lane in range(LANES):
         origin, end_row = cuts[lane] - begin, cuts[lane + 1]
-        owned[0, lane] = _sequence_at(bounds, cuts[lane])
-        owned[1, lane] = _sequence_at(bounds, end_row - 1) + 1 if end_row > cuts[lane] else 0
+        sequences[0, lane] = _sequence_at(bounds, cuts[lane])
+        sequences[1, lane] = _sequence_at(bounds, end_row - 1) + 1 if end_row > cuts[lane] else 0
         sequence, t = _sequence_at(bounds, origin - 1), -1
         while t < n_steps:
             inside, first_step = 0 <= sequence < n_sequences, t
@@ -93,7 +97,7 @@ def mark_sequences(
             if inside and bounds[sequence] < end_row:
                 weight = weights[sequence] if len(weights) else 1.0
             if first_step < end:
-                closing[min(t, end), lane] = weight
+                end_weights[min(t, end), lane] = weight
             if t <= n_steps:
                 restarts[t] |= 1 << lane
             if inside or origin + t == 0:

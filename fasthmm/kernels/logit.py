@@ -1,7 +1,7 @@
 """Transition probabilities as a multinomial logit of covariates, a window at a time.
 
 `coefs[i, j]` is an intercept and then a slope for each covariate. An intercept of -inf marks an
-impossible move. Covariates are `[step, covariate, lane]`.
+impossible transition. Covariates are `[step, covariate, lane]`.
 """
 
 import math
@@ -25,7 +25,7 @@ _HUGE = 1e300  # Logits are held within it, so that an overflow cannot lead to N
 
 @inline
 def _logits(coefs: Array, covariates: Array, t: int, i: int, out: Array, at: int) -> Any:
-    """Store the logits of the moves out of i from `out[at]` on, and return the largest."""
+    """Store the logits of the transitions out of i from `out[at]` on, and return the largest."""
     top = splat(-_HUGE)
     for j in range(len(coefs)):
         logit = splat(coefs[i, j, 0])
@@ -44,19 +44,19 @@ def fill_moves(coefs: Array, covariates: Array, in_logs: bool, out: Array) -> No
     mode = flush_subnormals()
     n_states = len(coefs)
     for t in range(len(out)):
-        moves = out[t]
+        matrix = out[t]
         for i in range(n_states):
             row = range(i * n_states, (i + 1) * n_states)
-            top, mass = _logits(coefs, covariates, t, i, moves, i * n_states), splat(0.0)
-            for move in row:
-                logit = load(moves, move) - top
+            top, row_sum = _logits(coefs, covariates, t, i, matrix, i * n_states), splat(0.0)
+            for edge in row:
+                logit = load(matrix, edge) - top
                 odds = exp(logit)
-                store(moves, logit if in_logs else odds, move)
-                mass += odds
-            norm = log(mass) if in_logs else 1.0 / mass
-            for move in row:
-                value = load(moves, move)
-                store(moves, value - norm if in_logs else value * norm, move)
+                store(matrix, logit if in_logs else odds, edge)
+                row_sum += odds
+            norm = log(row_sum) if in_logs else 1.0 / row_sum
+            for edge in row:
+                value = load(matrix, edge)
+                store(matrix, value - norm if in_logs else value * norm, edge)
     restore_mode(mode)
 
 
@@ -66,21 +66,21 @@ def _term(covariates: Array, t: int, p: int) -> Any:
 
 
 @kernel
-def add_moments(covariates: Array, flows: Array, leaving: Array, moments: Array) -> None:
+def add_moments(covariates: Array, xi: Array, leaving: Array, moments: Array) -> None:
     """moments[i, j] += Σ ξₜ(i, j) (1, covariates[t]), and leaving[t, i] = Σⱼ ξₜ(i, j)."""
     n_states, _, n_terms = moments.shape
-    for t in range(len(flows)):
+    for t in range(len(xi)):
         for i in range(n_states):
-            mass = splat(0.0)
+            row_sum = splat(0.0)
             for j in range(n_states):
-                mass += load(flows, t, i * n_states + j)
-            store(leaving, mass, t, i)
+                row_sum += load(xi, t, i * n_states + j)
+            store(leaving, row_sum, t, i)
     for i in range(n_states):
         for j in range(n_states):
             for p in range(n_terms):
                 sums = splat(0.0)
-                for t in range(len(flows)):
-                    sums += load(flows, t, i * n_states + j) * _term(covariates, t, p)
+                for t in range(len(xi)):
+                    sums += load(xi, t, i * n_states + j) * _term(covariates, t, p)
                 moments[i, j, p] += total(sums)
 
 
@@ -91,29 +91,29 @@ def add_expected(
     """Σ leaving[t, i] log Σⱼ exp(logit), with its derivatives added up lane by lane.
 
     `moments[i, j, p]` takes the first. Unless it is empty, `curvature[i, j, p, q]` takes the
-    second within each move, for q ≤ p. `odds` is `(K, lanes)` scratch.
+    second within each edge, for q ≤ p. `odds` is `(K, lanes)` scratch.
     """
     mode = flush_subnormals()
     n_states, _, n_terms = coefs.shape
     value = splat(0.0)
     for t in range(len(leaving)):
         for i in range(n_states):
-            top, mass = _logits(coefs, covariates, t, i, odds, 0), splat(0.0)
+            top, row_sum = _logits(coefs, covariates, t, i, odds, 0), splat(0.0)
             for j in range(n_states):
                 one = exp(load(odds, j) - top)
                 store(odds, one, j)
-                mass += one
-            weight, norm = load(leaving, t, i), 1.0 / mass
-            value += weight * (top + log(mass))
+                row_sum += one
+            weight, norm = load(leaving, t, i), 1.0 / row_sum
+            value += weight * (top + log(row_sum))
             for j in range(n_states):
                 if i == j:  # Staying has no free coefficients.
                     continue
                 chance = load(odds, j) * norm
                 for p in range(n_terms):
-                    flow = weight * chance * _term(covariates, t, p)
-                    store(moments, load(moments, i, j, p) + flow, i, j, p)
+                    count = weight * chance * _term(covariates, t, p)
+                    store(moments, load(moments, i, j, p) + count, i, j, p)
                     for q in range(p + 1 if len(curvature) else 0):
-                        bend = flow * (1.0 - chance) * _term(covariates, t, q)
+                        bend = count * (1.0 - chance) * _term(covariates, t, q)
                         store(curvature, load(curvature, i, j, p, q) + bend, i, j, p, q)
     restore_mode(mode)
     return total(value)
@@ -121,7 +121,7 @@ def add_expected(
 
 @kernel
 def walk(matrices: Array, uniforms: Array, path: Array) -> None:
-    """Continue a chain from `path[0]`, with `matrices[t]` for the move into `path[t + 1]`."""
+    """Continue a chain from `path[0]`, with `matrices[t]` for the edge into `path[t + 1]`."""
     for t in range(len(matrices)):
         left = uniforms[t]
         for j in range(matrices.shape[2]):

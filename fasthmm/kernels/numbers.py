@@ -1,4 +1,4 @@
-"""Symbolic numbers of the three semirings, and their sums and products."""
+"""Symbolic numbers of the semirings, and their sums and products."""
 
 from __future__ import annotations
 
@@ -47,6 +47,9 @@ class Number:
         """The product, where many are summed. `unit` is 1."""
         return self * weight
 
+    def plus_product(self, a: Any, b: Any) -> Any:
+        return self + a * b
+
     def settled(self) -> Self:
         return self
 
@@ -75,6 +78,9 @@ class ScaledNumber(Number):
 
     def __mul__(self, other: Self) -> Self:
         return self.from_parts(self.parts[0] * other.parts[0])
+
+    def plus_product(self, a: Any, b: Any) -> Any:
+        return self.from_parts(self.parts[0].plus_product(a.parts[0], b.parts[0]))
 
     def inverse(self) -> Self:
         return self.from_parts(1.0 / self.parts[0])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from llvmlite import ir
+from numba.core import cgutils
 
 DOUBLE, INT32, INT64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 
@@ -154,6 +155,16 @@ class Real(Symbol):
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def plus_product(self, a: Real, b: Real) -> Real:
+        """Says which product to fuse, where LLVM would choose between two by their position."""
+        width = max(self.width, a.width, b.width)
+        kind, suffix = self.llvm_type(width), "f64" if width == 1 else f"v{width}f64"
+        function = cgutils.get_or_insert_function(
+            self.builder.module, ir.FunctionType(kind, [kind] * 3), f"llvm.fmuladd.{suffix}"
+        )
+        operands = [each.broadcast(width).value for each in (a, b, self)]
+        return Real(self.builder, self.builder.call(function, operands))
+
     def __rsub__(self, other: Any) -> Real:
         return Real.of(self.builder, other) - self
 
@@ -196,3 +207,25 @@ class Real(Symbol):
 def forbid_unrolling(builder: ir.IRBuilder) -> None:
     """LLVM unrolls no loop of unknown length that holds a call, even one of no instructions."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+def loop(begin: Bits, end: Bits) -> Iterator[Bits]:
+    """Like `range`, in the compiled code. The body is traced once."""
+    with cgutils.for_range(begin.builder, end.value, start=begin.value) as turn:
+        yield Bits(begin.builder, turn.index)
+
+
+class Variable:
+    """Holds a symbolic `value` that changes from one turn of a `loop` to the next."""
+
+    def __init__(self, first: Any) -> None:
+        self._kind, self._builder = type(first), first.builder
+        self._slot = cgutils.alloca_once_value(first.builder, first.value)
+
+    @property
+    def value(self) -> Any:
+        return self._kind(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, symbol: Any) -> None:
+        self._builder.store(symbol.value, self._slot)

@@ -11,8 +11,8 @@ from fasthmm.kernels.elimination import Envelope
 from fasthmm.kernels.jit import Array, inline, kernel
 
 LEAST_SHARE = 1e-300
-LEAST_MOVE = 1e-100  # No step takes a move below it, since a zero could split the chain.
-_DEEPEST_CUT = 1e-8  # Of a move in one step, so that the next can still bring it back.
+LEAST_MOVE = 1e-100  # No step takes a transition below it, since a zero could split the chain.
+_DEEPEST_CUT = 1e-8  # Of a transition in one step, so that the next can still bring it back.
 _SMALLEST_STEP = 0.2
 
 
@@ -30,15 +30,15 @@ class Task(NamedTuple):
 
 
 @kernel
-def evaluate(task: Task, moves: Array, pulls: Array) -> float:
+def evaluate(task: Task, transitions: Array, slopes: Array) -> float:
     """Q, or NaN unless all states lead to the last.
 
-    `pulls` becomes the slope of Q's second term in the log of each move, at the cost of staying.
+    `slopes` becomes that of Q's second term in the log of each transition, at the cost of staying.
     """
     envelope, offsets, targets, counts, starts, entries, reals, integers = task
     rank, n_states = envelope.rank, len(starts)
     exits, potential, shares = reals[0], reals[1], reals[2]
-    elimination.spread(envelope, offsets, targets, moves, entries)
+    elimination.spread(envelope, offsets, targets, transitions, entries)
     elimination.eliminate(envelope, 0, n_states, entries, exits, integers)
     for k in range(n_states - 1):
         if not exits[k] > 0:
@@ -55,56 +55,61 @@ def evaluate(task: Task, moves: Array, pulls: Array) -> float:
     for i in range(n_states):
         for edge in range(offsets[i], offsets[i + 1]):
             rise = potential[rank[targets[edge]]] - potential[rank[i]]
-            pulls[edge] = shares[i] * moves[edge] * rise
-            if counts[edge] > 0 and moves[edge] > 0:
-                value += counts[edge] * math.log(moves[edge])
+            slopes[edge] = shares[i] * transitions[edge] * rise
+            if counts[edge] > 0 and transitions[edge] > 0:
+                value += counts[edge] * math.log(transitions[edge])
     return value
 
 
 @inline
-def _propose(task: Task, moves: Array, pulls: Array, step: float, trial: Array) -> float:
-    """Scale each move by the positive over the negative part of its slope. Return the slope."""
+def _propose(task: Task, transitions: Array, slopes: Array, step: float, trial: Array) -> float:
+    """Scale each transition by the positive over the negative part of its slope. Return that."""
     offsets, counts, slope = task.offsets, task.counts, 0.0
     for i in range(len(offsets) - 1):
         edges = range(offsets[i], offsets[i + 1])
-        raising = lowering = mass = 0.0
+        raising = lowering = row_sum = 0.0
         for edge in edges:
-            raising += counts[edge] + max(pulls[edge], 0.0)
-            lowering += max(-pulls[edge], 0.0)
+            raising += counts[edge] + max(slopes[edge], 0.0)
+            lowering += max(-slopes[edge], 0.0)
         for edge in edges:
-            trial[edge] = move = moves[edge]
-            above = counts[edge] + max(pulls[edge], 0.0) + move * lowering
-            below = move * raising + max(-pulls[edge], 0.0)
-            if move > 0 and below > 0:
+            trial[edge] = transition = transitions[edge]
+            above = counts[edge] + max(slopes[edge], 0.0) + transition * lowering
+            below = transition * raising + max(-slopes[edge], 0.0)
+            if transition > 0 and below > 0:
                 ratio = min(max(above / below, _DEEPEST_CUT), 1e300)
                 slope += (above - below) * math.log(ratio)
-                trial[edge] = max(move * ratio**step, min(move, LEAST_MOVE))
-                if pulls[edge] > 1.001 * move * abs(raising - lowering) > counts[edge]:
-                    slope = math.inf  # The start alone would revive a move too small to show.
-            mass += trial[edge]
+                trial[edge] = max(transition * ratio**step, min(transition, LEAST_MOVE))
+                if slopes[edge] > 1.001 * transition * abs(raising - lowering) > counts[edge]:
+                    slope = math.inf  # The start alone would revive a transition too small to show.
+            row_sum += trial[edge]
         for edge in edges:
-            trial[edge] /= mass
+            trial[edge] /= row_sum
     return slope
 
 
 @kernel
-def climb(task: Task, n_steps: int, tolerance: float, moves: Array, scratch: Array) -> float:
+def climb(task: Task, n_steps: int, tolerance: float, transitions: Array, scratch: Array) -> float:
     """Raise Q in place. Return 0 at the top, 1 short of it, and NaN as `evaluate` does.
 
     Were there no starts, the first step would give the ordinary M-step. `scratch` is `(3, edges)`.
     """
-    pulls, trial, trial_pulls = scratch[0], scratch[1], scratch[2]
-    value, step = evaluate(task, moves, pulls), 1.0
+    slopes, trial, trial_slopes = scratch[0], scratch[1], scratch[2]
+    value, step = evaluate(task, transitions, slopes), 1.0
     if math.isnan(value):
         return math.nan
     for _ in range(n_steps):
-        if _propose(task, moves, pulls, step, trial) <= tolerance * abs(value):
+        if _propose(task, transitions, slopes, step, trial) <= tolerance * abs(value):
             return 0.0
-        trial_value = evaluate(task, trial, trial_pulls)
+        trial_value = evaluate(task, trial, trial_slopes)
         if trial_value > value:
-            value, step, pulls, trial_pulls = trial_value, min(1.5 * step, 1.0), trial_pulls, pulls
-            for edge in range(len(moves)):
-                moves[edge] = trial[edge]
+            value, step, slopes, trial_slopes = (
+                trial_value,
+                min(1.5 * step, 1.0),
+                trial_slopes,
+                slopes,
+            )
+            for edge in range(len(transitions)):
+                transitions[edge] = trial[edge]
         elif step > _SMALLEST_STEP:
             step /= 2
         else:

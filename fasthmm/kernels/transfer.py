@@ -26,46 +26,50 @@ from fasthmm.kernels.vectors import LANES, where
 
 
 @kernel
-def record_row(ring: Semiring, alpha: Array, mass: Array, restarts: Array, row: Array) -> None:
+def record_row(
+    semiring: Semiring, alpha: Array, scales: Array, restarts: Array, row: Array
+) -> None:
     """Undo the scaling of a forward pass in its last α."""
     last = len(alpha) - 1
-    scale = widened(ones(ring))
+    factor = widened(ones(semiring))
     for t in range(1, last):
-        evidence = get(ring, mass, t, 0)
+        scale = get(semiring, scales, t, 0)
         if restarts[t]:
-            scale = settled(scale * where(restarts[t], widened(evidence), magnitude(evidence)))
+            factor = settled(factor * where(restarts[t], widened(scale), magnitude(scale)))
         else:
-            scale *= magnitude(evidence)
-    for k in range(count_states(ring, alpha)):
-        put(row, settled(scale * widened(get(ring, alpha, last, k))), k)
+            factor *= magnitude(scale)
+    for k in range(count_states(semiring, alpha)):
+        put(row, settled(factor * widened(get(semiring, alpha, last, k))), k)
 
 
 @kernel
 def chain_transfers(
-    ring: Semiring, matrices: Array, backward: bool, vectors: Array, edges: Array
+    semiring: Semiring, matrices: Array, backward: bool, vectors: Array, ends: Array
 ) -> bool:
-    """Fill `edges[block, state, lane]` with the α that enters, or the β that leaves, each lane.
+    """Fill `ends[block, state, lane]` with the α that enters, or the β that leaves, each lane.
 
     False if a sequence is impossible, since its zero would wipe out the sequences after it.
     """
     n_chunks, n_states = len(matrices) * LANES, matrices.shape[1]
     before, after = vectors[0], vectors[1]
     for k in range(n_states):
-        put(before, one(ring), k)
+        put(before, one(semiring), k)
     for turn in range(n_chunks):
         chunk = n_chunks - 1 - turn if backward else turn
         block, lane = chunk // LANES, chunk % LANES
-        size = zero(ring)
+        size = zero(semiring)
         for j in range(n_states):
-            put(edges, get(ring, before, j), block, j, lane)
-            arriving = zero(ring)
+            put(ends, get(semiring, before, j), block, j, lane)
+            arriving = zero(semiring)
             for i in range(n_states):
                 row, column = (j, i) if backward else (i, j)
-                arriving += get(ring, before, i) * get(ring, matrices, block, row, column, lane)
+                arriving += get(semiring, before, i) * get(
+                    semiring, matrices, block, row, column, lane
+                )
             put(after, arriving, j)
             size += arriving
         if to_log(size) == -math.inf:
             return False
         for k in range(n_states):
-            put(before, settled(get(ring, after, k) * inverse(size)), k)
+            put(before, settled(get(semiring, after, k) * inverse(size)), k)
     return True

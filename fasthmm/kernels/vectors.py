@@ -61,6 +61,12 @@ def store(array: Memory, value: Real, *index: Bits) -> None:
 
 
 @traced
+def same_memory(one: Memory, other: Memory) -> Mask:
+    """Whether two arrays begin at the same address."""
+    return Mask(one.builder, one.builder.icmp_unsigned("==", one.array.data, other.array.data))
+
+
+@traced
 def stash(vector: Real) -> list[Real]:
     """The lanes as a tuple, which takes any index."""
     return [vector.part(lane) for lane in range(vector.width)]
@@ -111,8 +117,7 @@ def minimum(a: Real, b: Real) -> Real:
     return a.at_most(b)
 
 
-@traced
-def where(condition: Mask | Bits, if_true: Any, if_false: Any) -> Any:
+def choose(condition: Mask | Bits, if_true: Any, if_false: Any) -> Any:
     """Choose lane by lane, by a comparison or by the bits of an integer."""
     if isinstance(condition, Bits):
         builder = condition.builder
@@ -122,6 +127,9 @@ def where(condition: Mask | Bits, if_true: Any, if_false: Any) -> Any:
         return condition.choose(if_true, if_false)
     parts = zip(if_true.parts, if_false.parts, strict=True)
     return if_true.from_parts(*(condition.choose(*pair) for pair in parts))
+
+
+where = traced(choose)
 
 
 @traced

@@ -1,4 +1,4 @@
-"""The engine's forward pass in logs, taken in parts so that memory stays bounded.
+"""The chunked filter: the forward pass in logs, taken in parts so that memory stays bounded.
 
 A part that continues a sequence repeats the last row of the part before. That row's densities
 are replaced by the logs carried over, which no underflow can reach.
@@ -59,7 +59,10 @@ class _Resumed(Frames):
 
 
 class Course:
-    """A model and its data. Rows that are only conditioned on count as sequences of their own."""
+    """The chunked filter of a model and its data.
+
+    Rows that are only conditioned on count as sequences of their own.
+    """
 
     def __init__(self, model: Model, observed: Observations) -> None:
         self.model, self.observed, self.whole = model, observed, observed.problem(model)

@@ -3,12 +3,13 @@
 import numpy as np
 
 from fasthmm.engine import Problem, Window
-from fasthmm.engine.filtering import Filtering
-from fasthmm.engine.job import Share
+from fasthmm.engine.algorithms import Filtering
+from fasthmm.engine.job import PartialResult
 from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.sweep import sweep
-from fasthmm.kernels import forward, frames
+from fasthmm.kernels import forward
 from fasthmm.kernels.jit import Array
+from fasthmm.kernels.likelihoods import NO_SHIFTS
 
 
 def filter_to_end(problem: Problem, filtered: Array | None = None) -> tuple[Array, Array]:
@@ -31,19 +32,19 @@ class _Ending(Filtering):
     def _owns_last(self, window: Window) -> bool:
         return window.cuts.item(0) <= self.last < window.cuts.item(-1)
 
-    def equip(self, lattice: Lattice) -> None:
+    def make_room(self, lattice: Lattice) -> None:
         if self._owns_last(lattice.window):
             lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
 
-    def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
-        super().harvest(lattice, block, share)
+    def collect(self, lattice: Lattice, block: int, partial: PartialResult) -> None:
+        super().collect(lattice, block, partial)
         window = lattice.window
         if self._owns_last(window):
             lane = window.cuts.searchsorted(self.last, "right") - 1
             step = window.begin + self.last - window.cuts[lane]
-            inputs = (lattice.predicted[step:], lattice.mass[step:], frames.NO_SHIFTS)
+            inputs = (lattice.predicted[step:], lattice.scales[step:], NO_SHIFTS)
             values = window.buffer(lattice.n_states)[:1]
             forward.log_predictions(
-                lattice.ring, *inputs, lattice.restarts[step:], values, window.buffer(1)
+                lattice.semiring, *inputs, lattice.restarts[step:], values, window.buffer(1)
             )
             self.log_predicted = values[0, :, lane].copy()

@@ -1,10 +1,12 @@
-"""Transitions as lists of the moves into each state, so that work follows the non-zeros."""
+"""Transitions as lists of the edges into each state, so that work follows the non-zeros."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fasthmm.engine.chains import find_edges, group_edges
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 
@@ -12,7 +14,7 @@ _CALL_WORK = 2**21  # Edge visits in one kernel call, which also bounds a stack 
 
 
 class Moves(NamedTuple):
-    """The moves into state j are the edges `offsets[j]` to `offsets[j + 1]`.
+    """The transitions into state j are the edges `offsets[j]` to `offsets[j + 1]`.
 
     `weights[t, edge]` has a row for each step, or one row that serves them all.
     """
@@ -27,24 +29,25 @@ class Moves(NamedTuple):
 
 
 def list_moves(matrices: Any) -> Moves:
-    """From a dense or sparse `(K, K)` matrix, or an `(n, K, K)` stack."""
+    """From a dense or CSR `(K, K)` matrix, or an `(n, K, K)` stack."""
     n_states = matrices.shape[-1]
     if matrices.ndim == 3:
-        offsets = np.arange(0, n_states**2 + 1, n_states)
-        sources = np.arange(n_states**2) % n_states
-        weights = matrices.transpose(0, 2, 1).reshape(len(matrices), n_states**2)
-    elif isinstance(matrices, np.ndarray):
-        targets, sources = np.nonzero(matrices.T)
-        offsets = targets.searchsorted(np.arange(n_states + 1))
-        weights = matrices[sources, targets][None]
-    else:
-        columns = matrices.tocsc()
-        offsets, sources, weights = columns.indptr, columns.indices, columns.data[None]
-    return Moves(offsets.astype(np.int64), sources.astype(np.uint32), np.array(weights, order="C"))
+        offsets, sources, ids = _every_edge(n_states)
+        return Moves(offsets, sources, matrices.reshape(len(matrices), n_states**2).take(ids, 1))
+    sources, targets, probabilities = find_edges(matrices)
+    offsets, ids = group_edges(n_states, targets)
+    return Moves(offsets, sources[ids].astype(np.uint32), probabilities[ids][None])
+
+
+@lru_cache(maxsize=1)  # A stream with covariates asks at every row.
+def _every_edge(n_states: int) -> tuple[Array, Array, Array]:
+    sources, targets = np.divmod(np.arange(n_states**2), n_states)
+    offsets, ids = group_edges(n_states, targets)
+    return offsets, sources[ids].astype(np.uint32), ids
 
 
 class Mover:
-    """A model's moves into each row of some data, a short stretch at a time."""
+    """A model's transitions into each row of some data, a short stretch at a time."""
 
     def __init__(self, model: Model, covariates: Array | None, *, in_logs: bool = False) -> None:
         self._transitions, self._covariates, self._in_logs = model.transitions, covariates, in_logs
@@ -52,11 +55,11 @@ class Mover:
         self.n_edges = model.n_states**2 if self._constant is None else len(self._constant.sources)
 
     def _list(self, covariates: Array | None) -> Moves:
-        moves = list_moves(self._transitions.matrices(covariates))
-        return moves.in_logs() if self._in_logs else moves
+        edges = list_moves(self._transitions.matrices(covariates))
+        return edges.in_logs() if self._in_logs else edges
 
     def into(self, begin: int, end: int) -> Moves:
-        """The moves into the rows `begin:end`. A row past the data repeats the last."""
+        """The transitions into the rows `begin:end`. A row past the data repeats the last."""
         if self._covariates is None:
             assert self._constant is not None
             return self._constant

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from fasthmm.engine import Problem
-from fasthmm.engine.job import Job, Share
+from fasthmm.engine.job import Job, PartialResult
 from fasthmm.engine.lattice import Lattice
 from fasthmm.engine.sweep import sweep
 from fasthmm.kernels.jit import Array, inline, kernel
@@ -23,12 +23,12 @@ from fasthmm.queries.moves import Mover
 class _Viterbi(Job):
     """Keeps the log-probability of the best path to each row and state, up to a row's constant."""
 
-    rings, needs_lanes = (MAX_PLUS,), True
+    semirings, needs_lanes = (MAX_PLUS,), True
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.table = problem, np.empty((problem.bounds[-1], len(problem.start)))
 
-    def harvest(self, lattice: Lattice, block: int, share: Share) -> None:
+    def collect(self, lattice: Lattice, block: int, partial: PartialResult) -> None:
         lattice.window.scatter(lattice.alpha[1:], self.table)
 
 
@@ -56,11 +56,11 @@ def best_paths(course: Course, n: int) -> tuple[Array, Array]:
     for part, table in course.backward(tabulate):
         roles = course.roles(part)
         for begin, end in mover.stretches(part.begin, part.end - part.pauses, work, backward=True):
-            rows, moves = (
+            rows, edges = (
                 slice(begin - part.begin, end - part.begin),
                 mover.into(begin + 1, end + 1),
             )
-            _extend_back(*moves, table[rows], roles[rows], *beam, *scratch, begin, paths, parents)
+            _extend_back(*edges, table[rows], roles[rows], *beam, *scratch, begin, paths, parents)
 
     slots = np.argsort(losses[0], kind="stable")[: np.count_nonzero(losses[0] < math.inf)]
     log_probs = math.fsum(best_of_parts.values()) - losses[0, slots]

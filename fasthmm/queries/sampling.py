@@ -30,8 +30,8 @@ def draw_part(
     scratch = (np.empty(n_states + 1, np.int64), np.empty(mover.n_edges + n_states))
     for begin, end in mover.stretches(part.begin, part.end - part.pauses, n_paths, backward=True):
         rows = slice(begin - part.begin, end - part.begin)
-        uniforms, moves = rng.random((end - begin, n_paths)), mover.into(begin + 1, end + 1)
-        _draw_back(*moves, table[rows], roles[rows], uniforms, *scratch, states, begin, paths)
+        uniforms, edges = rng.random((end - begin, n_paths)), mover.into(begin + 1, end + 1)
+        _draw_back(*edges, table[rows], roles[rows], uniforms, *scratch, states, begin, paths)
 
 
 @kernel

@@ -15,7 +15,7 @@ from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.mixture import GaussianMixture
 from fasthmm.emissions.student import StudentT
 from fasthmm.engine import Window, log_densities
-from fasthmm.engine.plan import lone_block_cuts
+from fasthmm.engine.plan import single_block_cuts
 from fasthmm.engine.threads import keep_going
 from fasthmm.engine.workspace import Workspace
 from fasthmm.kernels.jit import Array
@@ -103,7 +103,9 @@ class _OneRowWindow(Shortcut):
         values = np.zeros((1, n_columns))
         data = Dataset(values, np.array([0, 1]), schema)
         self._frames, self._workspace = model.emission.frames(data), Workspace()
-        self._window = Window(data.bounds, lone_block_cuts(1), 1, 0, 0, self._workspace, keep_going)
+        self._window = Window(
+            data.bounds, single_block_cuts(1), 1, 0, 0, self._workspace, keep_going
+        )
         self._observed, self._out = (np.zeros((1, n, LANES)) for n in (n_columns, model.n_states))
         self.table, self._width = self._out[:, :, 0], n_columns
         # A Gaussian's `read` only puts the row into a lane, where it can go at once.

@@ -2,8 +2,10 @@
 
 import math
 
+from fasthmm.kernels.forward import condition, predict
 from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.semirings import SAFE_MASS
+from fasthmm.kernels.semirings import LOG, SAFE_MINIMUM, SCALED, one, to_log
+from fasthmm.kernels.transitions import INTO, incoming_edges, sum_over_edges
 
 LOGS, PROBABILITIES, _JOINT = range(3)  # The rows of a belief.
 
@@ -12,41 +14,35 @@ LOGS, PROBABILITIES, _JOINT = range(3)  # The rows of a belief.
 def step(
     offsets: Array, sources: Array, weights: Array, belief: Array, log_densities: Array, row: int
 ) -> float:
-    """Move `belief` on by `log_densities[row]`, and return log p(observation | earlier ones).
+    """Take the filter in `belief` one step on, and return log p(observation | earlier ones).
 
-    If that is -inf, the logs and the probabilities stay as they were.
+    `offsets`, `sources` and `weights` are the fields of a `Moves`, and `log_densities[row]` is
+    log bₜ. If the result is -inf, the logs and the probabilities stay as they were.
     """
-    n_states, shift = belief.shape[1], -math.inf
-    for state in range(n_states):
-        first, last, total, largest = offsets[state], offsets[state + 1], 0.0, 0.0
-        for edge in range(first, last):
-            total += belief[PROBABILITIES, sources[edge]] * weights[0, edge]
-        if total < SAFE_MASS:
-            total, largest = 0.0, -math.inf
-            for edge in range(first, last):
-                if belief[LOGS, sources[edge]] == -math.inf or weights[0, edge] == 0.0:
-                    continue
-                term = belief[LOGS, sources[edge]] + math.log(weights[0, edge])
-                smaller = math.exp(-abs(term - largest))
-                total = total * smaller + 1.0 if term > largest else total + smaller
-                largest = max(largest, term)
-        belief[_JOINT, state] = largest + math.log(total) if total > 0.0 else -math.inf
-        if total > 0.0:
-            shift = max(shift, log_densities[row, state])
+    edges, n_states = incoming_edges(offsets, sources, weights), belief.shape[1]
+    logs, probabilities, joint = belief[LOGS], belief[PROBABILITIES], belief[_JOINT]
+    predict(SCALED, edges, 0, 0, probabilities, joint, None)
+    shift = -math.inf
+    for k in range(n_states):
+        if joint[k] >= SAFE_MINIMUM:
+            joint[k] = math.log(joint[k])
+        else:  # Terms may have underflowed, which their logarithms have not.
+            joint[k] = to_log(sum_over_edges(LOG, edges, INTO, 0, 0, logs, k))
+        if joint[k] > -math.inf:
+            shift = max(shift, log_densities[row, k])
     if shift == -math.inf:
         return shift
 
     # The shift goes first, or an outlier's huge log-density would round the prediction away.
-    largest, total = -math.inf, 0.0
-    for state in range(n_states):
-        if belief[_JOINT, state] > -math.inf:
-            belief[_JOINT, state] += log_densities[row, state] - shift
-        largest = max(largest, belief[_JOINT, state])
-    for state in range(n_states):
-        belief[PROBABILITIES, state] = math.exp(belief[_JOINT, state] - largest)
-        total += belief[PROBABILITIES, state]
+    for k in range(n_states):
+        logs[k] = min(log_densities[row, k] - shift, 0.0)
+    largest = to_log(condition(LOG, joint, one(LOG), logs, None, None, joint, 1.0)[0])
+    total = 0.0
+    for k in range(n_states):
+        probabilities[k] = math.exp(joint[k] - largest)
+        total += probabilities[k]
     log_total = math.log(total)
-    for state in range(n_states):
-        belief[PROBABILITIES, state] /= total
-        belief[LOGS, state] = (belief[_JOINT, state] - largest) - log_total
+    for k in range(n_states):
+        probabilities[k] /= total
+        logs[k] = (joint[k] - largest) - log_total
     return shift + (largest + log_total)

@@ -7,7 +7,7 @@ from scipy import sparse
 
 import fasthmm
 from fasthmm.engine import plan, sweep
-from fasthmm.engine.routes.split import Split
+from fasthmm.engine.routes import Split
 from tests.oracles import enumerate_paths, log, path_log_prob, sequence_slices, textbook
 
 
@@ -80,8 +80,8 @@ def small_blocks(monkeypatch):
     """Many blocks and tasks for little data."""
     monkeypatch.setattr(plan, "_CACHE_BYTES", 1)
     monkeypatch.setattr(plan, "_TASK_NANOSECONDS", 1e3)
-    monkeypatch.setattr("fasthmm.engine.routes.lone._MOST_ROWS", 0)
-    monkeypatch.setattr(plan, "_STEPS_PER_MARGIN", 1)
+    monkeypatch.setattr("fasthmm.engine.routes._MOST_ROWS", 0)
+    monkeypatch.setattr(plan, "_STEPS_PER_BURN_IN", 1)
     monkeypatch.setattr("fasthmm.engine.window._SLICE_NANOSECONDS", 40)
     plan.even_plan.cache_clear()
     yield
@@ -132,7 +132,7 @@ def test_long_input(kind, layout, contrast):
 @pytest.mark.parametrize("n_states", [2, 4])
 def test_transfer_matrices(kind, n_states, monkeypatch):
     monkeypatch.setattr(sweep, "_TRANSFER_FROM_ROWS", 0)
-    monkeypatch.setattr(sweep, "first_margin", lambda *_: np.inf)
+    monkeypatch.setattr(sweep, "first_burn_in", lambda *_: np.inf)
     rng = np.random.default_rng(n_states)
     lengths = [2500, 1, 602]
     log_emission = rng.normal(size=(sum(lengths), n_states)) * (0.1 if kind == "sticky" else 9)
@@ -149,15 +149,15 @@ def test_every_remainder_of_the_register_tiles(n_states, n_rows):
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("blank", [150, 600, 5000])
-def test_a_stretch_without_information_widens_margins_or_ends_in_a_relay(blank, monkeypatch):
-    widened = []
-    widen = Split._widen
-    monkeypatch.setattr(Split, "_widen", lambda *args: widened.append(1) or widen(*args))
+def test_a_stretch_without_information_lengthens_the_burn_in_or_ends_in_a_scan(blank, monkeypatch):
+    lengthened = []
+    lengthen = Split._lengthen
+    monkeypatch.setattr(Split, "_lengthen", lambda *args: lengthened.append(1) or lengthen(*args))
     rng = np.random.default_rng(blank)
     log_emission = rng.normal(size=(12_000, 2)) * 20
     log_emission[4000 : 4000 + blank] *= 1e-5
     assert_matches_textbook(*make_chain("sticky", 2, 0, rng), log_emission)
-    assert widened
+    assert lengthened
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -172,7 +172,7 @@ def unit_gaussians(data, means):
     return -0.5 * (np.subtract.outer(data, means) ** 2 + np.log(2 * np.pi))
 
 
-def test_mass_that_underflows_and_matters_later():
+def test_probability_that_underflows_and_matters_later():
     log_emission = unit_gaussians([0, 20, 20, 20, 20, 0, 0, 0, 0, 0, 0], [0, 20])
     chain = ([1, 0], [[0.9, 0.1], [0, 1]])
     assert fasthmm.forward(*chain, log_emission).log_likelihood == pytest.approx(-811.16, abs=0.005)
@@ -292,7 +292,7 @@ def test_huge_densities_where_no_path_goes_on_every_route(huge, route, monkeypat
     monkeypatch.setattr("fasthmm.engine.tables._WINDOW_ENTRIES", 500)
     if route in ("transfer", "scan"):
         monkeypatch.setattr(sweep, "_TRANSFER_FROM_ROWS", 0 if route == "transfer" else np.inf)
-        monkeypatch.setattr(sweep, "first_margin", lambda *_: np.inf)
+        monkeypatch.setattr(sweep, "first_burn_in", lambda *_: np.inf)
     # State 1 lasts one step, so the rows on both sides of a known 1 cannot have it.
     chain, lengths = ([0.5, 0.5], [[0.7, 0.3], [1, 0]]), [20] * 256 if route == "whole" else None
     plain = -np.random.default_rng(0).random((5120, 2))

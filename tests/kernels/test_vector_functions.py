@@ -8,7 +8,7 @@ from fasthmm import discrete
 from fasthmm.engine import Window
 from fasthmm.engine.threads import keep_going
 from fasthmm.engine.workspace import Workspace
-from fasthmm.kernels import checks, frames, layout
+from fasthmm.kernels import checks, layout, likelihoods
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import kernel
 from fasthmm.kernels.semirings import SCALED, WIDE
@@ -28,7 +28,7 @@ def test_exp_is_right_to_two_units_in_the_last_place():
     logs = -np.exp(rng.uniform(-40, np.log(708), (501, 2, LANES)))
     logs[0, 0, :3] = 0, -np.inf, -800
     out = np.empty_like(logs)
-    frames.exponentiate(SCALED, logs, frames.NO_SHIFTS, out)
+    likelihoods.exponentiate(SCALED, logs, likelihoods.NO_SHIFTS, out)
     assert_allclose(out, np.exp(logs), rtol=2 * EPSILON)
     assert out[0, 0, 0] == 1
 
@@ -36,7 +36,7 @@ def test_exp_is_right_to_two_units_in_the_last_place():
 def test_wide_numbers_reach_far_below_float64():
     logs = -np.exp(np.random.default_rng(0).uniform(0, 12, (100, 1, LANES)))
     out = np.empty((100, 2, LANES))
-    frames.exponentiate(WIDE, logs, frames.NO_SHIFTS, out)
+    likelihoods.exponentiate(WIDE, logs, likelihoods.NO_SHIFTS, out)
     assert_allclose(np.log(out[:, 0]) + out[:, 1] * np.log(2), logs[:, 0], rtol=4 * EPSILON)
 
 
@@ -52,7 +52,7 @@ def test_log_is_right_to_two_units_in_the_last_place():
 
 
 def test_kernels_leave_the_floating_point_mode_alone():
-    frames.exponentiate(SCALED, logs := np.zeros((1, 1, LANES)), frames.NO_SHIFTS, logs)
+    likelihoods.exponentiate(SCALED, logs := np.zeros((1, 1, LANES)), likelihoods.NO_SHIFTS, logs)
     assert np.float64(1e-300) * 1e-20 > 0
 
 

@@ -1,4 +1,4 @@
-"""Conversions between log-densities, semiring numbers and probabilities, a window at a time."""
+"""Turn a window's log-densities into the emission likelihoods bₜ(k) that the recursions read."""
 
 import sys
 
@@ -6,16 +6,18 @@ import numpy as np
 
 from fasthmm.kernels.elementary import log
 from fasthmm.kernels.jit import Array, inline, kernel
+from fasthmm.kernels.layout import mark_sequences
 from fasthmm.kernels.semirings import (
+    MAX_PLUS,
     WIDE,
     Semiring,
+    count_states,
     from_logs,
     from_real,
     get,
-    inverse,
+    is_wide,
+    ones,
     put,
-    to_real,
-    zeros,
 )
 from fasthmm.kernels.vectors import (
     LANES,
@@ -38,17 +40,17 @@ _LOWEST = -sys.float_info.max  # Finite, so that a step impossible in all states
 
 @inline
 def apply_start(
-    ring: Semiring, start: Array, restarts: Array, scratch: Array, emission: Array
+    semiring: Semiring, start: Array, restarts: Array, scratch: Array, emission: Array
 ) -> None:
     """Fold the start probabilities into the emission of each sequence's first step."""
     for k in range(len(start)):
-        put(scratch, from_real(ring, load(start, k)), 0, k, 0)
+        put(scratch, from_real(semiring, load(start, k)), 0, k, 0)
     for t in range(len(emission)):
         restarting = load_integer(restarts, t)
         if restarting:
             for k in range(len(start)):
-                density = get(ring, emission, t, k)
-                started = density * get(ring, scratch, 0, k, 0)
+                density = get(semiring, emission, t, k)
+                started = density * get(semiring, scratch, 0, k, 0)
                 put(emission, where(restarting, started, density), t, k)
 
 
@@ -60,7 +62,7 @@ def widen(probabilities: Array, numbers: Array) -> None:
 
 
 @kernel
-def exponentiate(ring: Semiring, logs: Array, shifts: Array, numbers: Array) -> None:
+def exponentiate(semiring: Semiring, logs: Array, shifts: Array, numbers: Array) -> None:
     """numbers = exp(logs - shifts), with each step's largest log as its shift.
 
     With an empty `shifts` nothing is taken off. `numbers` may be `logs` itself.
@@ -78,26 +80,9 @@ def exponentiate(ring: Semiring, logs: Array, shifts: Array, numbers: Array) -> 
             store(shifts, top_t, t)
             store(shifts, top_u, u)
         for k in range(n_states):
-            at_t, at_u = from_logs(ring, load(logs, t, k) - top_t, load(logs, u, k) - top_u)
+            at_t, at_u = from_logs(semiring, load(logs, t, k) - top_t, load(logs, u, k) - top_u)
             put(numbers, at_t, t, k)
             put(numbers, at_u, u, k)
-    restore_mode(mode)
-
-
-@kernel
-def normalise(ring: Semiring, numbers: Array, probabilities: Array) -> None:
-    """Scale each step's numbers to sum to one. `probabilities` may be `numbers` itself."""
-    mode = flush_subnormals()
-    n_steps, n_states, _ = probabilities.shape
-    for t in range(n_steps):
-        mass = zeros(ring)
-        for k in range(n_states):
-            short_loop()
-            mass += get(ring, numbers, t, k)
-        scale = inverse(mass)
-        for k in range(n_states):
-            short_loop()
-            store(probabilities, to_real(get(ring, numbers, t, k) * scale), t, k)
     restore_mode(mode)
 
 
@@ -108,3 +93,46 @@ def clamp_probabilities(values: Array, in_logs: bool) -> None:
         for k in range(values.shape[1]):
             probability = minimum(maximum(load(values, t, k), 0.0), _ABOVE_ONE)
             store(values, log(probability) if in_logs else probability, t, k)
+
+
+@kernel
+def prepare_window(
+    semiring: Semiring,
+    start: Array,
+    bounds: Array,
+    weights: Array,
+    cuts: Array,
+    begin: int,
+    end: int,
+    values: Array,
+    shifts: Array | None,
+    emission: Array,
+    restarts: Array,
+    end_weights: Array,
+    sequences: Array,
+    ends: Array,
+) -> None:
+    """Do everything between a window's densities and its recursions, in one call.
+
+    Parameters
+    ----------
+    semiring : The arithmetic of the recursions.
+    start : The start probabilities.
+    bounds, weights, cuts, begin, end : What `layout.mark_sequences` reads.
+    values : Log-densities if there are `shifts` or in `MAX_PLUS`, and else probabilities.
+    shifts : Receives what is taken off each step's log-densities, unless it is None.
+    emission : Receives bₜ(k). It is `values` itself, unless the numbers are wide.
+    restarts, end_weights, sequences : What `layout.mark_sequences` fills.
+    ends : Receives ones, as the α that enters and the β that leaves each lane.
+    """
+    mark_sequences(bounds, weights, cuts, begin, end, restarts, end_weights, sequences)
+    if shifts is None:
+        if is_wide(semiring):
+            widen(values, emission)
+        apply_start(semiring, start, restarts, ends, emission)
+    else:
+        apply_start(MAX_PLUS, start, restarts, ends, values)
+        exponentiate(semiring, values, shifts, emission)
+    for k in range(count_states(semiring, ends)):
+        put(ends, ones(semiring), 0, k)
+        put(ends, ones(semiring), 1, k)

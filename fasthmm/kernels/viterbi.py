@@ -1,6 +1,11 @@
-"""Viterbi's way back. It finds each predecessor from the stored scores, at one sum a state.
+"""Viterbi's algorithm: the likeliest path of states.
 
-That is cheaper than keeping back-pointers, which would double the work of the forward pass.
+    δₜ(j) = maxᵢ [δₜ₋₁(i) + log A(i, j)] + log bₜ(j)
+    zₜ₋₁ = argmaxᵢ [δₜ₋₁(i) + log A(i, zₜ)]
+
+The first line is `forward.forward` in the `MAX_PLUS` semiring, where a sum is a maximum and a
+product a sum. The second is `backtrace`. It finds each predecessor from the stored δ, at one sum a
+state, where keeping back-pointers would double the work of the forward pass.
 """
 
 import math
@@ -10,11 +15,19 @@ from numba import types
 
 from fasthmm.kernels.jit import Array, by_type, inline, kernel
 from fasthmm.kernels.memory import Memory
-from fasthmm.kernels.products import INTO, Edges, Moves, Small, edge_weight, is_small, small_matrix
 from fasthmm.kernels.rows import indices, take_pair
 from fasthmm.kernels.semirings import MAX_PLUS, to_log
 from fasthmm.kernels.symbolic import Bits, Real
 from fasthmm.kernels.tracing import traced
+from fasthmm.kernels.transitions import (
+    INTO,
+    Edges,
+    Small,
+    Transitions,
+    edge_weight,
+    is_small,
+    small_matrix,
+)
 from fasthmm.kernels.vectors import (
     LANES,
     lanes_where,
@@ -28,6 +41,7 @@ from fasthmm.kernels.vectors import (
 
 @inline
 def likeliest_states(scores: Array, t: int) -> Any:
+    """argmaxₖ scores[t, k] in each lane."""
     best, state = load(scores, t, 0), splat(0.0)
     for k in range(1, scores.shape[1]):
         score = load(scores, t, k)
@@ -37,8 +51,10 @@ def likeliest_states(scores: Array, t: int) -> Any:
 
 
 @traced
-def _unrolled(ring: Any, moves: list[Real], delta: Memory, t: Bits, targets: Real) -> Real:
-    matrix = small_matrix(ring, moves)
+def _unrolled(
+    semiring: Any, transitions: list[Real], delta: Memory, t: Bits, targets: Real
+) -> Real:
+    matrix = small_matrix(semiring, transitions)
     wanted = [targets == float(j) for j in range(1, len(matrix))]
     for i, row in enumerate(matrix):
         weight = row[0].to_log()
@@ -52,12 +68,16 @@ def _unrolled(ring: Any, moves: list[Real], delta: Memory, t: Bits, targets: Rea
     return state
 
 
-def _small_predecessors(moves: Small, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
-    return _unrolled(MAX_PLUS, moves, delta, t, targets)
+def _small_predecessors(
+    transitions: Small, delta: Array, t: int, targets: Any, scratch: Array
+) -> Any:
+    return _unrolled(MAX_PLUS, transitions, delta, t, targets)
 
 
-def _dense_predecessors(moves: Array, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
-    rows, into = indices(targets), moves[INTO]
+def _dense_predecessors(
+    transitions: Array, delta: Array, t: int, targets: Any, scratch: Array
+) -> Any:
+    rows, into = indices(targets), transitions[INTO]
     best, state = splat(-math.inf), splat(0.0)
     for i in range(0, len(into), 2):  # The padding of the rows completes an odd count.
         first, second = take_pair(into, rows, i)
@@ -71,8 +91,10 @@ def _dense_predecessors(moves: Array, delta: Array, t: int, targets: Any, scratc
     return state
 
 
-def _edge_predecessors(moves: Edges, delta: Array, t: int, targets: Any, scratch: Array) -> Any:
-    offsets, sources, ids, weights = moves
+def _edge_predecessors(
+    transitions: Edges, delta: Array, t: int, targets: Any, scratch: Array
+) -> Any:
+    offsets, sources, ids, weights = transitions
     store(scratch, targets, 0)
     for lane in range(LANES):
         target, best = int(scratch[0, lane]), -math.inf
@@ -85,15 +107,16 @@ def _edge_predecessors(moves: Edges, delta: Array, t: int, targets: Any, scratch
 
 
 @by_type
-def _predecessors(moves: Any, delta: Any, t: Any, targets: Any, scratch: Any) -> Any:
-    if is_small(moves):
+def best_predecessors(transitions: Any, delta: Any, t: Any, targets: Any, scratch: Any) -> Any:
+    """argmaxᵢ [δₜ₋₁(i) + log A(i, target)] in each lane. δₜ₋₁ lies in slot t of `delta`."""
+    if is_small(transitions):
         return _small_predecessors
-    return _dense_predecessors if isinstance(moves, types.Array) else _edge_predecessors
+    return _dense_predecessors if isinstance(transitions, types.Array) else _edge_predecessors
 
 
 @kernel
 def backtrace(
-    moves: Moves,
+    transitions: Transitions,
     delta: Array,
     restarts: Array,
     cuts: Array,
@@ -103,12 +126,24 @@ def backtrace(
     scratch: Array,
     states: Array,
 ) -> tuple[int, int]:
-    """Fill `states[slot, 0, lane]`, so that the lanes join into one path.
+    """Walk back along the best predecessors, so that the lanes join into one path.
 
     Each lane first walks back from its own best guess. Where the next lane then wants another
-    state at the seam, the lane walks again until it meets its earlier path. `last_state` is what
-    the last lane must end in, or -1. Returns the same for the rows before the window, and the state
-    in which the last lane ends.
+    state at the chunk boundary, the lane walks again until it meets its earlier path.
+
+    Parameters
+    ----------
+    transitions, restarts : As for `forward`.
+    delta : The `alpha` that `forward` left in `MAX_PLUS`.
+    cuts : Lane l holds the rows `cuts[l]` to `cuts[l + 1]`.
+    begin, end : The steps of those rows. Later steps only improve the guess.
+    last_state : What the last lane must end in, or -1 for any.
+    scratch : Room for one vector of lanes.
+    states : `states[t + 1, 0, lane]` receives zₜ.
+
+    Returns
+    -------
+    What the rows before the window must end in, or -1, and the state in which the last lane ends.
     """
     top = len(delta) - 1
     state = likeliest_states(delta, top)
@@ -116,7 +151,7 @@ def backtrace(
     while True:
         store(states, state, top, 0)
         for t in range(top - 1, begin - 1, -1):
-            state = _predecessors(moves, delta, t, state, scratch)
+            state = best_predecessors(transitions, delta, t, state, scratch)
             if restarts[t]:
                 state = where(restarts[t], likeliest_states(delta, t), state)
             if not first_walk and lanes_where(state == load(states, t, 0)) == 2**LANES - 1:
@@ -125,8 +160,10 @@ def backtrace(
         top, first_walk, joined = end, False, True
         for lane in range(LANES):
             wanted = states[begin, 0, lane + 1] if lane + 1 < LANES else float(last_state)
-            at_seam = cuts[lane + 1] - cuts[lane] == end - begin and not restarts[end] >> lane & 1
-            if at_seam and wanted >= 0 and wanted != states[end, 0, lane]:
+            at_boundary = (
+                cuts[lane + 1] - cuts[lane] == end - begin and not restarts[end] >> lane & 1
+            )
+            if at_boundary and wanted >= 0 and wanted != states[end, 0, lane]:
                 states[end, 0, lane], joined = wanted, False
         if joined:
             before = -1 if restarts[begin] & 1 else int(states[begin, 0, 0])
@@ -136,5 +173,6 @@ def backtrace(
 
 @kernel
 def choose_likeliest(posterior: Array, states: Array) -> None:
+    """zₜ = argmaxₖ γₜ(k): the likeliest state at each step by itself."""
     for t in range(len(posterior)):
         store(states, likeliest_states(posterior, t), t, 0)
