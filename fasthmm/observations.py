@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import TypeVar
+
 import numpy as np
 
 from fasthmm import engine
@@ -13,6 +17,9 @@ from fasthmm.labels import Labelled
 from fasthmm.model import Model, Sums
 
 _PIECE_ROWS = 2048  # Of the pieces that a sample takes from long sequences.
+_CHUNK_ROWS, _CHUNK_VALUES = 2**18, 2**22
+
+Result = TypeVar("Result")
 
 
 def add_up(by_sequence: Array) -> float:
@@ -20,7 +27,7 @@ def add_up(by_sequence: Array) -> float:
 
 
 class Observations:
-    """Data in this process. Fitting uses only `n_rows`, `expect`, `sample` and `all_labelled`.
+    """Data in this process. Fitting reaches its rows only by `expect`, `map` and `take_ranges`.
 
     The first `n_lags` rows of a sequence are conditioned on. The engine sees each as a sequence
     of its own that weighs nothing, so that the start probabilities apply at the row after them.
@@ -60,6 +67,11 @@ class Observations:
             return False
         return bool(np.count_nonzero(self.labels < 0) == self.n_lags * self.data.n_sequences)
 
+    @property
+    def mean_weight(self) -> float:
+        """Weights scale the log-likelihood, but not how much the data can tell."""
+        return 1.0 if self.weights is None else float(self.weights.mean())
+
     def count_modelled_rows(self) -> int:
         """The rows that have a value and are not just conditioned on."""
         blocks = self.data.blocks() if self.data.has_missing else ()
@@ -88,6 +100,10 @@ class Observations:
         self.by_sequence(weights)[:] = 1.0 if self.weights is None else self.weights
         return bounds, weights
 
+    def row_weights(self) -> Array:
+        bounds, weights = self.engine_sequences()
+        return weights.repeat(np.diff(bounds)) if len(weights) else np.ones(self.n_rows)
+
     def by_sequence(self, values: Array) -> Array:
         """Of the engine's values for each of its sequences, those of the user's sequences."""
         return values[self.n_lags :: self.n_lags + 1] if self.n_lags else values
@@ -106,8 +122,17 @@ class Observations:
         total = self.total(self.possible(problem, log_likelihood))
         return Sums(total, starts, transitions, emission)
 
-    def sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
-        """About `n_rows` rows: whole sequences where they are short, and pieces of long ones."""
+    def map(self, work: Callable[[Observations], Result]) -> list[tuple[int, Result]]:
+        """The first row of each part of the data, and `work` of that part, done where it lies."""
+        return [(0, work(self))]
+
+    def sample(
+        self, n_rows: int, rng: np.random.Generator, including: tuple[Array, Array] | None = None
+    ) -> Observations:
+        """About `n_rows` rows: whole sequences where they are short, and pieces of long ones.
+
+        `including` holds the starts and stops of more row ranges, each within one sequence.
+        """
         if self.n_rows <= n_rows:
             return self
         bounds = self.data.bounds
@@ -123,7 +148,48 @@ class Observations:
         stops = np.minimum(starts + piece, end[distinct])
         n_kept = max(n_rows * len(starts) // (stops - starts).sum(), 1)
         kept = (rng.permutation(len(starts)) < n_kept) | (distinct < len(examples))
-        return self.take_ranges(starts[kept], stops[kept])
+        starts, stops = starts[kept], stops[kept]
+        if including is not None:
+            starts, stops = np.append(starts, including[0]), np.append(stops, including[1])
+            starts, stops = np.sort(starts), np.sort(stops)
+            # Ranges that meet within a sequence become one.
+            begins_sequence = bounds[bounds.searchsorted(starts[1:])] == starts[1:]
+            apart = (starts[1:] > stops[:-1]) | ((starts[1:] == stops[:-1]) & begins_sequence)
+            starts, stops = starts[np.append(True, apart)], stops[np.append(apart, True)]
+        return self.take_ranges(starts, stops)
+
+    def cut(self, n_rows: int) -> tuple[Array, Array]:
+        """Starts and stops that cut each sequence evenly, into pieces of `n_rows` to twice that."""
+        lengths = self.data.lengths
+        counts = np.maximum(lengths // max(n_rows, self.n_lags + 1), 1)
+        sequences = np.arange(len(lengths)).repeat(counts)
+        ranks = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
+        starts = self.data.bounds[sequences] + ranks * lengths[sequences] // counts[sequences]
+        return starts, np.append(starts[1:], self.n_rows)
+
+    def chunks(self) -> Iterator[tuple[int, Observations]]:
+        """First rows, and from each a view of bounded size, unweighted and free to start anyhow."""
+        size = max(min(_CHUNK_ROWS, _CHUNK_VALUES // self.data.n_columns), 1)
+        bounds = np.append(self.cut(size)[0], self.n_rows)
+        firsts = np.unique(bounds.searchsorted(np.arange(0, self.n_rows + size, size)))
+        for first, last in pairwise(np.unique(firsts.clip(max=len(bounds) - 1)).tolist()):
+            own = bounds[first : last + 1]
+            rows = slice(own[0], own[-1])
+            data = Dataset(self.data.values[rows], own - own[0], self.data.schema, self.data.origin)
+            labels, covariates = (
+                x if x is None else x[rows] for x in (self.labels, self.covariates)
+            )
+            chunk = Observations(data, labels, None, covariates, self.n_lags, self.n_jobs)
+            chunk.spans = np.ones((2, 1))
+            yield int(own[0]), chunk
+
+    def with_data(self, data: Dataset) -> Observations:
+        """Other columns for the same rows."""
+        twin = Observations(
+            data, self.labels, self.weights, self.covariates, self.n_lags, self.n_jobs
+        )
+        twin.spans = self.spans
+        return twin
 
     def _labelled_examples(self) -> Array:
         """The first row of each known state, without which a sample could not name that state."""

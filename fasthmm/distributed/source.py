@@ -31,8 +31,8 @@ class RemoteRows:
         self._shards = shards
         outlines = shards.map("outline", _outline).gather()
         self._indices = [index for index, outline in enumerate(outlines) if outline]
-        lengths, records, dtypes = zip(*filter(None, outlines), strict=True)
-        self._dtype = np.result_type(*set(dtypes))
+        lengths, records, dtypes, widths = zip(*filter(None, outlines), strict=True)
+        self._dtype, self.n_columns = np.result_type(*set(dtypes)), widths[0]
         self._first_rows = bounds_of([part.sum() for part in lengths])
         self._records = best_records(records, self._first_rows[:-1])
         self.lengths = np.concatenate(lengths)
@@ -49,6 +49,10 @@ class RemoteRows:
         parts = self._shards.map_each("take", works).gather()
         values = np.concatenate([part.values for part in parts], dtype=self._dtype)
         return Dataset(values, bounds_of(stops - starts), parts[0].schema, parts[0].origin)
+
+    def map(self, work: Work) -> list[tuple[int, Any]]:
+        results = self._shards.map("map", work).gather()
+        return [(int(self._first_rows[rank]), results[i]) for rank, i in enumerate(self._indices)]
 
     def stand_in(self, model: Model) -> Dataset:
         """A bounded number of rows, to which the family adapts as it would to the whole."""
@@ -83,10 +87,15 @@ class BagSource(Observations):
             return super().expect(model)
         return self._shards.map("expect", partial(_expect, model)).reduce(_add_sums)
 
-    def sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
+    def map(self, work: Work) -> list[tuple[int, Any]]:
+        return super().map(work) if self._is_here else self.rows.map(work)
+
+    def sample(
+        self, n_rows: int, rng: np.random.Generator, including: tuple[Array, Array] | None = None
+    ) -> Observations:
         if self.n_rows <= n_rows and not self._is_here:  # The sample is all that there is.
             self.data = self.rows.take_ranges(self.rows.bounds[:-1], self.rows.bounds[1:])
-        return super().sample(n_rows, rng)
+        return super().sample(n_rows, rng, including)
 
 
 @sizeof.register(Observations)
@@ -94,8 +103,9 @@ def _count_bytes(shard: Observations) -> int:
     return shard.data.values.nbytes + shard.data.bounds.nbytes
 
 
-def _outline(shard: Observations) -> tuple[Array, Records, np.dtype]:
-    return shard.data.lengths, find_records(shard.data), shard.data.values.dtype
+def _outline(shard: Observations) -> tuple[Array, Records, np.dtype, int]:
+    data = shard.data
+    return data.lengths, find_records(data), data.values.dtype, data.n_columns
 
 
 def _take(starts: Array, stops: Array, shard: Observations) -> Dataset:

@@ -29,5 +29,8 @@ class AroundGaussian(Emission):
     def adapted(self, n_states: int, data: Dataset) -> Self:
         return self.replace(_floor=self.as_normal().adapted(n_states, data)._floor)
 
-    def collapsed(self) -> Array | None:
+    def continuous(self, data: Dataset) -> Array | None:
+        return self.as_normal().continuous(data)
+
+    def collapsed(self) -> Array:
         return self.as_normal().collapsed()

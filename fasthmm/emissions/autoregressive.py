@@ -9,6 +9,7 @@ import numpy as np
 
 from fasthmm import checks
 from fasthmm.data import Dataset
+from fasthmm.data.dataset import row_slices
 from fasthmm.emissions.around_gaussian import AroundGaussian
 from fasthmm.emissions.gaussian import Gaussian, minding_gaps
 from fasthmm.emissions.normal import floors, shapes
@@ -85,6 +86,29 @@ class Autoregressive(AroundGaussian):
         floor = np.minimum(family._floor, floors.resolution(later - earlier) ** 2)
         rounding = floors.floor_at(np.fmax.reduce(abs(later), initial=0), np.zeros(1))
         return family.replace(_floor=np.maximum(floor, _ROUNDING_OF_SUMS * rounding))
+
+    def count_informative(self, data: Dataset) -> Array:
+        """The rows that have a value and all their lags, and those that gaps silence."""
+        n_rows = n_usable = data.n_rows - self.n_lags * data.n_sequences
+        if data.has_missing:
+            is_whole, is_usable = np.empty((2, data.n_rows), bool)
+            for rows in row_slices(*data.values.shape):
+                seen = data.values[rows] == data.values[rows]
+                is_whole[rows], is_usable[rows] = seen.all(axis=1), seen.any(axis=1)
+            for lag in range(1, self.n_lags + 1):
+                is_usable[lag:] &= is_whole[:-lag]
+                is_usable[data.bounds[:-1] + lag - 1] = False
+            n_usable = int(np.count_nonzero(is_usable))
+        return np.array([n_usable, n_rows - n_usable])
+
+    def require_informative(self, counts: Array, n_states: int) -> None:
+        n_needed = n_states * (self.n_lags * len(self._floor) + 2)
+        if counts[0] < n_needed and counts[1]:
+            raise ValueError(
+                f"gaps leave only {counts[0]} of {counts.sum()} rows with a value and all "
+                f"{self.n_lags} lags, but {n_states} states of this autoregression need at least "
+                f"{n_needed}. Lower the order, or drop the rows that are missing by design"
+            )
 
     def _slopes(self) -> Array:
         """The coefficients as `(K, D, order · D)`, with the oldest lag first."""

@@ -45,6 +45,13 @@ class Emission(Component):
                 f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
             )
 
+    def count_informative(self, data: Dataset) -> Array:
+        """Counts of the rows that a fit can learn from, which add up over parts of the data."""
+        return np.zeros(0, np.int64)
+
+    def require_informative(self, counts: Array, n_states: int) -> None:
+        """Refuse a fit if `counts` shows that gaps have left too little. Only lags can do that."""
+
     def check_streamed(self, data: Dataset) -> None:
         """Refuse a stream's new rows if their densities need more than `n_lags` earlier ones."""
 
@@ -71,9 +78,20 @@ class Emission(Component):
         """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
         return data.values.astype(np.float64)
 
-    def collapsed(self) -> Array | None:
-        """Which states have shrunk onto tied values, so that only a default floor holds them."""
+    def unimodal(self, data: Dataset) -> list[tuple["Emission", list[int]]]:
+        """The families within it and their columns, with a mixture's components as states."""
+        return [(self, list(range(data.n_columns)))]
+
+    def continuous(self, data: Dataset) -> Array | None:
+        """The values on which a state could collapse, on a scale on which rounding is uniform.
+
+        Those with a probability of their own are NaN. None if the likelihood is bounded.
+        """
         return None
+
+    def collapsed(self) -> Array:
+        """For a family with `continuous` values: which `(K, columns)` only a floor holds up."""
+        raise NotImplementedError
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         """One sequence of `(T, columns)` observations along the int64 path `states`."""

@@ -53,7 +53,7 @@ class Bernoulli(columns.ByColumn):
         return (rng.random(probs.shape) < probs).astype(np.int64)
 
     def mean(self) -> Array:
-        return self.probs
+        return self.probs.copy()
 
     def cdf(self, values: Array) -> Array:
         return columns.count_cdf(values[:, None], 1 - self.probs * (values[:, None] < 1))

@@ -106,6 +106,9 @@ class Gamma(columns.ByColumn):
         least = np.fmin.reduce(np.where(values > 0, values, np.nan))
         return np.log(np.where(values == 0, np.maximum(least / 2, 5e-324), values))
 
+    def continuous(self, data: Dataset) -> Array:
+        return np.log(np.where(data.values > 0, data.values, np.nan), dtype=np.float64)
+
     def collapsed(self) -> Array:
         return spread.at_cap(self.shapes(), self._cap)
 

@@ -1,6 +1,5 @@
 """Real vectors, normally distributed in each state."""
 
-import warnings
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -124,10 +123,8 @@ class Gaussian(Emission):
         return not any(np.ptp(setting, axis=0).any() for setting in own)
 
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        values = data.values.astype(np.float64, copy=False)
-        with warnings.catch_warnings(action="ignore"):  # A column may be missing throughout.
-            mean, variance = np.nanmean(values, axis=0), np.nanvar(values, axis=0)
-        means = np.tile(np.nan_to_num(mean), (n_states, 1))
+        mean, variance = floors.mean_and_variance(data.values)
+        means = np.tile(mean, (n_states, 1))
         covars = np.fmax(variance, floors.floor_at(means, self._floor))
         kind = self.covariance_type
         if self.has_matrices:
@@ -162,15 +159,19 @@ class Gaussian(Emission):
             covars = best(moments, prior, means, self._floor, covars)
         return self.replace(means=means, covars=covars)
 
-    def collapsed(self) -> Array | None:
-        if self.min_covar:
-            return None
+    def continuous(self, data: Dataset) -> Array | None:
+        return None if self.min_covar else data.values.astype(np.float64)
+
+    def collapsed(self) -> Array:
         floor = floors.floor_at(self.means, self._floor)
         if self.covariance_type == "spherical":
             floor = floor.min(axis=1, keepdims=True)
-        n_floored = floors.count_floored(self.covars_by_state(), floor)
-        # What is flat in every state, such as a constant column, is the data's doing.
-        return n_floored > (n_floored.min() if self.means.shape[1] > 1 else 0)
+        on_floor = self.variances() <= 2 * floor
+        if self.has_matrices:
+            n_oblique = floors.count_floored(self.covars_by_state(), floor) - on_floor.sum(axis=1)
+            # A direction that is flat in every state comes from collinear columns.
+            on_floor[n_oblique > n_oblique.min()] = True
+        return on_floor
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         covars = self.covars_by_state()
@@ -186,7 +187,7 @@ class Gaussian(Emission):
         return noise
 
     def mean(self) -> Array:
-        return self.means
+        return self.means.copy()
 
     def cdf(self, values: Array) -> Array:
         from scipy.special import ndtr

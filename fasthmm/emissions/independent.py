@@ -167,6 +167,13 @@ class Independent(Emission):
         for part, own in self._with_data(data):
             part.check_data(own)
 
+    def count_informative(self, data: Dataset) -> Array:
+        return np.fromiter((p.count_informative(own) for p, own in self._with_data(data)), object)
+
+    def require_informative(self, counts: Array, n_states: int) -> None:
+        for part, own in zip(self.parts.values(), counts, strict=True):
+            part.require_informative(own, n_states)
+
     def adapted(self, n_states: int, data: Dataset) -> Self:
         family = self._with_parts(p.adapted(n_states, own) for p, own in self._with_data(data))
         return family.replace(columns=data.schema.columns or self.columns)
@@ -195,9 +202,12 @@ class Independent(Emission):
     def embed(self, data: Dataset) -> Array:
         return np.hstack([part.embed(own) for part, own in self._with_data(data)])
 
-    def collapsed(self) -> Array | None:
-        known = [each for part in self.parts.values() if (each := part.collapsed()) is not None]
-        return np.any(known, axis=0) if known else None
+    def unimodal(self, data: Dataset) -> list[tuple[Emission, list[int]]]:
+        return [
+            (family, [positions[column] for column in columns])
+            for (part, own), positions in zip(self._with_data(data), self.layout(data), strict=True)
+            for family, columns in part.unimodal(own)
+        ]
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return self._joined(part.sample(states, rng) for part in self.parts.values())

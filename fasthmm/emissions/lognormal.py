@@ -61,6 +61,9 @@ class LogNormal(AroundGaussian):
     def embed(self, data: Dataset) -> Array:
         return np.log(data.values, dtype=np.float64)
 
+    def continuous(self, data: Dataset) -> Array | None:
+        return None if self.min_covar else self.embed(data)
+
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return np.exp(self.as_normal().sample(states, rng))
 

@@ -9,6 +9,7 @@ import numpy as np
 from fasthmm import checks, discrete
 from fasthmm.data import Dataset
 from fasthmm.emissions.around_gaussian import AroundGaussian
+from fasthmm.emissions.base import Emission
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.normal import shapes
 from fasthmm.emissions.normal.estimates import Prior
@@ -29,7 +30,6 @@ _COVARS = {
     "tied": (Parameter("covars", "c", "covariance"), "(n_components, n_features, n_features)"),
 }
 _SPREAD = 0.8  # Of new components about their state's mean, in its standard deviations.
-_REMOTE = 16.0  # Standard deviations from every component that has a spread.
 
 
 @dataclass(eq=False)
@@ -183,18 +183,8 @@ class GaussianMixture(AroundGaussian):
         chance = _standardised((drawn - drawn[:, :1]) / np.sqrt(_flat(drawn).var(axis=0) + 1e-300))
         return centres + _SPREAD * _standardised(lean + 0.1 * chance) * deviations[:, None]
 
-    def collapsed(self) -> Array | None:
-        components = self._components()
-        floored: Any = components.collapsed()
-        if floored is None:
-            return None
-        others = ~floored & (self.weights.ravel() > 0)
-        if floored.any() and others.any():  # A remote value earns a component under any floor.
-            reach = _REMOTE * np.sqrt(components.variances()[others])
-            for index in np.flatnonzero(floored):
-                gaps = abs(components.means[index] - components.means[others])
-                floored[index] = not (gaps > reach).any(axis=1).all()
-        return floored.reshape(self.weights.shape).any(axis=1)
+    def unimodal(self, data: Dataset) -> list[tuple[Emission, list[int]]]:
+        return self._components().unimodal(data)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         components = states * self.weights.shape[1] + discrete.draw(self.weights, states, rng)

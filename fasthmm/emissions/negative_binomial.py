@@ -77,7 +77,7 @@ class NegativeBinomial(columns.ByColumn):
         return rng.poisson(rates * (self.means / sizes).take(states, axis=0))
 
     def mean(self) -> Array:
-        return self.means
+        return self.means.copy()
 
     def cdf(self, values: Array) -> Array:
         from scipy.special import betainc, betaincc

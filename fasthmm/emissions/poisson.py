@@ -87,7 +87,7 @@ class Poisson(columns.ByColumn):
         return out
 
     def mean(self) -> Array:
-        return self.lambdas
+        return self.lambdas.copy()
 
     def cdf(self, values: Array) -> Array:
         from scipy.special import gammaincc

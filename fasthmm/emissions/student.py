@@ -101,13 +101,6 @@ class StudentT(AroundGaussian):
             dofs=np.where(chosen, dofs, self.dofs),
         )
 
-    def embed(self, data: Dataset) -> Array:
-        """The values, with outliers drawn in, lest each get a state of its own."""
-        values = np.ma.masked_invalid(data.values.astype(np.float64))
-        offsets = values - np.ma.median(values, axis=0)
-        unit = 3 * np.ma.median(np.ma.masked_equal(abs(offsets), 0), axis=0).filled(1)
-        return np.arcsinh(offsets.filled(np.nan) / unit)
-
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         noise = self.as_normal().replace(means=0 * self.locations).sample(states, rng)
         halves = self.dofs.take(states) / 2
@@ -116,7 +109,7 @@ class StudentT(AroundGaussian):
 
     def mean(self) -> Array:
         """The centre, which is the mean wherever there is one: above 1 degree of freedom."""
-        return self.locations
+        return self.locations.copy()
 
     def cdf(self, values: Array) -> Array:
         from scipy.special import stdtr

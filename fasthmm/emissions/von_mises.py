@@ -79,6 +79,9 @@ class VonMises(columns.ByColumn):
         angles = data.values.astype(np.float64)
         return np.hstack((np.cos(angles), np.sin(angles)))
 
+    def continuous(self, data: Dataset) -> Array:
+        return data.values.astype(np.float64)
+
     def collapsed(self) -> Array:
         return spread.at_cap(self.concentrations, self._cap)
 

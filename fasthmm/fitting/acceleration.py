@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fasthmm import checks
+from fasthmm.emissions.normal.factors import cholesky
 from fasthmm.fitting.blending import entries
-from fasthmm.fitting.features import one_thread
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.parameters import Domain
@@ -63,8 +63,7 @@ def _coordinates(values: Array, domain: Domain) -> Array:
         case "positive":
             return np.log(values)
         case "covariance":
-            with one_thread():
-                return np.linalg.cholesky(values)
+            return cholesky(values)
         case "angle":
             return np.unwrap(values, axis=0)
     return values

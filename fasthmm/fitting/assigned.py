@@ -6,26 +6,38 @@ from fasthmm import engine
 from fasthmm.emissions.base import Emission
 from fasthmm.engine import Statistics, Window
 from fasthmm.kernels.jit import Array
+from fasthmm.model import Model
 from fasthmm.observations import Observations
 
 _FEW_ROWS = 20
 
 
+def posteriors(model: Model, sample: Observations) -> Array:
+    """γ as `(T, K)`, with zeros for an impossible sequence."""
+    table = np.zeros((sample.n_rows, model.n_states))
+    engine.smooth(sample.problem(model), table)
+    return np.nan_to_num(table, copy=False)
+
+
 def assigned_statistics(
-    emission: Emission, sample: Observations, responsibilities: Array, n_states: int
+    emission: Emission,
+    sample: Observations,
+    responsibilities: Array,
+    n_states: int,
+    *,
+    starting: bool = False,
 ) -> Statistics:
     """`responsibilities` is a `(T, K)` table, or one state for each row, with -1 for none.
 
-    A state with few rows also gets a faint copy of the whole sample, so that it does not start on
-    a single point. The others get none, since far rows would swamp the spread of a tight state.
+    When `starting`, a state with few rows also gets a faint copy of the whole sample, so that it
+    does not begin on a single point. For the others, far rows would swamp a tight spread.
     """
     if responsibilities.ndim == 2:
         rows = responsibilities.sum(axis=0)
     else:
         rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
-    faint = (rows < _FEW_ROWS)[:, None] * (0.5 / len(responsibilities))
-    bounds, weights = sample.engine_sequences()
-    by_row = weights.repeat(np.diff(bounds)) if len(weights) else np.ones(sample.n_rows)
+    faint = (rows < _FEW_ROWS)[:, None] * (0.5 * starting / len(responsibilities))
+    bounds, by_row = sample.engine_sequences()[0], sample.row_weights()
 
     def weights_of(window: Window) -> Array:
         rows = window.rows()

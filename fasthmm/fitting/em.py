@@ -2,32 +2,17 @@
 
 import math
 from collections.abc import Callable, Set
-from typing import Protocol
 
 import numpy as np
 
 from fasthmm.fitting.acceleration import extrapolated
-from fasthmm.model import Model, Sums
+from fasthmm.model import Model
 from fasthmm.observations import Observations
 
 _FIRST_REACH, _REACH_FACTOR = 4.0, 4.0
 
 
-class Source(Protocol):
-    """Data to fit, in this process or elsewhere."""
-
-    @property
-    def n_rows(self) -> int: ...
-
-    @property
-    def all_labelled(self) -> bool: ...
-
-    def expect(self, model: Model) -> Sums: ...
-
-    def sample(self, n_rows: int, rng: np.random.Generator) -> Observations: ...
-
-
-def em_step(model: Model, source: Source, free: Set[str]) -> tuple[float, Model]:
+def em_step(model: Model, source: Observations, free: Set[str]) -> tuple[float, Model]:
     """The objective of `model`, and the model that one Baum-Welch update makes of it."""
     sums = source.expect(model)
     return model.objective(sums), model.maximized(sums, free)
@@ -40,7 +25,9 @@ class Run:
     Whatever it records or returns has come from an M-step, and so obeys floors and constraints.
     """
 
-    def __init__(self, start: Model, source: Source, free: Set[str], *, accelerated: bool) -> None:
+    def __init__(
+        self, start: Model, source: Observations, free: Set[str], *, accelerated: bool
+    ) -> None:
         self.start = self.model = start
         self.source, self.free, self.accelerated = source, free, accelerated
         self.history: list[float] = []

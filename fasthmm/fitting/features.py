@@ -1,34 +1,37 @@
 """Views of a sample, free of units, in which hidden states may show as clusters."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 
 from fasthmm.kernels.jit import Array
 
-_LIMITING = threading.RLock()  # Fits in two threads would restore each other's limits.
 _MOST_COLUMNS = 32  # Of views that cost the square of their width.
 _LEAST_CONTEXT = 8
-_CLIP = 6.0  # Standard deviations, so that no outlier gets a cluster to itself.
+_ROWS_FOR_MEDIANS = 512
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """A context in which BLAS and OpenMP give the same bits on any number of cores."""
-    with _LIMITING, _thread_pools().limit(limits=1):
-        yield
+def products(left: Array, right: Array) -> Array:
+    """leftᵀ right for tall tables. The bits of a BLAS product may depend on its threads."""
+    return np.einsum("it,jt->ij", np.ascontiguousarray(left.T), np.ascontiguousarray(right.T))
 
 
-@cache
-def _thread_pools() -> Any:
-    import sklearn.cluster  # noqa: F401 (the controller sees only libraries that are loaded)
-    from threadpoolctl import ThreadpoolController
+def project(points: Array, directions: Array) -> Array:
+    """points @ directions, without BLAS."""
+    return np.einsum("td,d...->t...", points, directions)
 
-    return ThreadpoolController()
+
+def tamed(columns: Array) -> Array:
+    """Each column about its median, with far values drawn in, lest they dwarf all others."""
+    rows = np.sort(columns[:: -(-len(columns) // _ROWS_FOR_MEDIANS)], axis=0)
+    n_seen, positions = np.count_nonzero(rows == rows, axis=0), np.arange(columns.shape[1])
+    centre = np.nan_to_num(rows[n_seen // 2, positions])
+    sizes = np.sort(abs(rows - centre), axis=0)
+    n_central = np.count_nonzero(sizes == 0, axis=0)
+    unit = 3 * sizes[np.minimum((n_seen + n_central) // 2, len(rows) - 1), positions]
+    offsets = columns - centre
+    return np.arcsinh(offsets / np.where(unit > 0, unit, np.fmax.reduce(abs(offsets)) + 1e-300))
 
 
 def standardised(columns: Array) -> Array:
@@ -53,8 +56,6 @@ def whitening(covariance: Array) -> Array:
 
 
 def moving_average(columns: Array, width: int) -> Array:
-    from scipy.ndimage import uniform_filter1d
-
     return uniform_filter1d(columns, width, axis=0)
 
 
@@ -64,14 +65,14 @@ class Features:
     def __init__(self, embedding: Array, rng: np.random.Generator) -> None:
         if not embedding.size:
             embedding = np.zeros((len(embedding), 1))
-        self.plain, self._rng = standardised(embedding).clip(-_CLIP, _CLIP), rng
+        self.plain, self._rng = standardised(tamed(embedding)), rng
 
     @cached_property
     def narrow(self) -> Array:
         n_columns = self.plain.shape[1]
         if n_columns <= _MOST_COLUMNS:
             return self.plain
-        return standardised(self.plain @ self._rng.standard_normal((n_columns, _MOST_COLUMNS)))
+        return standardised(project(self.plain, self._rng.normal(size=(n_columns, _MOST_COLUMNS))))
 
     @cached_property
     def rich(self) -> Array:
@@ -89,16 +90,16 @@ class Features:
             return self.rich
         n_columns = self.narrow.shape[1]
         waves = self._rng.standard_normal((n_columns, n_bent)) * (3 / n_columns**0.5)
-        return np.hstack([self.rich, np.cos(self.narrow @ waves + np.arange(n_bent))])
+        return np.hstack([self.rich, np.cos(project(self.narrow, waves) + np.arange(n_bent))])
 
     @cached_property
     def predictable(self) -> Array:
         """The directions that neighbouring rows say most about, strongest first and to scale."""
         rich = self.rich
-        white = whitening(rich.T @ rich / len(rich))
+        white = whitening(products(rich, rich) / len(rich))
         if not white.size:
             return rich
-        lagged = white.T @ (rich[:-1].T @ rich[1:]) @ white / len(rich)
+        lagged = white.T @ products(rich[:-1], rich[1:]) @ white / len(rich)
         strengths, axes = np.linalg.eigh(lagged @ lagged.T + lagged.T @ lagged)
         directions = white @ (axes * np.sqrt(abs(strengths)))[:, :-9:-1]
-        return rich @ (directions * np.where(directions.sum(axis=0) < 0, -1, 1))
+        return project(rich, directions * np.where(directions.sum(axis=0) < 0, -1, 1))

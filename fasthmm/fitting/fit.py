@@ -2,27 +2,22 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from fasthmm import checks
 from fasthmm.engine import ImpossibleSequence
-from fasthmm.fitting.em import Run, Source, em_step
+from fasthmm.fitting.em import Run, em_step
 from fasthmm.fitting.monitor import ConvergenceMonitor, ProgressBar
 from fasthmm.fitting.order import in_order
-from fasthmm.fitting.search import Race, search
-from fasthmm.fitting.starts import Starts, hedged
+from fasthmm.fitting.search import Search
+from fasthmm.fitting.starts import Starts
 from fasthmm.model import Model
 from fasthmm.observations import Observations
 
-__all__ = ["Fit", "Source"]
-
-_SAMPLE_ROWS, _ROWS_PER_STATE, _MOST_SAMPLE_ROWS = 8192, 800, 32768
-_GROWTH = 8  # From one sample to the next.
-_SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a state gets too few rows.
-_MOST_FINALISTS = 3
-_SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
+_ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
 
 
 @dataclass
@@ -30,17 +25,22 @@ class Fit:
     """One fit. `best` is always a valid model or None, so that an interrupt loses little."""
 
     template: Model  # Checked and adapted, with None for what is to be initialised.
-    source: Source
+    source: Observations
     free: Set[str]
     monitor: ConvergenceMonitor
     n_iter: int
     n_init: int | None
     random_state: Any
     best: Model | None = None
+    has_spare_state: bool = False  # Whether the data supports fewer states than the result has.
 
     _bar: ProgressBar = field(init=False, repr=False)
 
     def run(self) -> Model:
+        if (emission := self.template.emission).n_lags:
+            parts = self.source.map(lambda part: emission.count_informative(part.data))
+            counts = reduce(np.add, (counts for _, counts in parts))
+            emission.require_informative(counts, self.template.n_states)
         with ProgressBar(self.monitor) as self._bar:
             if self.template.unset():
                 self._fit_from_scratch()
@@ -57,34 +57,36 @@ class Fit:
         return is_known and transitions.closed_form and emission.closed_form
 
     def _count(self, model: Model, names: Set[str]) -> None:
-        objective, self.best = em_step(model, self.source, names)
+        self._settle(*em_step(model, self.source, names))
+
+    def _settle(self, objective: float, model: Model) -> None:
+        """End the fit with a model that needs no more steps."""
+        self.best = model
         self.monitor.report(objective)
         self.monitor._solved = True
         self._bar.advance(objective)
 
     def _fit_from_scratch(self) -> None:
-        template, rng = self.template, checks.read_random_state(self.random_state)
-        n_rows = int(np.clip(_ROWS_PER_STATE * template.n_states, _SAMPLE_ROWS, _MOST_SAMPLE_ROWS))
-        sample = self._sample(n_rows, rng)
-        most_rows = max(_SAMPLE_VALUES // sample.data.n_columns, _LEAST_ROWS * template.n_states)
-        if sample.n_rows > 2 * most_rows:
-            sample = self._sample(most_rows, rng)
-        starts = Starts(template, sample, rng)
+        rng = checks.read_random_state(self.random_state)
+        search = Search(
+            self.template, self.source, self.free, self.n_iter, self.n_init, rng, self._watch
+        )
+        starts = search.starts
         self.best = starts.neutral
         if self._can_count():
             self._count(starts.neutral, self.free | starts.unset)
             return
         if self._search_may_matter(starts):
-            self._finish_best(self._searched(starts, most_rows), starts)
+            try:
+                self._finish_search(search)
+            except ImpossibleSequence:
+                self.source.expect(starts.neutral)  # Says where in the user's own sequences.
+                raise
         else:
             start = next(iter(starts))
             self._finish(Run(start, self.source, self.free, accelerated=starts.sets_emission))
         if starts.sets_emission and starts.known is None:
-            self.best = in_order(self.best, template)
-
-    def _sample(self, n_rows: int, rng: np.random.Generator) -> Observations:
-        """All the data, if a sample would save little."""
-        return self.source.sample(2 * n_rows if self.source.n_rows <= 2 * n_rows else n_rows, rng)
+            self.best = in_order(self.best, self.template)
 
     def _search_may_matter(self, starts: Starts) -> bool:
         if self.n_iter == 0 or self.n_init == 1:
@@ -94,56 +96,46 @@ class Fit:
         states_are_known = starts.n_states == 1 or self.source.all_labelled
         return not (states_are_known and self.template.emission.closed_form)
 
-    def _searched(self, starts: Starts, most_rows: int) -> Race:
-        """Search on a sample, then let the best few meet on ever larger ones."""
+    def _watch(self, run: Run, best: Model | None) -> None:
+        self.best = best or self.best
+        self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
 
-        def watch(run: Run, is_highest: bool) -> None:
-            if is_highest:
-                self.best = run.model if run.source is self.source else self._carried(run, starts)
-            self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
-
-        race = Race(starts.sample, self.free, self.n_iter, watch)
-        try:
-            search(race, starts, self.n_init)
-            n_rows = race.sample.n_rows
-            while race.sample is not self.source and n_rows < most_rows:
-                finalists = race.distinct(_SAMPLING_NOISE)[:_MOST_FINALISTS]
-                n_rows = min(n_rows * _GROWTH, most_rows)
-                race = Race(self._sample(n_rows, starts.rng), self.free, self.n_iter, watch)
-                race.enter(self._carried(run, starts) for run in finalists)
-        except ImpossibleSequence:
-            self.source.expect(starts.neutral)  # Says where in the user's own sequences.
-            raise
-        return race
-
-    def _carried(self, run: Run, starts: Starts) -> Model:
-        return hedged(run.model, starts.neutral, self.free, run.source.n_rows)
-
-    def _finish_best(self, race: Race, starts: Starts) -> None:
-        """Finish the winner, or the next in line if a state collapses on the last stretch."""
-        for rank, run in enumerate(race.distinct()[:_MOST_FINALISTS]):
-            if rank:
-                self.monitor._reset()
-            if race.sample is not self.source:
-                start = self._carried(run, starts)
-                run = Run(start, self.source, self.free, accelerated=True)
-            elif type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
-                run = Run(run.start, self.source, self.free, accelerated=True)
-            self._finish(run)
-            if race.is_sound(run.model):
+    def _finish_search(self, search: Search) -> None:
+        is_large = search.starts.sample is not self.source
+        run = self._finish_winner(search.best_run(), is_large)
+        if (rival := search.without_ties(run.model)) is not None:
+            run = self._finish_winner(search.better_of(run, rival), is_large)
+            if search.ties.overrules(rival, run.model, is_refitted=True):
+                self.monitor._reset()  # No maximum of the likelihood has the right states.
+                self._settle(rival.objective(self.source.expect(rival)), rival)
                 return
+        self.has_spare_state = self.monitor.converged and search.has_spare_state(run.model)
 
-    def _finish(self, run: Run) -> None:
+    def _finish_winner(self, run: Run, is_large: bool) -> Run:
+        self.monitor._reset()
+        if type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
+            run, is_large = Run(run.start, self.source, self.free, accelerated=True), False
+        self._finish(run, is_large)
+        return run
+
+    def _finish(self, run: Run, is_large: bool = False) -> None:
         """Take a run on all the data to its end, in the monitor's sight."""
+        # A gain far below one moves no estimate by a visible part of its standard error.
+        negligible = self.monitor.tol * min(self.source.n_rows / _ROWS_PER_TOL, _MOST_TOLS)
+
+        def has_converged() -> bool:
+            if is_large and len(run.history) > 3:
+                self.monitor._solved = abs(run.objective - run.history[-4]) < 3 * negligible
+            return self.monitor.converged
 
         def is_done(run: Run) -> bool:
             self.best = run.model
             self.monitor.report(run.objective)
             self._bar.advance(run.objective)
-            return self.monitor.converged
+            return has_converged()
 
         self.best = run.model
         for objective in run.history:
             self.monitor.report(objective)
-        if not (run.history and self.monitor.converged):
+        if not (run.history and has_converged()):
             run.advance(self.n_iter, is_done)

@@ -10,7 +10,7 @@ _ROUNDING = 1e-13
 
 def in_order(model: Model, template: Model) -> Model:
     """`model` with its states by rising mean, unless `template` tells them apart."""
-    if model.n_states == 1 or not _is_symmetric(template):
+    if model.n_states == 1 or not is_symmetric(template):
         return model
     try:
         keys = model.emission.mean().reshape(model.n_states, -1)
@@ -25,7 +25,7 @@ def in_order(model: Model, template: Model) -> Model:
     return model.take_states(np.lexsort(keys.T[::-1])) if keys.size else model
 
 
-def _is_symmetric(template: Model) -> bool:
+def is_symmetric(template: Model) -> bool:
     """Whether no preset and no setting would change if the states were renamed."""
     values, n_states = template.values(), template.n_states
     # A swap and a rotation generate every permutation.

@@ -1,24 +1,31 @@
 """Guesses at the state of each row of a sample. Each kind suits other data."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fasthmm.fitting.features import Features, moving_average
-from fasthmm.kernels.jit import Array
+from fasthmm.fitting.features import Features, moving_average, project
+from fasthmm.kernels.jit import Array, kernel
 
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
 _LEAST_TIES, _CELLS_OF_A_SPLIT = 5, 6
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
+_MOST_CELLS, _LLOYD_STEPS = 64, 8
 _MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
 
 
 def by_level(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     return _k_means(features.plain, n_states, rng)
+
+
+def by_few_columns(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that differ in some columns, which others would drown."""
+    width = features.plain.shape[1]
+    first = rng.integers(width) * rng.integers(2)  # A family's first features are its levels.
+    return _k_means(features.plain[:, first : first + rng.geometric(0.5)], n_states, rng)
 
 
 def by_neighbourhood(features: Features, n_states: int, rng: np.random.Generator) -> Array:
@@ -40,7 +47,7 @@ def by_dynamics(features: Features, n_states: int, rng: np.random.Generator) -> 
 
 def by_role(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states with several modes: small clusters, grouped by what comes before and after."""
-    n_cells = min(int(rng.integers(2, 5)) * n_states + 1, _MOST_CAREFUL_SEEDS)
+    n_cells = min(int(rng.integers(2, 5)) * n_states + 1, _MOST_CELLS)
     return _k_means(_roles(_k_means(features.plain, n_cells, rng)), n_states, rng)
 
 
@@ -61,7 +68,7 @@ def _roles(cells: Array) -> Array:
 
 def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """Slices of random sizes across a random direction."""
-    scores = features.narrow @ rng.standard_normal(features.narrow.shape[1])
+    scores = project(features.narrow, rng.standard_normal(features.narrow.shape[1]))
     return _sliced(scores, n_states, rng)
 
 
@@ -87,6 +94,7 @@ KINDS: tuple[Kind, ...] = (
     by_spread,
     by_neighbourhood,
     by_role,
+    by_few_columns,
     by_era,
     by_quantile,
     by_chance,
@@ -102,7 +110,7 @@ def by_progress(progress: Array, n_states: int, rng: np.random.Generator | None)
 def by_ties(features: Features, n_states: int, rng: np.random.Generator) -> Iterator[Array]:
     """A state of its own for the commonest row, then for the two commonest, if they recur often."""
     points = features.narrow
-    scores = np.einsum("td,d->t", points, rng.standard_normal(points.shape[1]))
+    scores = project(points, rng.standard_normal(points.shape[1]))
     values, counts = np.unique(scores, return_counts=True)
     labels = np.full(len(points), -1)
     for state, rank in enumerate(np.argsort(-counts, kind="stable")[: min(n_states - 1, 2)]):
@@ -150,21 +158,46 @@ def _sliced(scores: Array, n_states: int, rng: np.random.Generator) -> Array:
     return np.sort(scores)[ends.astype(np.int64)].searchsorted(scores)
 
 
-def _nearest(points: Array, centres: Array) -> Array:
-    from scipy.cluster.vq import vq
+@kernel
+def _assign(columns: Array, centres: Array, trial: Array, distances: Array, labels: Array) -> None:
+    """The nearest centre of each point, and its squared distance. `columns` is `(D, points)`."""
+    for k in range(len(centres)):
+        for t in range(len(trial)):
+            trial[t] = 0.0
+        for d in range(len(columns)):
+            centre = centres[k, d]
+            for t in range(len(trial)):
+                trial[t] += (columns[d, t] - centre) * (columns[d, t] - centre)
+        for t in range(len(trial)):
+            is_nearer = k == 0 or trial[t] < distances[t]
+            labels[t] = k if is_nearer else labels[t]
+            distances[t] = trial[t] if is_nearer else distances[t]
 
-    return vq(points, centres, check_finite=False)[0].astype(np.int64)
+
+def _distances_and_nearest(points: Array, centres: Array) -> tuple[Array, Array]:
+    scratch, labels = np.empty((2, len(points))), np.zeros(len(points), np.int64)
+    _assign(np.ascontiguousarray(points.T), np.ascontiguousarray(centres), *scratch, labels)
+    return scratch[1], labels
+
+
+def _nearest(points: Array, centres: Array) -> Array:
+    return _distances_and_nearest(points, centres)[1]
 
 
 def _k_means(points: Array, n_states: int, rng: np.random.Generator) -> Array:
-    from sklearn.cluster import KMeans
-
+    """scikit-learn's would cost more than the EM steps, and set thread limits for the process."""
     if len(points) <= n_states or n_states == 1:
         return np.arange(len(points)) % n_states
     chosen = points[rng.permutation(len(points))[: _CLUSTERED_ROWS + _ROWS_PER_CLUSTER * n_states]]
-    seeding = "k-means++" if n_states <= _MOST_CAREFUL_SEEDS else "random"
-    clustering = KMeans(
-        n_states, init=seeding, n_init=1, max_iter=10, random_state=int(rng.integers(2**31))
-    )
-    with warnings.catch_warnings(action="ignore"):  # Of fewer distinct points than clusters.
-        return _nearest(points, clustering.fit(chosen).cluster_centers_)
+    centres, chosen = chosen[:n_states].copy(), np.asfortranarray(chosen)
+    distances = np.full(len(chosen), np.inf)
+    for k in range(1, n_states if n_states <= _MOST_CAREFUL_SEEDS else 0):
+        distances = np.minimum(distances, _distances_and_nearest(chosen, centres[k - 1 : k])[0])
+        shares = distances.cumsum()
+        centres[k] = chosen[shares[:-1].searchsorted(rng.random() * shares[-1])]
+    for _ in range(_LLOYD_STEPS):
+        labels = _nearest(chosen, centres)
+        sizes = np.bincount(labels, minlength=n_states)[:, None]
+        sums = np.array([np.bincount(labels, column, n_states) for column in chosen.T]).T
+        np.divide(sums, sizes, out=centres, where=sizes > 0)
+    return _nearest(points, centres)

@@ -1,170 +1,216 @@
-"""A race between starts on a bounded sample, and then between changes to its winner."""
+"""The search for the best model: starts and moves on a sample, and a check on all the data."""
 
 import itertools
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from fasthmm.fitting.collapse import Soundness
+from fasthmm.fitting.assigned import assigned_statistics, posteriors
 from fasthmm.fitting.em import Run
-from fasthmm.fitting.moves import Moves, twinned
+from fasthmm.fitting.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
+from fasthmm.fitting.moves import Moves
+from fasthmm.fitting.order import is_symmetric
 from fasthmm.fitting.partitions import KINDS
-from fasthmm.fitting.starts import Starts
+from fasthmm.fitting.race import FIRST_STEPS, Race
+from fasthmm.fitting.starts import LARGEST_TABLE, OPEN_FORM_STEPS, Starts, hedged
+from fasthmm.fitting.ties import Ties, Untied
+from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
 
-_HEAT_STEPS = 3  # That every candidate gets.
-_MOST_STEPS = 100
-_SETTLED = 0.01  # A gain over two steps below which a candidate has arrived.
-_STILL = 1e-4
-_HORIZON = 10  # A candidate is dropped if this many times its latest gain would not catch up.
-_SAME = 0.1  # Optima that are closer than this count as one.
-_MOST_STARTS, _ENOUGH_AGREEING, _SHORT_ROWS = 12, 4, 2000
-_MOST_KEPT, _MOST_REPAIRS = 16, 4
-_COLLAPSED_TRY = 0.2  # A run that collapses says little about the optima that count.
-_TELLING_STRAIN = 2.0  # About two standard deviations more than chance gives.
+_SAMPLE_ROWS, _ROWS_PER_STATE, _MOST_SAMPLE_ROWS = 8192, 800, 32768
+_SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a state gets too few rows.
+_GROWTH = 8  # From one sample to the next.
+_MOST_FINALISTS, _MOST_CHECKS = 3, 8
+_SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
+_MOST_STARTS, _ENOUGH_AGREEING = 27, 6
 _MOST_MOVED_STATES = 100
 _BUDGET = 4e9  # In the engine's rough nanoseconds. No candidate is begun once it is spent.
 _PASS_OVERHEAD = 1e5
 _SPARSE_SLOWDOWN = 8  # Such chains forget slowly and underflow, so the engine takes dearer routes.
 
 
-class Race:
-    """Runs on one sample. A run without a collapsed state beats any run with one."""
+@dataclass
+class Search:
+    """`watch` is told of every EM step, and of a model for all the data if it is the best yet."""
 
-    def __init__(
-        self, sample: Observations, free: Set[str], n_iter: int, watch: Callable[[Run, bool], None]
-    ) -> None:
-        """`watch` is told of every step, and whether it has reached a new height."""
-        self.sample, self.free, self.watch = sample, free, watch
-        self.n_iter, self.n_steps = n_iter, min(n_iter, _MOST_STEPS)
-        self.n_passes, self._top = 0, -np.inf
-        self.collapsed: Model | None = None  # The latest model that had a spurious state.
-        self.finished: list[tuple[bool, Run]] = []  # With whether each is sound; the best first.
-        # Weights scale the log-likelihood, but not how much the sample can tell.
-        self._unit = 1.0 if sample.weights is None else float(sample.weights.mean())
-        self.resolution = _SAME * self._unit
-        self.is_sound = Soundness(sample)
+    template: Model
+    source: Observations
+    free: Set[str]
+    n_iter: int
+    n_init: int | None
+    rng: np.random.Generator
+    watch: Callable[[Run, Model | None], None]
 
-    @property
-    def leader(self) -> Run:
-        return self.finished[0][1]
+    starts: Starts = field(init=False)
+    ties: Ties = field(init=False)  # Of the latest sample.
 
-    @property
-    def bar(self) -> float:
-        """The objective that a sound run has to beat."""
-        return self.leader.objective if self.finished and self.finished[0][0] else -np.inf
+    def __post_init__(self) -> None:
+        n_states = self.template.n_states
+        self._most_rows = max(_SAMPLE_VALUES // self.source.data.n_columns, _LEAST_ROWS * n_states)
+        n_rows = np.clip(_ROWS_PER_STATE * n_states, _SAMPLE_ROWS, _MOST_SAMPLE_ROWS)
+        self._n_rows = min(int(n_rows), self._most_rows)
+        self.starts = Starts(self.template, self._sample(self._n_rows), self.rng)
+        self.ties = Ties(self.starts.sample, self.starts.neutral, self.free)
+        self._may_move = self.starts.sets_emission and not self.source.all_labelled
+        self._may_move &= 1 < n_states <= _MOST_MOVED_STATES
+        self._moves: Moves | None = None
 
-    def enter(self, models: Iterable[Model]) -> float:
-        """Run them, and say how many tries that counts as."""
-        runs = [Run(model, self.sample, self.free, accelerated=True) for model in models]
-        n_tries = 0.0
-        for run in runs:
-            run.advance(min(_HEAT_STEPS, self.n_steps), self._after_step)
-        for run in sorted(runs, key=lambda run: -run.objective):
-            if not self._is_over(run):
-                run.advance(self.n_steps, self._after_step)
-            sound = self._is_sound_for_good(run)
-            self.n_passes += run.n_passes
-            self.collapsed = self.collapsed if sound else run.model
-            self.finished.append((sound, run))
-            n_tries += 1 if sound else _COLLAPSED_TRY
-            self.finished.sort(key=lambda entry: (not entry[0], -entry[1].objective))
-            del self.finished[_MOST_KEPT:]
-        return n_tries
-
-    def count_agreeing(self) -> int:
-        least = self.bar - self.resolution
-        return sum(sound and run.objective > least for sound, run in self.finished)
-
-    def distinct(self, margin: float = np.inf) -> list[Run]:
-        """The leader, and the other sound optima within `margin` of it."""
-        chosen, least = [self.leader], self.bar - margin * self._unit
-        for sound, run in self.finished[1:]:
-            if sound and least < run.objective < chosen[-1].objective - self.resolution:
-                chosen.append(run)
-        return chosen
-
-    def _is_sound_for_good(self, run: Run) -> bool:
-        """Among ties, a run may only be pausing on its way to a collapse, so a leader runs on."""
-        if not self.is_sound(run.model):
-            return False
-        if run.objective <= self.bar or not self.is_sound.is_at_risk(run.model):
-            return True
-
-        def is_still(run: Run) -> bool:
-            self._after_step(run)
-            return not abs(run.objective - run.history[-3]) > _STILL * self._unit
-
-        run.advance(min(self.n_iter, 3 * _MOST_STEPS), is_still)
-        return self.is_sound(run.model)
-
-    def _after_step(self, run: Run) -> bool:
-        self.watch(run, run.objective > self._top)
-        self._top = max(self._top, run.objective)
-        return self._is_over(run)
-
-    def _is_over(self, run: Run) -> bool:
-        if len(run.history) < _HEAT_STEPS:
-            return False
-        gain, deficit = abs(run.objective - run.history[-3]), self.bar - run.objective
-        has_joined_leader = 0 <= deficit < self.resolution / 2 and gain < 3 * self.resolution
-        has_hope = gain >= _SETTLED * self._unit and _HORIZON * gain >= deficit
-        return has_joined_leader or not has_hope
-
-
-def search(race: Race, starts: Starts, n_init: int | None) -> None:
-    """Run `n_init` starts, or as many as seem needed, and then try to improve on the best."""
-    most_passes, fresh = _BUDGET / _pass_cost(starts.neutral, race.sample), iter(starts)
-    # The later kinds of start look for long stretches, and for states with several modes.
-    is_simple = race.sample.n_rows < _SHORT_ROWS and starts.template.emission.closed_form
-    n_abreast = _ENOUGH_AGREEING if is_simple else len(KINDS)
-    n_abreast = int(np.clip(most_passes / (10 * _HEAT_STEPS), 1, n_abreast))
-    if n_init is not None:
-        for n_begun in range(0, n_init, n_abreast):
-            race.enter(itertools.islice(fresh, min(n_abreast, n_init - n_begun)))
-    else:
-        tries_left: float = _MOST_STARTS if starts.sets_emission else 1
-        while tries_left > 0 and race.n_passes <= most_passes / 4:
-            tries_left -= race.enter(itertools.islice(fresh, n_abreast))
-            # Where others collapse, the runs that agree may just be those that never left a saddle.
-            if race.count_agreeing() >= _ENOUGH_AGREEING and race.collapsed is None:
+    def best_run(self) -> Run:
+        """The winner's run on all the data, which may not have converged yet."""
+        race = self._race(self.starts.sample)
+        self._try_starts(race)
+        self._try_moves(race, self.starts)
+        if race.source is self.source:
+            return race.leader
+        while race.source is not self.source and race.source.n_rows < self._most_rows / 2:
+            is_unsure, finalists = self._may_move and self._is_weak(race), self._finalists(race)
+            race = self._race(self._sample(min(_GROWTH * race.source.n_rows, self._most_rows)))
+            race.enter(finalists)
+            if is_unsure and race.source.n_rows * self.template.n_states <= LARGEST_TABLE:
+                self._try_moves(race, Starts(self.template, race.source, self.rng))
+        finalists = self._finalists(race)
+        if race.source is not self.source:
+            race = Race(self.source, self.ties, self.n_iter, self._watch)
+            race.enter(finalists[:1])
+        for _ in range(_MOST_CHECKS if self._may_move else 0):
+            rivals = self._rivals(race.leader.model)
+            race.ties = self.ties
+            if not (rivals and race.enter(rivals)):
                 break
-    may_move = starts.sets_emission and not race.sample.all_labelled
-    if may_move and 1 < starts.n_states <= _MOST_MOVED_STATES:
-        _do_without_collapsed_states(race, starts)
-        _improve(race, starts, race.n_passes + most_passes)
+        return race.leader
 
+    def _sample(self, n_rows: int, including: tuple[Array, Array] | None = None) -> Observations:
+        """All the data, if a sample would save little."""
+        is_small = self.source.n_rows <= 2 * n_rows and including is None
+        return self.source.sample(2 * n_rows if is_small else n_rows, self.rng, including)
 
-def _do_without_collapsed_states(race: Race, starts: Starts) -> None:
-    """Where every spare state falls onto ties, the best sound model may have none to spare."""
-    for _ in range(_MOST_REPAIRS):
-        model, race.collapsed = race.collapsed, None
-        if model is None:
-            return
-        race.enter([twinned(model, race.is_sound.spurious(model), starts)])
+    def _race(self, sample: Observations) -> Race:
+        self.ties = self.ties.of(sample)
+        return Race(sample, self.ties, self.n_iter, self._watch)
 
+    def _watch(self, run: Run, is_highest: bool) -> None:
+        self.watch(run, self._carried(run) if is_highest else None)
 
-def _improve(race: Race, starts: Starts, most_passes: float) -> None:
-    """Try moves until so many in a row have failed that more are unlikely to help."""
-    while race.n_passes < most_passes:
-        bar, moves = race.bar, Moves(race.leader.model, starts)
-        patience: float = 2 + starts.n_states // 2
-        if max(moves.strains) > _TELLING_STRAIN:
-            patience += starts.n_states // 2
-        elif race.count_agreeing() == len(race.finished) >= _ENOUGH_AGREEING:
-            patience = starts.n_states - 2
-        untried = iter(moves)
-        while race.bar <= bar + race.resolution:
-            if patience <= 0 or race.n_passes >= most_passes:
+    def _carried(self, run: Run) -> Model:
+        if run.source is self.source:
+            return run.model
+        return hedged(run.model, self.starts.neutral, self.free, run.source.n_rows)
+
+    def _finalists(self, race: Race) -> list[Model]:
+        return list(map(self._carried, race.runners_up(_SAMPLING_NOISE)[:_MOST_FINALISTS]))
+
+    def _most_passes(self, race: Race) -> float:
+        problem = race.source.problem(self.starts.neutral)
+        chain, frames, n_states = problem.chain, problem.frames, self.template.n_states
+        row = 0.25 * chain.n_edges + 2 * n_states + frames.cost
+        if 4 * chain.n_edges < n_states**2:
+            row *= _SPARSE_SLOWDOWN
+        m_step = 20 * (chain.n_edges + frames.n_statistics)
+        return _BUDGET / (_PASS_OVERHEAD + race.source.n_rows * row + m_step)
+
+    def _try_starts(self, race: Race) -> None:
+        """Run `n_init` starts, or one of each kind and more until enough of them agree."""
+        most_passes, fresh = self._most_passes(race), iter(self.starts)
+        n_abreast = int(np.clip(most_passes / (10 * FIRST_STEPS), 1, len(KINDS)))
+        n_starts = self.n_init or (_MOST_STARTS if self.starts.sets_emission else n_abreast)
+        for n_begun in range(0, n_starts, n_abreast):
+            race.enter(itertools.islice(fresh, min(n_abreast, n_starts - n_begun)))
+            is_enough = race.count_agreeing() >= _ENOUGH_AGREEING or race.n_passes > most_passes / 4
+            if is_enough and self.n_init is None:
                 return
-            patience -= race.enter([next(untried)])
 
+    def _try_moves(self, race: Race, starts: Starts) -> None:
+        """Until so many in a row have failed that more are unlikely to help."""
+        most_passes, n_states = race.n_passes + self._most_passes(race), starts.n_states
+        while self._may_move and race.n_passes < most_passes:
+            self._moves = moves = Moves(race.leader.model, starts)
+            is_plain = race.count_agreeing() >= _ENOUGH_AGREEING and not moves.sees_misfit
+            patience = n_states + 1 if is_plain else 4 * n_states + 8
+            for model in itertools.islice(moves, patience):
+                if race.enter([model]) or race.n_passes >= most_passes:
+                    break
+            else:
+                return
 
-def _pass_cost(model: Model, sample: Observations) -> float:
-    problem = sample.problem(model)
-    chain, frames = problem.chain, problem.frames
-    row = 0.25 * chain.n_edges + 2 * model.n_states + frames.cost
-    if 4 * chain.n_edges < model.n_states**2:
-        row *= _SPARSE_SLOWDOWN
-    return _PASS_OVERHEAD + sample.n_rows * row + 20 * (chain.n_edges + frames.n_statistics)
+    def _with_misfits(self, model: Model, n_rows: int) -> Observations:
+        """A sample of `n_rows`, and the stretches of all the data that `model` explains worst."""
+        residuals, count = Residuals(model, self.starts.sample), self._n_rows // (6 * STRETCH_ROWS)
+        parts = self.source.map(partial(worst_stretches, residuals, count + 1))
+        placed = (p._replace(starts=p.starts + first, stops=p.stops + first) for first, p in parts)
+        return self._sample(n_rows, worst_of(placed, count + 1)[:2])
+
+    def _rivals(self, model: Model) -> list[Model]:
+        """Models that beat `model` on a sample that holds what it explains badly."""
+        race = self._race(self._with_misfits(model, self._n_rows))
+        race.enter([model])
+        first = race.leader
+        self._try_moves(race, Starts(self.template, race.source, self.rng))
+        if race.leader is first:
+            return []
+        margin = (race.leader.objective - first.objective) / race.unit - _SAMPLING_NOISE
+        return list(map(self._carried, race.runners_up(margin)[:_MOST_FINALISTS]))
+
+    def _merging_loss(self, model: Model, objective: float, source: Observations) -> float:
+        """At most what `model` would lose with one state less, in its parameters saved."""
+        moves = self._moves
+        if moves is None or moves.starts is not self.starts or moves.model is not model:
+            moves = Moves(model, self.starts)
+        n_saved = sum(model.count_free(self.free).values())
+        n_saved -= sum(
+            model.take_states(np.arange(model.n_states - 1)).count_free(self.free).values()
+        )
+        merged = Run(moves.merged(), source, self.free, accelerated=False)
+        merged.advance(FIRST_STEPS, lambda _: False)
+        return (objective - merged.objective) / (max(n_saved, 1) * source.mean_weight)
+
+    def _is_weak(self, race: Race) -> bool:
+        """Whether the sample is too small to tell what one of the leader's states is for."""
+        if not is_symmetric(self.template):
+            return False
+        return self._merging_loss(race.leader.model, race.leader.objective, race.source) < 3
+
+    def without_ties(self, model: Model) -> Model | None:
+        """A model with the states of a fit to untied data, if ties have a part in `model`'s win.
+
+        Its emissions are fitted to all the values of each state's rows, tied or not.
+        """
+        ties = self.ties
+        if not (self._may_move and ties.are_heavy(ties.suspects(model) | ties.contested())):
+            return None
+        if self.starts.sample is not self.source:
+            n_rows = max(min(self._most_rows, LARGEST_TABLE // model.n_states) // 4, self._n_rows)
+            self.ties = ties.of(self._with_misfits(model, n_rows))
+        untied = Untied(self.ties, self.ties.suspects(model) | self.ties.contested())
+        template = untied.joined(self.template)
+        search = replace(self, template=template, source=untied.sample, free=untied.free)
+        search.watch = lambda run, _: self.watch(run, None)
+        fitted = search.best_run().model
+        shares, (rival, _) = posteriors(fitted, untied.sample), untied.parted(fitted)
+        emission = rival.emission
+        for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
+            sums = assigned_statistics(emission, untied.dequantised, shares, model.n_states)
+            emission = emission.maximized(sums, self.free)
+        rival = rival._replace(emission=emission)
+        if self.ties.sample is self.source:
+            return rival
+        return hedged(rival, self.starts.neutral, self.free, self.ties.sample.n_rows)
+
+    def better_of(self, run: Run, model: Model) -> Run:
+        """`run`, unless EM from `model` beats it."""
+        race = Race(self.source, self.ties, self.n_iter, self._watch)
+        race.admit(run)
+        race.enter([model])
+        return race.leader
+
+    def has_spare_state(self, model: Model) -> bool:
+        """Whether a model with one state less is better by Akaike's criterion."""
+        if not (self._may_move and is_symmetric(self.template)):
+            return False
+        for source in dict.fromkeys([self.starts.sample, self.source]):
+            objective = model.objective(source.expect(model))
+            if self._merging_loss(model, objective, source) >= 1:
+                return False
+        return True

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fasthmm import checks, engine
+from fasthmm import checks
 from fasthmm.fitting import partitions
-from fasthmm.fitting.assigned import assigned_statistics
+from fasthmm.fitting.assigned import assigned_statistics, posteriors
 from fasthmm.fitting.blending import entries
-from fasthmm.fitting.features import Features, one_thread
+from fasthmm.fitting.features import Features, products
 from fasthmm.kernels.jit import Array
 from fasthmm.model import Model
 from fasthmm.observations import Observations
@@ -19,9 +19,9 @@ from fasthmm.parameters import Component
 
 Part = TypeVar("Part", bound=Component)
 
-_OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
+OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
 _DOUBT = 0.1  # Rows' worth, for each number that a sample has estimated.
-_LARGEST_TABLE = 2**23
+LARGEST_TABLE = 2**23  # Of posteriors.
 _SOFTNESS = 0.2  # Of a start. EM is slow to revive a probability that begins near zero.
 
 
@@ -49,10 +49,7 @@ class Starts:
             yield self.neutral
         if self._presets_tell_states_apart():
             yield self._from_presets()
-        guesses = self._guesses()
-        while True:
-            with one_thread():
-                path = next(guesses)
+        for path in self._guesses():
             yield self.from_guess(self.named(path))
 
     def _guesses(self) -> Iterator[Array]:
@@ -63,8 +60,7 @@ class Starts:
             if self.progress is not None:
                 yield partitions.by_progress(self.progress, n_states, self.rng if turn else None)
             yield kind(self.features, n_states, self.rng)
-            # Under the user's own floor, a state on tied values may be the honest maximum.
-            if turn == 0 and getattr(self.template.emission, "min_covar", None):
+            if turn == 0:
                 yield from partitions.by_ties(self.features, n_states, self.rng)
 
     def named(self, path: Array) -> Array:
@@ -84,14 +80,9 @@ class Starts:
 
     def _from_presets(self) -> Model:
         """Emission parameters that suit those that are given."""
-        if self.sample.n_rows * self.n_states > _LARGEST_TABLE:
+        if self.sample.n_rows * self.n_states > LARGEST_TABLE:
             return self.neutral
-        return self.from_guess(self.posteriors(self.neutral))
-
-    def posteriors(self, model: Model) -> Array:
-        table = np.zeros((self.sample.n_rows, self.n_states))
-        engine.smooth(self.sample.problem(model), table)
-        return np.nan_to_num(table, copy=False)  # Those of an impossible sequence.
+        return self.from_guess(posteriors(self.neutral, self.sample))
 
     def from_guess(self, guess: Array) -> Model:
         """The model that fits one state for each row, or a `(T, K)` table of responsibilities."""
@@ -99,8 +90,10 @@ class Starts:
         if self.sets_emission:
             if not emission.closed_form:
                 emission = self._pooled()  # A mixture draws new components.
-            for _ in range(1 if emission.closed_form else _OPEN_FORM_STEPS):
-                sums = assigned_statistics(emission, self.sample, guess, self.n_states)
+            for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
+                sums = assigned_statistics(
+                    emission, self.sample, guess, self.n_states, starting=True
+                )
                 emission = emission.maximized(sums, self.unset)
             softness = dict.fromkeys(self.unset, _SOFTNESS)
             emission = _drawn_towards(emission, self.neutral.emission, softness)
@@ -138,8 +131,7 @@ def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
 
 def _count_moves(guess: Array, n_states: int) -> Array:
     if guess.ndim == 2:
-        with one_thread():
-            return guess[:-1].T @ guess[1:]
+        return products(guess[:-1], guess[1:])
     moves = np.bincount(guess[:-1] * n_states + guess[1:], minlength=n_states**2)
     return moves.reshape(n_states, n_states)
 

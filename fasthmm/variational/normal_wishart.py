@@ -1,6 +1,5 @@
 """Conjugate posteriors over the mean and precision of normal emissions."""
 
-import warnings
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -40,15 +39,6 @@ def per_entry(dof: Array, compact: Array) -> Array:
     return np.reshape(dof, np.shape(dof) + (1,) * (compact.ndim - np.ndim(dof)))
 
 
-def _centre_and_variances(data: Dataset) -> tuple[Array, Array]:
-    # By column, along which NumPy's sums are many times faster.
-    columns = data.values[:: -(-data.values.size // VALUES_READ)].T.astype(np.float64, order="C")
-    if not data.has_missing:
-        return columns.mean(axis=1), columns.var(axis=1)
-    with warnings.catch_warnings(action="ignore"):  # A column may be missing throughout.
-        return np.nan_to_num(np.nanmean(columns, axis=1)), np.nanvar(columns, axis=1)
-
-
 @dataclass(eq=False)
 class NormalWishart(Gaussian):
     """`covars` is the inverse of the expected precision: the scale divided by `dof`.
@@ -77,7 +67,8 @@ class NormalWishart(Gaussian):
         ready, kind, size = super().adapted(n_states, data), self.covariance_type, data.n_columns
         centre = variances = np.ones(size)  # Unused if both priors are given in full.
         if self.means_prior is None or self.scale_prior is None:
-            centre, variances = _centre_and_variances(data)
+            rows = data.values[:: -(-data.values.size // VALUES_READ)]
+            centre, variances = floors.mean_and_variance(rows)
         means = centre if self.means_prior is None else self.means_prior
         dof_shape = () if kind == "tied" else (n_states,)
         dof = read_positive(self.dof_prior, "dof_prior", dof_shape, size)
@@ -115,9 +106,6 @@ class NormalWishart(Gaussian):
     def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         prior, family = self._before, super().pooled(n_states, data, rng)
         return family.replace(beta=prior.beta + data.n_rows, dof=np.array(prior.dof + data.n_rows))
-
-    def collapsed(self) -> None:
-        return None
 
     def _valid_dof(self) -> Array:
         """An extrapolated step knows only that `dof` is positive."""

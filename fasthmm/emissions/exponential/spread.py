@@ -62,6 +62,5 @@ def precision_cap(offsets: Array) -> Array:
 
 
 def at_cap(precisions: Array, cap: Array) -> Array:
-    """Which states only the cap holds. What is flat in every state is the data's doing."""
-    n_capped = (precisions >= cap / 2).sum(axis=1)
-    return n_capped > (n_capped.min() if len(cap) > 1 else 0)
+    """Which states and columns only the cap holds."""
+    return precisions >= cap / 2

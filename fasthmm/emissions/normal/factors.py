@@ -46,6 +46,22 @@ def _invert_factors(covars: Array, order: Array, lower: Array, whiteners: Array)
     return -1
 
 
+@kernel
+def _factor(covars: Array, order: Array, lower: Array) -> bool:
+    definite = True
+    for k in range(len(covars)):
+        definite &= factor_columns(covars[k], order, len(order), lower[k])
+    return definite
+
+
+def cholesky(covars: Array) -> Array:
+    """Lower triangular L with L Lᵀ = Σ, in bits that do not depend on BLAS's threads."""
+    lower, shape = np.zeros(covars.shape), (-1, *covars.shape[-2:])
+    if not _factor(covars.reshape(shape), np.arange(shape[-1]), lower.reshape(shape)):
+        raise ValueError("a covariance matrix is not positive definite")
+    return lower
+
+
 def try_whiten(covars: Array) -> tuple[Array, int]:
     """Lower triangular W with W Σ Wᵀ = I for `(n, D, D)` matrices, and the first to fail, or -1."""
     size, whiteners = covars.shape[-1], np.zeros(covars.shape)

@@ -43,6 +43,14 @@ def _finest_spacings(columns: Array, spacings: Array) -> int:
     return fewest
 
 
+def mean_and_variance(values: Array) -> tuple[Array, Array]:
+    """Of what is seen in each column. Both are 0 for a column that is missing throughout."""
+    columns = values.T.astype(np.float64, order="C")  # NumPy sums along rows many times faster.
+    counts = np.maximum(np.count_nonzero(columns == columns, axis=1), 1)
+    means = np.nansum(columns, axis=1) / counts
+    return means, np.nansum((columns - means[:, None]) ** 2, axis=1) / counts
+
+
 def sample_stride(n_rows: int) -> int:
     return -(-n_rows // SAMPLE_ROWS)
 
