@@ -10,7 +10,7 @@ from distributed import Client, LocalCluster
 from bench.footprint import make_model, measure
 from bench.machine import CORES
 from bench.tables import duration, times
-from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm._fit.monitor import ConvergenceMonitor
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 

@@ -19,7 +19,7 @@ from bench.search_tasks import Task
 from bench.timing import Call, best_times
 from bench.trial_data import TRAITS
 from bench.trial_families import FAMILIES
-from fasthmm.observations import Observations
+from fasthmm._model.observations import Observations
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:500").split(":")))
 NEAR = 0.5

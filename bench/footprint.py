@@ -15,7 +15,7 @@ import numpy as np
 
 from bench.timing import silence
 from fasthmm import hmm
-from fasthmm.engine import workspace
+from fasthmm._engine import workspace
 
 PIECE = 1_000_000
 

@@ -13,7 +13,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from bench.cells import Cell
 from bench.timing import Call, best_times
-from fasthmm.kernels.vectors import LANES, splat, total
+from fasthmm._simd.vectors import LANES, splat, total
 
 CORES = joblib.cpu_count()
 VECTOR_BITS = LANES * 64 // 2  # A vector of lanes fills two registers.

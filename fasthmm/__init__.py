@@ -11,24 +11,24 @@ if numba.config.DISABLE_JIT:
         "exist only in compiled code. Unset the variable, or set it to 0"
     )
 
-from fasthmm.inference import backward, forward, forward_backward, viterbi
+from fasthmm._inference.arrays import backward, forward, forward_backward, viterbi
 
 # Loaded on first use, so that the array functions need no scikit-learn.
 _HOMES = {
-    "CategoricalHMM": "estimators.categorical",
-    "GMMHMM": "estimators.mixture",
-    "GaussianHMM": "estimators.gaussian",
-    "HMM": "estimators.general",
-    "MultinomialHMM": "estimators.multinomial",
-    "PoissonHMM": "estimators.poisson",
+    "CategoricalHMM": "_estimators.categorical",
+    "GMMHMM": "_estimators.mixture",
+    "GaussianHMM": "_estimators.gaussian",
+    "HMM": "_estimators.general",
+    "MultinomialHMM": "_estimators.multinomial",
+    "PoissonHMM": "_estimators.poisson",
     "VariationalCategoricalHMM": "vhmm",
     "VariationalGaussianHMM": "vhmm",
-    "from_hmmlearn": "conversion",
-    "left_to_right": "transitions.left_to_right",
-    "load": "storage",
-    "match_states": "paths",
-    "segments": "paths",
-    "select_n_components": "selection",
+    "from_hmmlearn": "_hmmlearn.conversion",
+    "left_to_right": "transitions._left_to_right",
+    "load": "_io",
+    "match_states": "_inference.paths",
+    "segments": "_inference.paths",
+    "select_n_components": "_estimators.selection",
 }
 _MODULES = ("base", "emissions", "hmm", "plot", "utils", "vhmm")
 

@@ -3,13 +3,13 @@
 import string
 from typing import Any
 
-from fasthmm.estimators.decoding import DECODER_ALGORITHMS
-from fasthmm.estimators.hooks import Hooks
-from fasthmm.estimators.keeping import Keeping
-from fasthmm.estimators.online import Online
-from fasthmm.estimators.queries import Queries
-from fasthmm.estimators.training import N_ITER, TOL
-from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm._estimators.decoding import DECODER_ALGORITHMS
+from fasthmm._estimators.hooks import Hooks
+from fasthmm._estimators.keeping import Keeping
+from fasthmm._estimators.online import Online
+from fasthmm._estimators.queries import Queries
+from fasthmm._estimators.training import N_ITER, TOL
+from fasthmm._fit.monitor import ConvergenceMonitor
 
 __all__ = ["DECODER_ALGORITHMS", "BaseHMM", "ConvergenceMonitor"]
 
@@ -17,7 +17,7 @@ __all__ = ["DECODER_ALGORITHMS", "BaseHMM", "ConvergenceMonitor"]
 def __getattr__(name: str) -> Any:
     if name != "VariationalBaseHMM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fasthmm.estimators.variational import VariationalBaseHMM  # It imports this module.
+    from fasthmm._estimators.variational import VariationalBaseHMM  # It imports this module.
 
     return VariationalBaseHMM
 

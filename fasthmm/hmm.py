@@ -1,11 +1,11 @@
 """The maximum-likelihood estimators, at hmmlearn's import path."""
 
-from fasthmm.emissions.normal.shapes import COMPACT_SHAPES
-from fasthmm.estimators.categorical import CategoricalHMM
-from fasthmm.estimators.gaussian import GaussianHMM
-from fasthmm.estimators.mixture import GMMHMM
-from fasthmm.estimators.multinomial import MultinomialHMM
-from fasthmm.estimators.poisson import PoissonHMM
+from fasthmm._estimators.categorical import CategoricalHMM
+from fasthmm._estimators.gaussian import GaussianHMM
+from fasthmm._estimators.mixture import GMMHMM
+from fasthmm._estimators.multinomial import MultinomialHMM
+from fasthmm._estimators.poisson import PoissonHMM
+from fasthmm.emissions._normal.shapes import COMPACT_SHAPES
 
 COVARIANCE_TYPES = frozenset(COMPACT_SHAPES)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fasthmm.emissions.normal import shapes
-from fasthmm.kernels.jit import Array
+from fasthmm._typing import Array
+from fasthmm.emissions._normal import shapes
 
 __all__ = ["fill_covars", "log_normalize", "normalize"]
 

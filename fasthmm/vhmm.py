@@ -2,21 +2,20 @@
 
 from typing import Any
 
-from fasthmm import checks
-from fasthmm.data import Schema
+from fasthmm._data import Schema, checks
+from fasthmm._estimators.categorical import Alphabet
+from fasthmm._estimators.gaussian import Covariances
+from fasthmm._estimators.named_columns import by_name
+from fasthmm._estimators.training import N_ITER, TOL
+from fasthmm._estimators.variational import VariationalBaseHMM
+from fasthmm._model.model import Model
+from fasthmm._typing import Array
+from fasthmm._variational.dirichlet import DirichletCategorical
+from fasthmm._variational.normal_wishart import NormalWishart, per_entry
+from fasthmm.emissions._normal import shapes
+from fasthmm.emissions._normal.factors import whiten
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
-from fasthmm.emissions.normal import shapes
-from fasthmm.emissions.normal.factors import whiten
-from fasthmm.estimators.categorical import Alphabet
-from fasthmm.estimators.gaussian import Covariances
-from fasthmm.estimators.named_columns import by_name
-from fasthmm.estimators.training import N_ITER, TOL
-from fasthmm.estimators.variational import VariationalBaseHMM
-from fasthmm.kernels.jit import Array
-from fasthmm.model import Model
-from fasthmm.variational.dirichlet import DirichletCategorical
-from fasthmm.variational.normal_wishart import NormalWishart, per_entry
 
 __all__ = ["VariationalCategoricalHMM", "VariationalGaussianHMM"]
 

@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fasthmm import HMM, CategoricalHMM
+from fasthmm._engine import Window
+from fasthmm._engine.workspace import Workspace
+from fasthmm._simd.vectors import LANES
 from fasthmm.emissions import Categorical, Gaussian, Independent
-from fasthmm.emissions.symbol_frames import SymbolFrames, SymbolTables
-from fasthmm.engine import Window
-from fasthmm.engine.workspace import Workspace
-from fasthmm.kernels.vectors import LANES
+from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
 from tests.oracles import enumerate_paths, log
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -45,7 +45,7 @@ def test_frames_match_their_naive_twin(dtype, n_symbols, n_own):
     symbols.flags.writeable = False
     cuts = np.minimum(np.arange(LANES + 1) * n_own, n_rows)
     window = Window(np.array([0, n_rows]), cuts, n_own, 4, 3, Workspace(), lambda: None)
-    frames, out = SymbolFrames(SymbolTables(table), symbols), window.buffer(3)
+    frames, out = SymbolLikelihoods(SymbolTables(table), symbols), window.buffer(3)
     shown = codes[window.rows()]
     expected = np.column_stack([table, np.ones(3)])[:, shown].transpose(1, 0, 2)
 

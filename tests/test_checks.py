@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fasthmm
-from fasthmm import checks
+from fasthmm._data import checks
 
 
 class Variable:

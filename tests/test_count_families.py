@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 from fasthmm import HMM, hmm
-from fasthmm.data import read_dataset
+from fasthmm._data import read_dataset
+from fasthmm._engine.problem import add_statistics
+from fasthmm._model.observations import Observations
 from fasthmm.emissions import Bernoulli, Multinomial, NegativeBinomial, Poisson
-from fasthmm.engine.problem import add_statistics
-from fasthmm.observations import Observations
 from tests import oracles
 from tests.families import CASES, START, TRANSMAT, Case, model_of
 
@@ -264,6 +264,6 @@ def test_histograms_of_parts_add_up_whatever_their_range():
     parts = [rng.poisson(rate, (n_rows, 1)) for rate, n_rows in [(2, 50), (90, 400), (7000, 9)]]
     model = alone(NegativeBinomial([5.0], [1.0]))._model()
     sums = [Observations(read_dataset(part, None)).expect(model).emission for part in parts]
-    merged = model.emission.maximized(reduce(add_statistics, sums), {"means", "dispersions"})
+    merged = model.emission.m_step(reduce(add_statistics, sums), {"means", "dispersions"})
     whole = HMM(1, model.emission).fit(np.vstack(parts)).emission_
     assert_allclose([merged.means, merged.dispersions], [whole.means, whole.dispersions], 1e-9)

@@ -16,7 +16,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 from fasthmm import hmm
-from fasthmm.data import read_dataset
+from fasthmm._data import read_dataset
 
 A = np.arange(12.0).reshape(6, 2)
 NAN = np.nan
@@ -273,7 +273,7 @@ def test_frame_libraries_are_not_imported():
     code = (
         "import sys, importlib.util as util;"
         "sys.modules['fasthmm'] = util.module_from_spec(util.find_spec('fasthmm'));"
-        "from fasthmm.data import read_dataset; read_dataset(['a', None]);"
+        "from fasthmm._data import read_dataset; read_dataset(['a', None]);"
         "assert not {'pandas', 'polars', 'sklearn'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,7 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from fasthmm.data import read_labels, read_lengths, read_weights
+from fasthmm._data import read_labels, read_lengths, read_weights
 
 BOUNDS = np.array([0, 2, 4])
 

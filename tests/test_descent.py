@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import rosen, rosen_der
 from threadpoolctl import threadpool_limits
 
-from fasthmm.transitions.descent import apply_inverse_hessian, descend
+from fasthmm.transitions._descent import apply_inverse_hessian, descend
 
 
 @pytest.mark.parametrize("n_pairs", [1, 3, 7])

@@ -10,8 +10,8 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 from fasthmm import HMM, emissions, hmm
-from fasthmm.engine import ImpossibleSequence
-from fasthmm.fitting.monitor import ConvergenceMonitor
+from fasthmm._engine import ImpossibleSequence
+from fasthmm._fit.monitor import ConvergenceMonitor
 
 dask = pytest.importorskip("dask")
 db = pytest.importorskip("dask.bag")

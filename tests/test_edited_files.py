@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fasthmm
-from fasthmm.storage import objects, records, validation
+from fasthmm._io import objects, records, validation
 from tests import edited_files
 from tests.saved_models import MODELS
 

@@ -8,9 +8,9 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from fasthmm import HMM, CategoricalHMM, GaussianHMM, PoissonHMM
+from fasthmm._model.observations import Observations
 from fasthmm.base import ConvergenceMonitor
 from fasthmm.emissions import Autoregressive
-from fasthmm.observations import Observations
 
 short_fit = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

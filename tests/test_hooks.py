@@ -13,8 +13,8 @@ from sklearn.base import clone
 
 import fasthmm
 from fasthmm import hmm
+from fasthmm._hmmlearn.statistics import count_moves
 from fasthmm.base import BaseHMM
-from fasthmm.hooked.statistics import count_moves
 from tests.compat.threads import one_thread  # noqa: F401
 
 pytestmark = [

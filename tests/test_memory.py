@@ -10,7 +10,7 @@ import pytest
 
 from bench.footprint import make_model, measure
 from fasthmm import hmm
-from fasthmm.engine import workspace
+from fasthmm._engine import workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="caps memory through Linux's /proc")

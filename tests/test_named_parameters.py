@@ -24,7 +24,7 @@ class Hooked(GaussianHMM):
 
 
 def backwards(array, square=False):
-    """Frames with the same meaning as an array whose last axes run over "a" and "b"."""
+    """Likelihoods with the same meaning as an array whose last axes run over "a" and "b"."""
     if array.ndim > 2:
         return [backwards(each, square) for each in array]
     frame = pd.DataFrame(array, ["a", "b"] if square else None, ["a", "b"])

@@ -15,8 +15,8 @@ import threadpoolctl
 from numpy.testing import assert_array_equal
 
 import fasthmm
+from fasthmm._engine import threads
 from fasthmm.emissions import Gaussian
-from fasthmm.engine import threads
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -27,7 +27,7 @@ problem = rng.dirichlet(np.ones(6)), rng.dirichlet(np.ones(6), 6), rng.normal(si
 """
 SMALL_KERNEL = """
 import numpy as np
-from fasthmm.kernels.checks import integer_range
+from fasthmm._kernels.checks import integer_range
 for dtype in {dtypes}:
     assert integer_range(np.array([3, 200 // np.dtype(dtype).itemsize], dtype))[1] == 3
 print(sum(integer_range.stats.cache_hits.values()))
@@ -93,7 +93,8 @@ def test_the_default_follows_the_limits_of_the_moment():
     code = """
     import os, numba, threadpoolctl
     from numba.np.ufunc import parallel
-    from fasthmm.engine.threads import count_threads, run_tasks
+    from fasthmm._engine.threads import count_threads
+    from fasthmm._engine.threads import run_tasks
     def is_limited():
         return [count_threads(n_jobs) for n_jobs in (None, -1, -2, 3)] == [1, 1, 1, 3]
     everything = count_threads(None)
@@ -193,7 +194,7 @@ def test_zeros_are_valid_where_subnormals_are_flushed():
     import numba, numpy as np, pytest
     from scipy.sparse import csr_array
     from fasthmm import HMM, emissions
-    from fasthmm.kernels.vectors import flush_subnormals
+    from fasthmm._simd.vectors import flush_subnormals
     tiny = np.array([5e-324])
     numba.njit(lambda: flush_subnormals())()
     assert not tiny[0] > 0
@@ -201,7 +202,7 @@ def test_zeros_are_valid_where_subnormals_are_flushed():
         model = HMM(1, family)
         model.startprob_, model.transmat_ = [1], csr_array([[1.0]])
         assert abs(model.score([[0, 1], [0, family.__class__ is emissions.Bernoulli]])) < 1e-12
-    from fasthmm import checks
+    from fasthmm._data import checks
     checks.require_non_negative(np.zeros(1), "rates")
     checks.read_transmat(csr_array(([1.0, 0, 1], [0, 1, 1], [0, 2, 3])), "transmat", 2)
     with pytest.raises(ValueError, match="non-negative"):
@@ -238,7 +239,7 @@ def test_a_child_forked_during_a_compile_can_compile(tmp_path):
     code = """
     import os, threading, numpy as np
     from numba.core.compiler_lock import global_compiler_lock
-    from fasthmm.kernels.checks import integer_range
+    from fasthmm._kernels.checks import integer_range
     compiling = threading.Event()
     def compile_one():
         with global_compiler_lock:

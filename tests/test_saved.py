@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 import fasthmm
 from fasthmm import emissions
+from fasthmm._io.registry import BUILT_IN
 from fasthmm.base import BaseHMM
-from fasthmm.storage.registry import BUILT_IN
 from tests.saved_models import CLASSES, EXPECTED, FOLDER, MODELS, data, fitted
 from tests.test_storage import take_apart
 

@@ -8,7 +8,7 @@ import pytest
 import fasthmm
 from bench import search_tasks
 from fasthmm import CategoricalHMM, GaussianHMM, select_n_components
-from fasthmm.fitting.starts import Starts
+from fasthmm._fit.search.starts import Starts
 from tests.test_fit import regimes
 
 DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from fasthmm import HMM
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.special import cosine_and_sine, deviance, digamma_gap, log_peak
 from fasthmm.emissions import Gamma, VonMises
-from fasthmm.kernels.jit import kernel
-from fasthmm.kernels.special import cosine_and_sine, deviance, digamma_gap, log_peak
 from tests.families import CASES
 from tests.test_count_families import alone, densities
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse, special
 
 import fasthmm
-from fasthmm.transitions.stationary import StationaryTransitions
+from fasthmm.transitions._stationary import StationaryTransitions
 from tests import oracles
 
 
@@ -32,10 +32,10 @@ def best_nearby(matrix, counts, starts):
 
 def m_step(matrix, counts, starts, *priors):
     chain = StationaryTransitions(None, matrix, *priors).checked(len(starts))
-    chain = chain.adapted(len(starts), None)
+    chain = chain.prepare(len(starts), None)
     if sparse.issparse(matrix):
         counts = counts[chain.transmat.tocoo().coords]
-    return chain.maximized(starts, {"transitions": counts}, {"transmat"}).transmat
+    return chain.m_step(starts, {"transitions": counts}, {"transmat"}).transmat
 
 
 def two_regimes(**settings):

@@ -18,8 +18,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthmm
 from fasthmm import HMM, GaussianHMM, plot
-from fasthmm.data import read_dataset, read_labels, read_lengths, read_weights
-from fasthmm.data.tables import column_names
+from fasthmm._data import read_dataset, read_labels, read_lengths, read_weights
+from fasthmm._data.tables import column_names
 from fasthmm.emissions import Categorical, Gaussian, Independent
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::sklearn.exceptions.ConvergenceWarning")
@@ -221,7 +221,7 @@ def test_decimals_become_the_nearest_float(make):
 
 def test_lists_and_arrays_do_not_import_narwhals():
     code = (
-        "import sys; from fasthmm.data import read_dataset; import numpy as np;"
+        "import sys; from fasthmm._data import read_dataset; import numpy as np;"
         "[read_dataset(X) for X in ([1], [[1]], ['a', None], np.ones(2), [np.ones((2, 2))])];"
         "assert 'narwhals' not in sys.modules"
     )

@@ -1,7 +1,7 @@
 """Emission families: what each state emits."""
 
+from fasthmm._model.emission import Emission
 from fasthmm.emissions.autoregressive import Autoregressive
-from fasthmm.emissions.base import Emission
 from fasthmm.emissions.bernoulli import Bernoulli
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.custom import CustomEmission

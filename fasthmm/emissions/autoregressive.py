@@ -7,18 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks
-from fasthmm.data import Dataset
-from fasthmm.data.dataset import row_slices
-from fasthmm.emissions.around_gaussian import AroundGaussian
+from fasthmm._data import Dataset, checks
+from fasthmm._data.dataset import row_slices
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Parameter
+from fasthmm._typing import Array
+from fasthmm.emissions._normal import floors, shapes
+from fasthmm.emissions._normal.around_gaussian import AroundGaussian
+from fasthmm.emissions._normal.lags import LagLikelihoods, run_recursion
+from fasthmm.emissions._normal.moments import Moments
+from fasthmm.emissions._normal.regression import Regression
 from fasthmm.emissions.gaussian import Gaussian, minding_gaps
-from fasthmm.emissions.normal import floors, shapes
-from fasthmm.emissions.normal.lags import LagFrames, run_recursion
-from fasthmm.emissions.normal.moments import Moments
-from fasthmm.emissions.normal.regression import Regression
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
 
 _INTERCEPTS = Parameter("intercepts", "m", "real")
 _COEFFICIENTS = Parameter("coefficients", "a", "real")
@@ -73,11 +72,11 @@ class Autoregressive(AroundGaussian):
         )
         return size or next(shown, None)
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         width = (self.n_lags + 1) * data.n_columns
         what = f"the moments of {n_states:,} states and {width:,} lagged columns"
         checks.require_room(n_states * width**2, what, "Try a lower order.")
-        family = minding_gaps(super().adapted(n_states, data), data, fills_gaps=True)
+        family = minding_gaps(super().prepare(n_states, data), data, fills_gaps=True)
         if self.min_covar or data.n_rows < 2:
             return family
         # A series that wanders has noise far finer than the spacing of a sample of its values.
@@ -123,8 +122,8 @@ class Autoregressive(AroundGaussian):
         values[~inside] = np.nan
         return values
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        noise, size = self.as_normal().pooled(1, data, rng), data.n_columns
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        noise, size = self.as_normal().initialize(1, data, rng), data.n_columns
         coefficients = np.zeros((1, self.n_lags, size, size))
         family = self.replace(
             intercepts=noise.means, coefficients=coefficients, covars=noise.covars
@@ -134,21 +133,21 @@ class Autoregressive(AroundGaussian):
         if len(rows) > 2 * rows.shape[1]:  # Fewer would be fitted all too well.
             moments = Moments.of_rows(rows[None], np.ones((len(rows), 1)))
             sums = {"regression": Regression(family._slopes(), moments)}
-            family = family.maximized(sums, family.values().keys())
+            family = family.m_step(sums, family.values().keys())
         return family.take_states(np.zeros(n_states, np.int64))
 
-    def frames(self, data: Dataset) -> Frames:
+    def likelihoods(self, data: Dataset) -> Likelihoods:
         covars = shapes.as_matrices(self.covars, self.covariance_type, *self.intercepts.shape)
-        return LagFrames(self.intercepts, self._slopes(), covars, data)
+        return LagLikelihoods(self.intercepts, self._slopes(), covars, data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
         if "coefficients" in free:
             held = None if "intercepts" in free else self.intercepts
             slopes = regression.best_slopes(slopes, held)
         residuals = regression.residuals(slopes, full=noise.has_matrices)
         noise_free = {"means" if name == "intercepts" else name for name in free}
-        noise = noise.maximized({"moments": residuals}, noise_free)
+        noise = noise.m_step({"moments": residuals}, noise_free)
         by_column = slopes.reshape(*noise.means.shape, self.n_lags, -1)
         coefficients = by_column.transpose(0, 2, 1, 3)[:, ::-1].copy()
         return self.replace(intercepts=noise.means, coefficients=coefficients, covars=noise.covars)

@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm.data import Dataset
-from fasthmm.emissions.exponential import columns
-from fasthmm.emissions.exponential.linear import LinearFrames
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.vectors import load, maximum, splat, store
-from fasthmm.parameters import Parameter
+from fasthmm._data import Dataset
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Parameter
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.vectors import load, maximum, splat, store
+from fasthmm._typing import Array
+from fasthmm.emissions._exponential import columns
+from fasthmm.emissions._exponential.linear import LinearLikelihoods
 
 _PARAMETERS = (Parameter("probs", "e", "probability"),)
 
@@ -33,16 +34,16 @@ class Bernoulli(columns.ByColumn):
         super().check_data(data)
         data.require_counts(2, "0 or 1, or one of two labels")
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         return self.replace(probs=np.tile(columns.column_means(data.values, 0.5), (n_states, 1)))
 
-    def frames(self, data: Dataset) -> Frames:
+    def likelihoods(self, data: Dataset) -> Likelihoods:
         slopes = np.empty((len(self.probs), 2, data.n_columns))
         with np.errstate(divide="ignore"):
             slopes[:, 0], slopes[:, 1] = np.log(self.probs), np.log1p(-self.probs)
-        return _BernoulliFrames(slopes, np.zeros(self.probs.shape), data)
+        return _BernoulliLikelihoods(slopes, np.zeros(self.probs.shape), data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "probs" not in free:
             return self
         ones, zeros, _ = sums["features"].transpose(1, 0, 2)
@@ -59,7 +60,7 @@ class Bernoulli(columns.ByColumn):
         return columns.count_cdf(values[:, None], 1 - self.probs * (values[:, None] < 1))
 
 
-class _BernoulliFrames(LinearFrames):
+class _BernoulliLikelihoods(LinearLikelihoods):
     """Ones and zeros are both counted, so that either may be impossible."""
 
     def fill(self, values: Array, features: Array) -> None:

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks, discrete
-from fasthmm.data import Dataset, Schema
-from fasthmm.emissions import alphabet
-from fasthmm.emissions.base import Emission
-from fasthmm.emissions.symbol_frames import SymbolFrames, SymbolTables
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter, derived
+from fasthmm._data import Dataset, Schema, checks
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model import discrete
+from fasthmm._model.emission import Emission
+from fasthmm._model.part import Parameter, derived
+from fasthmm._typing import Array
+from fasthmm.emissions import _alphabet as alphabet
+from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
 _LARGEST_UNASKED_ALPHABET = 2**22
@@ -85,7 +85,7 @@ class Categorical(Emission):
             alphabet.require_size(data.schema, size, pooled=self.min_count is not None)
         data.require_counts(size, f"symbols from 0 to {size - 1}")
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         n_named = len(data.schema.symbols.get(0, ())) + (self.min_count is not None)
         size = self._alphabet_size() or max(n_named, int(max(data.high, 0)) + 1)
         what = f"emissionprob_ for {n_states:,} states and {size:,} symbols"
@@ -96,19 +96,19 @@ class Categorical(Emission):
     def states_are_alike(self) -> bool:
         return self._prior.size == 1 or not np.ptp(self._prior.reshape(-1, self._n_seen), 0).any()
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         symbols = data.values[data.values >= 0].astype(np.int64)
         counts = np.bincount(symbols, minlength=self._n_seen) + 0.5  # A zero would stay zero.
         return self.replace(emissionprob=np.tile(counts / counts.sum(), (n_states, 1)))
 
-    def frames(self, data: Dataset) -> Frames:
-        return SymbolFrames(self._tables(), data.values)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return SymbolLikelihoods(self._tables(), data.values)
 
     @derived
     def _tables(self) -> SymbolTables:
         return SymbolTables(self.emissionprob)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "emissionprob" not in free:
             return self
         counts = sums["symbols"][:-1].T

@@ -5,12 +5,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fasthmm import checks
-from fasthmm.data import Dataset
-from fasthmm.emissions.base import Emission
-from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Domain, Parameter
+from fasthmm._data import Dataset, checks
+from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._model.emission import Emission
+from fasthmm._model.part import Domain, Parameter
+from fasthmm._typing import Array
 
 _WEIGHT = "weight of each state"  # A statistic beside the family's own.
 
@@ -79,7 +78,7 @@ class CustomEmission(Emission):
             what = f"rows that are complete or wholly missing ({name} does not handle gaps)"
             data.require(lambda X: np.broadcast_to((X == X).all(axis=1)[:, None], X.shape), what)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         X = data.values[(data.values == data.values).any(axis=1)].astype(np.float64)
         if not len(X):
             raise ValueError(f"{type(self).__name__} cannot start from rows that are all missing")
@@ -87,10 +86,10 @@ class CustomEmission(Emission):
         values = {name: np.repeat([value], n_states, axis=0) for name, value in one.items()}
         return self._accepted(values, n_states, "initial")
 
-    def frames(self, data: Dataset) -> Frames:
-        return _CustomFrames(self, data)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return _CustomLikelihoods(self, data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         own, seen = sums["own"].arrays.copy(), sums["own"].arrays.get(_WEIGHT, np.zeros(1)) > 0
         if not seen.any() or not free & self.domains.keys():
             return self
@@ -140,7 +139,7 @@ class _Sums:
         return self
 
 
-class _CustomFrames(Frames):
+class _CustomLikelihoods(Likelihoods):
     def __init__(self, family: CustomEmission, data: Dataset) -> None:
         self.family, self.data, self.name = family, data, type(family).__name__
         self.n_statistics = sum(value.size for value in family.values().values())

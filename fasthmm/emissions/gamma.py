@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm.data import Dataset
-from fasthmm.emissions.exponential import columns, sizes, spread
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.special import digamma_gap
-from fasthmm.parameters import Parameter
+from fasthmm._data import Dataset
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Parameter
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.special import digamma_gap
+from fasthmm._typing import Array
+from fasthmm.emissions._exponential import columns, sizes, spread
 
 _PARAMETERS = (
     Parameter("means", "e", "positive"),
@@ -62,15 +63,15 @@ class Gamma(columns.ByColumn):
         if data.low <= 0 and not self.has_zeros:
             data.require(lambda x: x > 0, "positive numbers (zeros need zero_mass=True)")
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         if data.high > _LARGEST_VALUE:
             data.require(lambda x: x <= _LARGEST_VALUE, "numbers of size 1e150 at most")
         values = spread.sample_rows(data.values)
         values[values == 0] = np.nan
         logs = np.log(np.maximum(values / np.fmax.reduce(values), 5e-324))
-        return super().adapted(n_states, data).replace(_cap=spread.precision_cap(logs))
+        return super().prepare(n_states, data).replace(_cap=spread.precision_cap(logs))
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         positive = data.values > 0
         count = positive.sum(axis=0)
         total = np.where(positive, data.values, 0).astype(np.float64).sum(axis=0)
@@ -81,11 +82,11 @@ class Gamma(columns.ByColumn):
         values = {"means": means, "sds": sds, "zero_mass": zero_mass}
         return self.with_values({name: np.tile(row, (n_states, 1)) for name, row in values.items()})
 
-    def frames(self, data: Dataset) -> Frames:
+    def likelihoods(self, data: Dataset) -> Likelihoods:
         zero_mass = self.zero_mass if self.has_zeros else None
-        return sizes.GammaFrames(self.means, self.shapes(), zero_mass, data)
+        return sizes.GammaLikelihoods(self.means, self.shapes(), zero_mass, data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         positive = sizes.spread_of(sums["features"])
         positive += sums["spread"]
         seen, fitted = positive.count > columns.LEAST_WEIGHT, self.values()

@@ -6,16 +6,15 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fasthmm import checks
-from fasthmm.data import Dataset
-from fasthmm.emissions.base import Emission
-from fasthmm.emissions.normal import floors, shapes
-from fasthmm.emissions.normal.density import NormalFrames, factorise
-from fasthmm.emissions.normal.estimates import Prior, best_matrices, best_means, best_variances
-from fasthmm.emissions.normal.factors import whiten
-from fasthmm.engine import Statistics
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter, derived
+from fasthmm._data import Dataset, checks
+from fasthmm._engine import Statistics
+from fasthmm._model.emission import Emission
+from fasthmm._model.part import Parameter, derived
+from fasthmm._typing import Array
+from fasthmm.emissions._normal import floors, shapes
+from fasthmm.emissions._normal.density import NormalLikelihoods, factorise
+from fasthmm.emissions._normal.estimates import Prior, best_matrices, best_means, best_variances
+from fasthmm.emissions._normal.factors import whiten
 
 Family = TypeVar("Family", bound=Emission)
 
@@ -78,7 +77,7 @@ class Gaussian(Emission):
         known = self.covars is not None and self.covariance_type != "spherical"
         return self.covars.shape[-1] if known else None
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         if max(data.high, -data.low) > floors.LARGEST_VALUE:
             data.require(lambda x: abs(x) <= floors.LARGEST_VALUE, "numbers of size 1e150 at most")
         size = data.n_columns
@@ -122,7 +121,7 @@ class Gaussian(Emission):
         own = (self._prior or ())[: 2 if self.covariance_type == "tied" else 4]
         return not any(np.ptp(setting, axis=0).any() for setting in own)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         mean, variance = floors.mean_and_variance(data.values)
         means = np.tile(mean, (n_states, 1))
         covars = np.fmax(variance, floors.floor_at(means, self._floor))
@@ -139,16 +138,16 @@ class Gaussian(Emission):
         covars = self.covars_by_state()
         return covars.diagonal(0, 1, 2) if self.has_matrices else covars
 
-    def frames(self, data: Dataset) -> NormalFrames:
+    def likelihoods(self, data: Dataset) -> NormalLikelihoods:
         covars, factors = self._factorised()
-        return NormalFrames(self.means, covars, data.values, data.has_missing, factors)
+        return NormalLikelihoods(self.means, covars, data.values, data.has_missing, factors)
 
     @derived
     def _factorised(self) -> tuple[Array, Any]:
         covars = self.covars_by_state()
         return covars, factorise(covars)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         moments, prior, means, covars = sums["moments"], self._prior, self.means, self.covars
         if moments.count.shape != means.shape:  # They may have come from a subclass's hooks.
             raise ValueError(f"the sums have shape {moments.count.shape}, but means_ {means.shape}")

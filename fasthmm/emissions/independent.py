@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm.data import Dataset, Schema, read_dataset
-from fasthmm.emissions.base import Emission
-from fasthmm.emissions.columns import Key, Layout, locate, only_named, read_keys, split
-from fasthmm.emissions.product_frames import ProductFrames, sums_by_part
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter, derived
+from fasthmm._data import Dataset, Schema, read_dataset
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.emission import Emission
+from fasthmm._model.part import Parameter, derived
+from fasthmm._typing import Array
+from fasthmm.emissions._columns import Key, Layout, locate, only_named, read_keys, split
+from fasthmm.emissions._products import ProductLikelihoods, sums_by_part
 
 
 @dataclass(eq=False)
@@ -174,16 +174,18 @@ class Independent(Emission):
         for part, own in zip(self.parts.values(), counts, strict=True):
             part.require_informative(own, n_states)
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
-        family = self._with_parts(p.adapted(n_states, own) for p, own in self._with_data(data))
+    def prepare(self, n_states: int, data: Dataset) -> Self:
+        family = self._with_parts(p.prepare(n_states, own) for p, own in self._with_data(data))
         return family.replace(columns=data.schema.columns or self.columns)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        return self._with_parts(p.pooled(n_states, own, rng) for p, own in self._with_data(data))
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        return self._with_parts(
+            p.initialize(n_states, own, rng) for p, own in self._with_data(data)
+        )
 
-    def frames(self, data: Dataset) -> Frames:
-        frames = [part.frames(own) for part, own in self._with_data(data)]
-        return ProductFrames(frames, self._count_states(), data.bounds, self.n_lags)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        likelihoods = [part.likelihoods(own) for part, own in self._with_data(data)]
+        return ProductLikelihoods(likelihoods, self._count_states(), data.bounds, self.n_lags)
 
     @derived
     def _count_states(self) -> int:
@@ -192,10 +194,10 @@ class Independent(Emission):
             (values[p.name].shape[axis] for p in self.parameters() for axis in p.state_axes), 1
         )
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         by_part = sums_by_part(sums, len(self.parts))
         return self._with_parts(
-            part.maximized(own, _own(prefix, part, free))
+            part.m_step(own, _own(prefix, part, free))
             for (prefix, part), own in zip(self._prefixed(), by_part, strict=True)
         )
 

@@ -6,16 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm.data import Dataset
-from fasthmm.emissions.around_gaussian import AroundGaussian
+from fasthmm._data import Dataset
+from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._model.part import Parameter
+from fasthmm._simd.elementary import log
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.vectors import load, splat, store, where
+from fasthmm._typing import Array
+from fasthmm.emissions._normal import floors
+from fasthmm.emissions._normal.around_gaussian import AroundGaussian
+from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions.gaussian import minding_gaps
-from fasthmm.emissions.normal import floors
-from fasthmm.emissions.normal.density import NormalFrames
-from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.kernels.elementary import log
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.vectors import load, splat, store, where
-from fasthmm.parameters import Parameter
 
 
 @dataclass(eq=False)
@@ -41,22 +42,22 @@ class LogNormal(AroundGaussian):
         if data.low <= 0:
             data.require(lambda x: x > 0, "positive numbers for LogNormal emissions")
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
-        family = super().adapted(n_states, _logs_of(floors.telling_rows(data.values), data))
+    def prepare(self, n_states: int, data: Dataset) -> Self:
+        family = super().prepare(n_states, _logs_of(floors.telling_rows(data.values), data))
         return minding_gaps(family, data, self.as_normal().has_matrices)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
-        normal = self.as_normal().pooled(n_states, _logs_of(data.values, data), rng)
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        normal = self.as_normal().initialize(n_states, _logs_of(data.values, data), rng)
         return self.with_values(normal.values())
 
-    def frames(self, data: Dataset) -> Frames:
+    def likelihoods(self, data: Dataset) -> Likelihoods:
         covars = self.as_normal().covars_by_state()
-        frames = _LogFrames(self.means, covars, data.values, data.has_missing)
-        frames.cost += data.n_columns
-        return frames
+        likelihoods = _LogLikelihoods(self.means, covars, data.values, data.has_missing)
+        likelihoods.cost += data.n_columns
+        return likelihoods
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
-        return self.with_values(self.as_normal().maximized(sums, free).values())
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
+        return self.with_values(self.as_normal().m_step(sums, free).values())
 
     def embed(self, data: Dataset) -> Array:
         return np.log(data.values, dtype=np.float64)
@@ -79,7 +80,7 @@ def _logs_of(values: Array, data: Dataset) -> Dataset:
     return Dataset(np.log(values, dtype=np.float64), np.array([0, len(values)]), data.schema)
 
 
-class _LogFrames(NormalFrames):
+class _LogLikelihoods(NormalLikelihoods):
     def read(self, window: Window) -> Array:
         x = super().read(window)
         _take_logs(x)

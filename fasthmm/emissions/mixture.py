@@ -6,18 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks, discrete
-from fasthmm.data import Dataset
-from fasthmm.emissions.around_gaussian import AroundGaussian
-from fasthmm.emissions.base import Emission
+from fasthmm._data import Dataset, checks
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model import discrete
+from fasthmm._model.emission import Emission
+from fasthmm._model.part import Parameter
+from fasthmm._typing import Array
+from fasthmm.emissions._normal import shapes
+from fasthmm.emissions._normal.around_gaussian import AroundGaussian
+from fasthmm.emissions._normal.estimates import Prior
+from fasthmm.emissions._normal.factors import whiten
+from fasthmm.emissions._normal.mixing import MixtureLikelihoods
 from fasthmm.emissions.gaussian import Gaussian
-from fasthmm.emissions.normal import shapes
-from fasthmm.emissions.normal.estimates import Prior
-from fasthmm.emissions.normal.factors import whiten
-from fasthmm.emissions.normal.mixing import MixtureFrames
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
 
 _WEIGHTS, _MEANS = Parameter("weights", "w", "simplex"), Parameter("means", "m", "real")
 _COVARS = {
@@ -56,7 +56,7 @@ class GaussianMixture(AroundGaussian):
     closed_form = False
     _prior: Prior | None = field(default=None, init=False, repr=False)
     _weights_prior: Any = field(default=None, init=False, repr=False)
-    _drawn: Any = field(default=None, init=False, repr=False)  # The means that `pooled` drew.
+    _drawn: Any = field(default=None, init=False, repr=False)  # The means that `initialize` drew.
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _WEIGHTS, _MEANS, _COVARS[shapes.read_covariance_type(self.covariance_type)][0]
@@ -94,9 +94,9 @@ class GaussianMixture(AroundGaussian):
         covars = self.covars if self.covariance_type == "tied" else _flat(self.covars)
         return self.as_normal().replace(means=_flat(self.means), covars=covars, _prior=self._prior)
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         shape = (n_states, self._count_components())
-        family = super().adapted(n_states * shape[1], data)
+        family = super().prepare(n_states * shape[1], data)
         return family.replace(
             _prior=self._read_prior((*shape, data.n_columns)),
             _weights_prior=discrete.read_prior(self.weights_prior, "weights_prior", shape),
@@ -141,20 +141,20 @@ class GaussianMixture(AroundGaussian):
             for name, full in zip(settings, (2, 2, 3, n_axes, n_count_axes), strict=True)
         )
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         n_mix, size = self._count_components(), data.n_columns
-        normal = self.as_normal().pooled(n_mix, data, rng)
+        normal = self.as_normal().initialize(n_mix, data, rng)
         offsets = _standardised(rng.standard_normal((n_states, n_mix, size))) / np.sqrt(size)
         means = normal.means + _SPREAD * offsets * np.sqrt(normal.variances())
         covars = normal.covars[None].repeat(n_states, axis=0)
         weights = np.full((n_states, n_mix), 1 / n_mix)
         return self.replace(weights=weights, means=means, covars=covars, _drawn=means)
 
-    def frames(self, data: Dataset) -> Frames:
-        return MixtureFrames(self.weights, self._components().frames(data))
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return MixtureLikelihoods(self.weights, self._components().likelihoods(data))
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
-        normal, weights = self._components().maximized(sums, free), self.weights
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
+        normal, weights = self._components().m_step(sums, free), self.weights
         if "weights" in free:
             weights = discrete.estimate(weights, sums["weights"], self._weights_prior)
         family = self.replace(
@@ -170,7 +170,7 @@ class GaussianMixture(AroundGaussian):
         return family
 
     def _spread_out(self, drawn: Array) -> Array:
-        """Means that span each state, for the first M-step after `pooled`.
+        """Means that span each state, for the first M-step after `initialize`.
 
         That step leaves a tight state's components almost on one spot, a saddle that EM is slow
         to leave. They do lean along the state's widest direction, so the lean is magnified.

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks
-from fasthmm.data import Dataset
-from fasthmm.data.dataset import row_slices
-from fasthmm.emissions.exponential import columns
-from fasthmm.emissions.exponential.trials import TrialFrames
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.parameters import Parameter
+from fasthmm._data import Dataset, checks
+from fasthmm._data.dataset import row_slices
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Parameter
+from fasthmm._simd.jit import kernel
+from fasthmm._typing import Array
+from fasthmm.emissions._exponential import columns
+from fasthmm.emissions._exponential.trials import TrialLikelihoods
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
 _UNKNOWN = np.array([-1.0])
@@ -78,24 +78,24 @@ class Multinomial(columns.ByColumn):
         expected = totals[row % len(totals)]
         raise ValueError(f"row {row} of X sums to {total:.0f}, but n_trials is {expected:.0f}")
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         total = None
         if self.n_trials is None:
             first = np.nansum(data.values[:1024], axis=1, dtype=np.float64).max(keepdims=True)
             total = int(first[0]) if _misfit(data, first) < 0 else None
-        family = super().adapted(n_states, data)
+        family = super().prepare(n_states, data)
         return family.replace(_fitted_trials=total, closed_form=not data.has_missing)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         means = columns.column_means(data.values, 0.5)
         return self.replace(emissionprob=np.tile(means / means.sum(), (n_states, 1)))
 
-    def frames(self, data: Dataset) -> Frames:
+    def likelihoods(self, data: Dataset) -> Likelihoods:
         totals = self._totals() if data.has_missing else _UNKNOWN
         n_trials = max(int(totals[0]), 0) if len(totals) == 1 else 0
-        return TrialFrames(self.emissionprob, n_trials, data)
+        return TrialLikelihoods(self.emissionprob, n_trials, data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "emissionprob" not in free:
             return self
         counts = sums["features"][:, 0]

@@ -7,18 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm.data import Dataset
-from fasthmm.emissions.exponential import columns, histograms
-from fasthmm.emissions.exponential.dispersions import fit_column
-from fasthmm.emissions.exponential.histograms import Tally
+from fasthmm._data import Dataset
+from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._model.part import Parameter
+from fasthmm._simd.elementary import log
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.rows import indices, take
+from fasthmm._simd.special import deviance, log_peak
+from fasthmm._simd.vectors import LANES, load, splat, store, where
+from fasthmm._typing import Array
+from fasthmm.emissions._exponential import columns, histograms
+from fasthmm.emissions._exponential.dispersions import fit_column
+from fasthmm.emissions._exponential.histograms import Tally
 from fasthmm.emissions.poisson import Poisson
-from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.kernels.elementary import log
-from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.rows import indices, take
-from fasthmm.kernels.special import deviance, log_peak
-from fasthmm.kernels.vectors import LANES, load, splat, store, where
-from fasthmm.parameters import Parameter
 
 _PARAMETERS = (
     Parameter("means", "e", "non-negative"),
@@ -49,7 +50,7 @@ class NegativeBinomial(columns.ByColumn):
         super().check_data(data)
         columns.require_counts(data)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         means = columns.column_means(data.values, 0.5)
         excess = columns.column_means((data.values - means) ** 2, 0.0) - means
         return self.replace(
@@ -57,10 +58,10 @@ class NegativeBinomial(columns.ByColumn):
             dispersions=np.tile(np.maximum(excess, 0) / means**2, (n_states, 1)),
         )
 
-    def frames(self, data: Dataset) -> Frames:
-        return _NegativeBinomialFrames(self.means, self.sizes(), data)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return _NegativeBinomialLikelihoods(self.means, self.sizes(), data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         fitted = {name: value.copy() for name, value in self.values().items()}
         moments = histograms.binned(sums["counts"], sums["moments"], self.means.shape[1])
         scratch = np.empty((2, 2 * len(moments)))
@@ -99,7 +100,7 @@ class NegativeBinomial(columns.ByColumn):
         return columns.count_cdf(counts, below)
 
 
-class _NegativeBinomialFrames(Frames):
+class _NegativeBinomialLikelihoods(Likelihoods):
     """Where a table of all counts is smaller than the data, they are looked up and tallied."""
 
     def __init__(self, means: Array, sizes: Array, data: Dataset) -> None:

@@ -6,16 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks, discrete
-from fasthmm.data import Dataset
-from fasthmm.emissions.exponential import columns
-from fasthmm.emissions.exponential.linear import LinearFrames, Observed, put_counts
-from fasthmm.engine import Frames, Statistics, Window
-from fasthmm.kernels.elementary import log
-from fasthmm.kernels.jit import Array, kernel
-from fasthmm.kernels.special import deviance, log_peak
-from fasthmm.kernels.vectors import load, splat, store, where
-from fasthmm.parameters import Parameter
+from fasthmm._data import Dataset, checks
+from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._model import discrete
+from fasthmm._model.part import Parameter
+from fasthmm._simd.elementary import log
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.special import deviance, log_peak
+from fasthmm._simd.vectors import load, splat, store, where
+from fasthmm._typing import Array
+from fasthmm.emissions._exponential import columns
+from fasthmm.emissions._exponential.linear import LinearLikelihoods, Observed, put_counts
 
 _PARAMETERS = (Parameter("lambdas", "l", "non-negative"),)
 
@@ -41,26 +42,26 @@ class Poisson(columns.ByColumn):
         super().check_data(data)
         columns.require_counts(data)
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         def by_state(name: str) -> Array:
             value = checks.as_floats(getattr(self, name), name)
             checks.require_non_negative(value, name)
             value = value[:, None] if value.shape == (n_states,) else value
             return checks.broadcast(value, name, (n_states, data.n_columns))
 
-        family = super().adapted(n_states, data)
+        family = super().prepare(n_states, data)
         return family.replace(_prior=(by_state("lambdas_prior"), by_state("lambdas_weight")))
 
     def states_are_alike(self) -> bool:
         return not np.ptp(self._prior, axis=1).any()
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         return self.replace(lambdas=np.tile(columns.column_means(data.values, 0.5), (n_states, 1)))
 
-    def frames(self, data: Dataset) -> Frames:
-        return _PoissonFrames(self.lambdas, data)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return _PoissonLikelihoods(self.lambdas, data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "lambdas" not in free:
             return self
         events, rows = sums["features"].transpose(1, 0, 2)
@@ -96,7 +97,7 @@ class Poisson(columns.ByColumn):
         return columns.count_cdf(counts, gammaincc(np.maximum(counts, 0) + 1, self.lambdas))
 
 
-class _PoissonFrames(LinearFrames):
+class _PoissonLikelihoods(LinearLikelihoods):
     def __init__(self, lambdas: Array, data: Dataset) -> None:
         self.logs = columns.log_or_never(lambdas)
         super().__init__(self.logs[:, None], -lambdas, data)

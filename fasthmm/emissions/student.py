@@ -6,17 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks
-from fasthmm.data import Dataset
-from fasthmm.emissions.around_gaussian import AroundGaussian
-from fasthmm.emissions.normal import floors
-from fasthmm.emissions.normal.dofs import best_tails
-from fasthmm.emissions.normal.factors import whiten
-from fasthmm.emissions.normal.moments import Moments
-from fasthmm.emissions.normal.tails import StudentFrames
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Parameter
+from fasthmm._data import Dataset, checks
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Parameter
+from fasthmm._typing import Array
+from fasthmm.emissions._normal import floors
+from fasthmm.emissions._normal.around_gaussian import AroundGaussian
+from fasthmm.emissions._normal.dofs import best_tails
+from fasthmm.emissions._normal.factors import whiten
+from fasthmm.emissions._normal.moments import Moments
+from fasthmm.emissions._normal.tails import StudentLikelihoods
 
 _LOCATIONS, _DOFS = Parameter("locations", "m", "real"), Parameter("dofs", "d", "positive")
 _DISPERSIONS = {
@@ -64,20 +63,20 @@ class StudentT(AroundGaussian):
             whiten(family.dispersions, "dispersions_")
         return family
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         # Outliers can be far enough to leave the mean and variance saying nothing of the rest.
         columns = np.sort(data.values.astype(np.float64), axis=0)
         last = (columns == columns).sum(axis=0, keepdims=True) - 1
         low, high = (np.take_along_axis(columns, i, 0) for i in (last // 50, last - last // 50))
         tame = Dataset(np.clip(columns, low, high), data.bounds, data.schema)
-        normal = self.as_normal().pooled(n_states, tame, rng)
+        normal = self.as_normal().initialize(n_states, tame, rng)
         dofs = np.full(n_states, _FIRST_DOFS)
         return self.replace(locations=normal.means, dispersions=normal.covars, dofs=dofs)
 
-    def frames(self, data: Dataset) -> Frames:
-        return StudentFrames(self.as_normal().frames(data), self.dofs)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return StudentLikelihoods(self.as_normal().likelihoods(data), self.dofs)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         """Each state takes the step that is sure to gain more: EM's, or that of `best_tails`."""
         moments, counts, old = sums["moments"], sums["counts"], self.dispersions
         locations, dispersions = self.locations, old
@@ -86,7 +85,7 @@ class StudentT(AroundGaussian):
         scatter = moments.scatter_about(locations)
         if "dispersions" in free:
             plain = Moments.of(counts, locations, scatter)
-            dispersions = self.as_normal().maximized({"moments": plain}, {"means", "covars"}).covars
+            dispersions = self.as_normal().m_step({"moments": plain}, {"means", "covars"}).covars
         before = _misfit(old, counts, moments.scatter_about(self.locations))
         gain = (before - _misfit(dispersions, counts, scatter)) / 2
 

@@ -8,15 +8,16 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import i0e, i1e
 
-from fasthmm.data import Dataset
-from fasthmm.emissions.exponential import columns, spread
-from fasthmm.emissions.exponential.spread import Spread
-from fasthmm.emissions.exponential.tight import TightFrames
-from fasthmm.engine import Frames, Statistics
-from fasthmm.kernels.jit import Array, inline, kernel
-from fasthmm.kernels.special import cosine_and_sine
-from fasthmm.kernels.vectors import load, splat, store, total, where
-from fasthmm.parameters import Parameter
+from fasthmm._data import Dataset
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Parameter
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.special import cosine_and_sine
+from fasthmm._simd.vectors import load, splat, store, total, where
+from fasthmm._typing import Array
+from fasthmm.emissions._exponential import columns, spread
+from fasthmm.emissions._exponential.spread import Spread
+from fasthmm.emissions._exponential.tight import TightLikelihoods
 
 _PARAMETERS = (Parameter("means", "e", "angle"), Parameter("concentrations", "e", "non-negative"))
 _FULL_TURN = 6.29  # 2π, however it was rounded.
@@ -44,12 +45,12 @@ class VonMises(columns.ByColumn):
             what = "angles in radians, from -2π to 2π"
             data.require(lambda x: (x >= -_FULL_TURN) & (x <= _FULL_TURN), what)
 
-    def adapted(self, n_states: int, data: Dataset) -> Self:
+    def prepare(self, n_states: int, data: Dataset) -> Self:
         angles = spread.sample_rows(data.values)
         cap = spread.precision_cap(angles - np.fmin.reduce(angles))
-        return super().adapted(n_states, data).replace(_cap=cap)
+        return super().prepare(n_states, data).replace(_cap=cap)
 
-    def pooled(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         mean = np.nansum(np.exp(1j * data.values.astype(np.float64)), axis=0)
         length = abs(mean) / ((data.values == data.values).sum(axis=0) + 1)
         means, concentrations = np.angle(mean), _concentrations(length, 1 - length)
@@ -58,10 +59,10 @@ class VonMises(columns.ByColumn):
             concentrations=np.tile(np.minimum(concentrations, self._cap), (n_states, 1)),
         )
 
-    def frames(self, data: Dataset) -> Frames:
-        return _VonMisesFrames(self.means, self.concentrations, data)
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        return _VonMisesLikelihoods(self.means, self.concentrations, data)
 
-    def maximized(self, sums: Statistics, free: Set[str]) -> Self:
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         points = _spread_of(sums["features"])
         points += sums["spread"]
         seen, means = points.count > columns.LEAST_WEIGHT, self.means
@@ -136,7 +137,7 @@ def _spread_of(features: Array) -> Spread:
     return Spread(_squared_distance, count, mean, scatter)
 
 
-class _VonMisesFrames(TightFrames):
+class _VonMisesLikelihoods(TightLikelihoods):
     def __init__(self, means: Array, concentrations: Array, data: Dataset) -> None:
         self.concentrations, self.divergence = concentrations, _squared_distance
         self.centres = np.empty((len(means), 2, means.shape[1]))

@@ -5,7 +5,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("fasthmm.plot needs matplotlib: pip install matplotlib") from error
 
-from fasthmm.plot.fits import convergence, residuals, selection, transitions
-from fasthmm.plot.series import probabilities, states
+from fasthmm.plot._fits import convergence, residuals, selection, transitions
+from fasthmm.plot._series import probabilities, states
 
 __all__ = ["convergence", "probabilities", "residuals", "selection", "states", "transitions"]

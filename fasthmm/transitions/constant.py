@@ -6,12 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks, discrete, engine
-from fasthmm.kernels import draws
-from fasthmm.kernels.jit import Array
-from fasthmm.parameters import Component, Parameter, derived
-from fasthmm.transitions.left_to_right import band, require_band
-from fasthmm.transitions.stationary_distribution import stationary_distribution
+from fasthmm import _engine as engine
+from fasthmm._data import checks
+from fasthmm._kernels import draws
+from fasthmm._model import discrete
+from fasthmm._model.part import Parameter, Part, derived
+from fasthmm._typing import Array
+from fasthmm.transitions._left_to_right import band, require_band
+from fasthmm.transitions._stationary_distribution import stationary_distribution
 
 STARTPROB = Parameter("startprob", "s", "simplex")
 TRANSMAT = Parameter("transmat", "t", "simplex", (0, 1))
@@ -19,7 +21,7 @@ _DENSE = np.empty(0, np.int64)
 
 
 @dataclass(eq=False)
-class Transitions(Component):
+class Transitions(Part):
     """`transmat` is an array, or a CSR array that is never made dense."""
 
     startprob: Any = None
@@ -56,12 +58,12 @@ class Transitions(Component):
             transmat=band(n_states, self.max_jump) if matrix is None else matrix,
         )
 
-    def adapted(self, n_states: int, covariates: Array | None) -> "Transitions":
+    def prepare(self, n_states: int, covariates: Array | None) -> "Transitions":
         """A copy that is ready to be fitted, of another class if there are covariates."""
         if covariates is not None:
             from fasthmm.transitions.logit import LogitTransitions
 
-            return LogitTransitions.of(self).checked(n_states).adapted(n_states, covariates)
+            return LogitTransitions.of(self).checked(n_states).prepare(n_states, covariates)
         return self._with_priors(n_states)
 
     def _with_priors(self, n_states: int) -> Self:
@@ -119,7 +121,7 @@ class Transitions(Component):
     def _constant_chain(self) -> engine.Chain:
         return engine.ConstantChain(self.matrices(None))
 
-    def maximized(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
+    def m_step(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
         start, matrix = self.startprob, self.transmat
         start_prior, prior = self._priors
         if "startprob" in free:

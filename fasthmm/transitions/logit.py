@@ -6,15 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from fasthmm import checks, engine
-from fasthmm.kernels import logit
-from fasthmm.kernels.jit import Array
-from fasthmm.kernels.vectors import LANES
-from fasthmm.parameters import Parameter
+from fasthmm import _engine as engine
+from fasthmm._data import checks
+from fasthmm._kernels import logit
+from fasthmm._model.part import Parameter
+from fasthmm._simd.vectors import LANES
+from fasthmm._typing import Array
+from fasthmm.transitions._logit_likelihoods import LogitLikelihoods
+from fasthmm.transitions._regression import Basis, Regression
+from fasthmm.transitions._stationary_distribution import stationary_distribution
 from fasthmm.transitions.constant import STARTPROB, TRANSMAT, Transitions
-from fasthmm.transitions.logit_frames import LogitFrames
-from fasthmm.transitions.regression import Basis, Regression
-from fasthmm.transitions.stationary_distribution import stationary_distribution
 
 COEFS = Parameter("transition_coefs", "t", "real", (0, 1))
 MOST_STATES = 256  # Every step has a dense matrix of its own.
@@ -76,7 +77,7 @@ class LogitTransitions(Transitions):
             return chain.replace(transmat=np.full((n_states, n_states), 1 / n_states))
         return chain
 
-    def adapted(self, n_states: int, covariates: Array | None) -> Self:
+    def prepare(self, n_states: int, covariates: Array | None) -> Self:
         names = getattr(covariates, "names", None)
         covariates = np.asarray(self._required(covariates))
         chain = self._with_priors(n_states)
@@ -174,17 +175,17 @@ class LogitTransitions(Transitions):
 
     def chain(self, covariates: Array | None) -> engine.Chain:
         coefs = self.transition_coefs + self._barriers()
-        frames = LogitFrames(coefs, np.asarray(self._required(covariates)))
-        return engine.VaryingChain(len(coefs), frames)
+        likelihoods = LogitLikelihoods(coefs, np.asarray(self._required(covariates)))
+        return engine.VaryingChain(len(coefs), likelihoods)
 
-    def maximized(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
-        chain = super().maximized(starts, sums, free - {TRANSMAT.name})
+    def m_step(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
+        chain = super().m_step(starts, sums, free - {TRANSMAT.name})
         if COEFS.name in free:
             moments, blocks = self._with_prior(sums["moments"], sums["departures"].blocks)
             movable = self._possible()
             movable[np.arange(len(starts)), _references(movable)] = False
             regression = Regression(moments, blocks, self._basis)
-            chain.transition_coefs = regression.maximized(
+            chain.transition_coefs = regression.m_step(
                 self.transition_coefs, self._barriers(), movable
             )
             if regression.information is not None:

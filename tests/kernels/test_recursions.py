@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import fasthmm
-from fasthmm.engine import plan, sweep
-from fasthmm.engine.routes import Split
+from fasthmm._engine import plan, sweep
+from fasthmm._engine.routes import Split
 from tests.oracles import enumerate_paths, log, path_log_prob, sequence_slices, textbook
 
 
@@ -80,9 +80,9 @@ def small_blocks(monkeypatch):
     """Many blocks and tasks for little data."""
     monkeypatch.setattr(plan, "_CACHE_BYTES", 1)
     monkeypatch.setattr(plan, "_TASK_NANOSECONDS", 1e3)
-    monkeypatch.setattr("fasthmm.engine.routes._MOST_ROWS", 0)
+    monkeypatch.setattr("fasthmm._engine.routes._MOST_ROWS", 0)
     monkeypatch.setattr(plan, "_STEPS_PER_BURN_IN", 1)
-    monkeypatch.setattr("fasthmm.engine.window._SLICE_NANOSECONDS", 40)
+    monkeypatch.setattr("fasthmm._engine.window._SLICE_NANOSECONDS", 40)
     plan.even_plan.cache_clear()
     yield
     plan.even_plan.cache_clear()
@@ -289,7 +289,7 @@ def test_an_outlier_that_only_an_unreachable_state_explains_leaves_the_others_th
 @pytest.mark.parametrize("huge", [1e6, 1e17, 1e308])
 @pytest.mark.parametrize("route", ["whole", "split", "transfer", "scan"])
 def test_huge_densities_where_no_path_goes_on_every_route(huge, route, monkeypatch):
-    monkeypatch.setattr("fasthmm.engine.tables._WINDOW_ENTRIES", 500)
+    monkeypatch.setattr("fasthmm._engine.tables._WINDOW_ENTRIES", 500)
     if route in ("transfer", "scan"):
         monkeypatch.setattr(sweep, "_TRANSFER_FROM_ROWS", 0 if route == "transfer" else np.inf)
         monkeypatch.setattr(sweep, "first_burn_in", lambda *_: np.inf)

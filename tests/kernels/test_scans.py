@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fasthmm.data import scans
+from fasthmm._data import scans
 
 LAYOUTS = {
     "rows": lambda table: table,

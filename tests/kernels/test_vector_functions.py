@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fasthmm import discrete
-from fasthmm.engine import Window
-from fasthmm.engine.threads import keep_going
-from fasthmm.engine.workspace import Workspace
-from fasthmm.kernels import checks, layout, likelihoods
-from fasthmm.kernels.elementary import log
-from fasthmm.kernels.jit import kernel
-from fasthmm.kernels.semirings import SCALED, WIDE
-from fasthmm.kernels.vectors import LANES, load, store
+from fasthmm._engine import Window
+from fasthmm._engine.threads import keep_going
+from fasthmm._engine.workspace import Workspace
+from fasthmm._kernels import checks, likelihoods
+from fasthmm._kernels.semirings import SCALED, WIDE
+from fasthmm._model import discrete
+from fasthmm._simd import layout
+from fasthmm._simd.elementary import log
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.vectors import LANES, load, store
 
 EPSILON = np.finfo(float).eps
 

@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 import fasthmm
-from fasthmm import engine
+from fasthmm import _engine as engine
 
 KINDS = ["spherical", "diag", "full", "tied"]
 START, TRANSMAT = np.array([0.4, 0.6]), np.array([[0.9, 0.1], [0.2, 0.8]])
@@ -70,8 +70,10 @@ def marginal(row, mean, matrix, dofs=None):
 def log_densities(family, X, n_states=2):
     """The family's own, with each row as a sequence."""
     family, data = family.checked(n_states), family.read(X, np.ones(len(X), int), None)
-    chain, frames = engine.ConstantChain(np.eye(n_states)), family.frames(data)
-    problems = (engine.Problem(start, chain, frames, data.bounds) for start in np.eye(n_states))
+    chain, likelihoods = engine.ConstantChain(np.eye(n_states)), family.likelihoods(data)
+    problems = (
+        engine.Problem(start, chain, likelihoods, data.bounds) for start in np.eye(n_states)
+    )
     return np.column_stack([engine.score(problem) for problem in problems])
 
 

@@ -8,8 +8,8 @@ from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
 
 import fasthmm
 from fasthmm.emissions import Autoregressive
-from fasthmm.emissions.normal.moments import Moments
-from fasthmm.emissions.normal.regression import Regression
+from fasthmm.emissions._normal.moments import Moments
+from fasthmm.emissions._normal.regression import Regression
 from tests import oracles
 from tests.normal.helpers import (
     KINDS,

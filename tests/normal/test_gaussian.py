@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 import fasthmm
 from fasthmm.emissions import Autoregressive, Gaussian, GaussianMixture, LogNormal, StudentT
-from fasthmm.emissions.normal import floors
+from fasthmm.emissions._normal import floors
 from fasthmm.hmm import GMMHMM, GaussianHMM
 from tests.normal.helpers import (
     KINDS,

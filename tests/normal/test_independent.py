@@ -10,8 +10,9 @@ from sklearn.base import clone
 
 import fasthmm
 from fasthmm import emissions
-from fasthmm.data import Dataset
-from fasthmm.emissions import Autoregressive, Categorical, Gaussian, Independent, LogNormal, columns
+from fasthmm._data import Dataset
+from fasthmm.emissions import Autoregressive, Categorical, Gaussian, Independent, LogNormal
+from fasthmm.emissions import _columns as columns
 from tests import oracles
 from tests.normal.helpers import START, TRANSMAT, preset, shared, stepped, with_gaps
 

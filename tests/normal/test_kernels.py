@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 from fasthmm.emissions import Autoregressive, Gaussian, GaussianMixture, LogNormal, StudentT
-from fasthmm.emissions.normal import dofs, floors
-from fasthmm.emissions.normal.factors import whiten
-from fasthmm.emissions.normal.gaps import condition
-from fasthmm.emissions.normal.moments import Moments
+from fasthmm.emissions._normal import dofs, floors
+from fasthmm.emissions._normal.factors import whiten
+from fasthmm.emissions._normal.gaps import condition
+from fasthmm.emissions._normal.moments import Moments
 from tests.normal.helpers import (
     KINDS,
     as_matrices,

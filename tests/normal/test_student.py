@@ -58,13 +58,13 @@ def test_units_do_not_matter(kind):
 def test_a_held_parameter_stays_while_the_others_gain(held):
     X, model = preset(student("full")).sample(500, 0)[0], preset(student("full", (20, 2)))._model()
     observed = preset(student("full"))._observe(model, X, None)
-    model = model._replace(emission=model.emission.adapted(2, observed.data))
+    model = model._replace(emission=model.emission.prepare(2, observed.data))
     before, history = model.values()[held], []
     for _ in range(6):
         sums = observed.expect(model)
         history.append(sums.log_likelihood)
         model = model._replace(
-            emission=model.emission.maximized(sums.emission, model.values().keys() - {held})
+            emission=model.emission.m_step(sums.emission, model.values().keys() - {held})
         )
     assert_array_equal(model.values()[held], before)
     assert np.diff(history).min() > -1e-9 and history[-1] > history[0] + 1

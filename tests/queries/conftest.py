@@ -1,6 +1,6 @@
 import pytest
 
-from fasthmm.queries import course, moves
+from fasthmm._inference import course, moves
 
 
 @pytest.fixture(params=["whole", "in parts"])

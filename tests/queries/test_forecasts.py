@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp, ndtri_exp
 
 import fasthmm
-from fasthmm.queries import course
+from fasthmm._inference import course
 from tests.queries.cases import (
     CASES,
     MIXING,

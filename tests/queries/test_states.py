@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 from scipy.special import softmax
 
-from fasthmm.queries import course
+from fasthmm._inference import course
 from tests import oracles
 from tests.queries.cases import CASES, LONG, ONWARD, categorical, gaussian, log_emission, long_case
 

@@ -1,0 +1,137 @@
+"""Run a job over all rows, by the quickest route that is exact for this model and data."""
+
+import math
+
+import numpy as np
+
+from fasthmm._engine.job import Job, PartialResult
+from fasthmm._engine.lattice import Lattice, Underflow
+from fasthmm._engine.plan import Demand, even_plan, scan_plan, whole_plan
+from fasthmm._engine.problem import Problem
+from fasthmm._engine.routes import (
+    Route,
+    SequentialScan,
+    SlowMixing,
+    Split,
+    Transfer,
+    run_single_block,
+)
+from fasthmm._engine.tables import PossibleStates
+from fasthmm._engine.threads import keep_going
+from fasthmm._engine.window import Window
+from fasthmm._engine.workspace import Workspace
+from fasthmm._kernels import boundaries
+from fasthmm._kernels.forward import ENTERING
+from fasthmm._kernels.semirings import MAX_PLUS, Semiring, n_parts
+from fasthmm._simd.vectors import LANES
+from fasthmm._typing import Array
+
+_TRANSFER_STATES = 4  # Each state costs a forward pass, so with more a sequential scan is quicker.
+_TRANSFER_FROM_ROWS = 20_000
+# The padding that whole sequences may cost, against a burn-in and against the slower routes.
+_TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
+_USUAL_BURN_IN = 128
+_PILOT_FROM_NANOSECONDS = 8e5
+_PILOT_STEPS = 16
+_PILOT_SKEW = 20.0
+_PILOT_PLACES = np.arange(LANES + 1) // 2 * 2 + 1  # In fractions of the data, the same for a pair.
+
+
+def sweep(job: Job) -> Array:
+    """Run `job`, set its `semiring` and `partials`, and return each sequence's log-likelihood.
+
+    Each step is rescaled by its largest density. If that is huge and belongs to a state that the
+    chain cannot be in, it rounds the others away, so the job runs again without such states.
+    """
+    problem, chain = job.problem, job.problem.chain
+    # The first steps of a left-to-right chain cannot reach its last states, which ends scaling.
+    for semiring in (
+        job.semirings if chain.n_states < 3 or chain.may_forget() else job.semirings[-1:]
+    ):
+        try:
+            job.semiring, job.partials = (
+                semiring,
+                run_single_block(job, semiring) or _run_best_route(job, semiring),
+            )
+            break
+        except Underflow:
+            continue
+    for partial in job.partials:
+        if (
+            partial.met_huge
+            and not isinstance(problem.likelihoods, PossibleStates)
+            and chain.may_have_zeros()
+        ):
+            job.problem = problem._replace(likelihoods=PossibleStates(problem, job.looks_ahead))
+            return sweep(job)
+    if len(job.partials) == 1:
+        return job.partials[0].log_likelihood
+    log_likelihood = np.zeros(len(problem.bounds) - 1)
+    for partial in job.partials:
+        first, own = partial.first_sequence, partial.log_likelihood
+        log_likelihood[first : first + len(own)] += own
+    return log_likelihood
+
+
+def _run_best_route(job: Job, semiring: Semiring) -> list[PartialResult]:
+    problem, demand = job.problem, job.demand(semiring)
+    bounds, chain, n_rows = problem.bounds, problem.chain, demand.n_rows
+    if plan := whole_plan(demand, bounds, 1, _TIGHT_PADDING):
+        return Route(job, semiring, demand, plan).run()
+
+    transfers = (
+        chain.n_states * n_parts(semiring) <= _TRANSFER_STATES and n_rows >= _TRANSFER_FROM_ROWS
+    )
+    longest = demand.longest_burn_in // 8 if transfers else demand.longest_burn_in
+    burn_in = first_burn_in(problem, semiring, demand, longest)
+    while burn_in <= longest:
+        try:
+            return Split(job, semiring, demand, int(burn_in)).run()
+        except SlowMixing as slow:
+            burn_in = slow.burn_in
+
+    if plan := whole_plan(demand, bounds, 8 * n_rows // (len(bounds) - 1), _LOOSE_PADDING):
+        return Route(job, semiring, demand, plan).run()
+    if transfers and (route := Transfer(job, semiring, demand, even_plan(demand))).find_ends():
+        return route.run()
+    return SequentialScan(job, semiring, demand, scan_plan(demand)).run()
+
+
+def first_burn_in(problem: Problem, semiring: Semiring, demand: Demand, longest: int) -> float:
+    """Guess how many steps the chain needs to forget its start; infinite if over `longest`.
+
+    Every chunk boundary is checked, so a poor guess costs time and never accuracy.
+    """
+    if demand.n_rows * demand.row_cost < _PILOT_FROM_NANOSECONDS:
+        usual = longest >= _USUAL_BURN_IN and problem.chain.may_forget()
+        return _USUAL_BURN_IN if usual else math.inf
+    n_steps = _PILOT_STEPS if problem.chain.may_forget() else math.inf
+    while n_steps <= longest:
+        gap = max(_pilot_gap(problem, semiring, demand.n_rows, int(n_steps)), 1e-18)
+        if (
+            gap < 1e-3 and semiring is MAX_PLUS
+        ):  # Paths merge all at once, and some take much longer.
+            return min(2 * n_steps + 32, longest)
+        if gap < 1e-3:
+            needed = n_steps * math.log(boundaries.TOLERANCE) / math.log(gap)
+            # Of many boundaries some take much longer, and long lanes can afford to allow for that.
+            return int(min(2.2 * needed, max(1.4 * needed, longest / 48))) + 8
+        if n_steps > longest / 2:
+            break
+        n_steps = min(4 * n_steps, longest // 2 + 1)
+    return math.inf
+
+
+def _pilot_gap(problem: Problem, semiring: Semiring, n_rows: int, n_steps: int) -> float:
+    """Run from two different starts at several places, and see how far apart they end."""
+    n_states, places = len(problem.start), _PILOT_PLACES * max(n_rows - n_steps, 0) // LANES
+    skew = math.log(_PILOT_SKEW) if semiring is MAX_PLUS else _PILOT_SKEW
+    with Workspace.borrow() as workspace:
+        window = Window(problem.bounds, places, n_steps, 0, 0, workspace, keep_going)
+        lattice = Lattice(problem, semiring, window)
+        lattice.ends[ENTERING, : n_parts(semiring) * (n_states // 2) : n_parts(semiring), 1::2] = (
+            skew
+        )
+        lattice.recurse()
+        records = workspace.take(*boundaries.records_shape(n_states))
+        return boundaries.compare_pairs(semiring, lattice.alpha, lattice.gamma, records)

@@ -1,0 +1,141 @@
+"""From a model with unset parameters to a fitted one."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data import checks
+from fasthmm._engine import ImpossibleSequence
+from fasthmm._fit.em import Run, em_step
+from fasthmm._fit.monitor import ConvergenceMonitor, ProgressBar
+from fasthmm._fit.order import in_order
+from fasthmm._fit.search.search import Search
+from fasthmm._fit.search.starts import Starts
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+
+_ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
+
+
+@dataclass
+class Fit:
+    """One fit. `best` is always a valid model or None, so that an interrupt loses little."""
+
+    template: Model  # Checked and adapted, with None for what is to be initialised.
+    source: Observations
+    free: Set[str]
+    monitor: ConvergenceMonitor
+    n_iter: int
+    n_init: int | None
+    random_state: Any
+    best: Model | None = None
+    has_spare_state: bool = False  # Whether the data supports fewer states than the result has.
+
+    _bar: ProgressBar = field(init=False, repr=False)
+
+    def run(self) -> Model:
+        if (emission := self.template.emission).n_lags:
+            parts = self.source.map(lambda part: emission.count_informative(part.data))
+            counts = reduce(np.add, (counts for _, counts in parts))
+            emission.require_informative(counts, self.template.n_states)
+        with ProgressBar(self.monitor) as self._bar:
+            if self.template.unset():
+                self._fit_from_scratch()
+            elif self._can_count():
+                self._count(self.template, self.free)
+            else:
+                self._finish(Run(self.template, self.source, self.free, accelerated=False))
+        assert self.best is not None
+        return self.best
+
+    def _can_count(self) -> bool:
+        is_known = self.n_iter > 0 and self.source.all_labelled
+        _, transitions, emission = self.template
+        return is_known and transitions.closed_form and emission.closed_form
+
+    def _count(self, model: Model, names: Set[str]) -> None:
+        self._settle(*em_step(model, self.source, names))
+
+    def _settle(self, objective: float, model: Model) -> None:
+        """End the fit with a model that needs no more steps."""
+        self.best = model
+        self.monitor.report(objective)
+        self.monitor._solved = True
+        self._bar.advance(objective)
+
+    def _fit_from_scratch(self) -> None:
+        rng = checks.read_random_state(self.random_state)
+        search = Search(
+            self.template, self.source, self.free, self.n_iter, self.n_init, rng, self._watch
+        )
+        starts = search.starts
+        self.best = starts.neutral
+        if self._can_count():
+            self._count(starts.neutral, self.free | starts.unset)
+            return
+        if self._search_may_matter(starts):
+            try:
+                self._finish_search(search)
+            except ImpossibleSequence:
+                self.source.expect(starts.neutral)  # Says where in the user's own sequences.
+                raise
+        else:
+            start = next(iter(starts))
+            self._finish(Run(start, self.source, self.free, accelerated=starts.sets_emission))
+        if starts.sets_emission and starts.known is None:
+            self.best = in_order(self.best, self.template)
+
+    def _search_may_matter(self, starts: Starts) -> bool:
+        if self.n_iter == 0 or self.n_init == 1:
+            return False
+        if not starts.sets_emission:
+            return "transmat" in starts.unset and starts.n_states > 1
+        states_are_known = starts.n_states == 1 or self.source.all_labelled
+        return not (states_are_known and self.template.emission.closed_form)
+
+    def _watch(self, run: Run, best: Model | None) -> None:
+        self.best = best or self.best
+        self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
+
+    def _finish_search(self, search: Search) -> None:
+        is_large = search.starts.sample is not self.source
+        run = self._finish_winner(search.best_run(), is_large)
+        if (rival := search.without_ties(run.model)) is not None:
+            run = self._finish_winner(search.better_of(run, rival), is_large)
+            if search.ties.overrules(rival, run.model, is_refitted=True):
+                self.monitor._reset()  # No maximum of the likelihood has the right states.
+                self._settle(rival.objective(self.source.expect(rival)), rival)
+                return
+        self.has_spare_state = self.monitor.converged and search.has_spare_state(run.model)
+
+    def _finish_winner(self, run: Run, is_large: bool) -> Run:
+        self.monitor._reset()
+        if type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
+            run, is_large = Run(run.start, self.source, self.free, accelerated=True), False
+        self._finish(run, is_large)
+        return run
+
+    def _finish(self, run: Run, is_large: bool = False) -> None:
+        """Take a run on all the data to its end, in the monitor's sight."""
+        # A gain far below one moves no estimate by a visible part of its standard error.
+        negligible = self.monitor.tol * min(self.source.n_rows / _ROWS_PER_TOL, _MOST_TOLS)
+
+        def has_converged() -> bool:
+            if is_large and len(run.history) > 3:
+                self.monitor._solved = abs(run.objective - run.history[-4]) < 3 * negligible
+            return self.monitor.converged
+
+        def is_done(run: Run) -> bool:
+            self.best = run.model
+            self.monitor.report(run.objective)
+            self._bar.advance(run.objective)
+            return has_converged()
+
+        self.best = run.model
+        for objective in run.history:
+            self.monitor.report(objective)
+        if not (run.history and has_converged()):
+            run.advance(self.n_iter, is_done)

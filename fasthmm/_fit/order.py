@@ -1,0 +1,44 @@
+"""The order in which interchangeable states come out."""
+
+import numpy as np
+
+from fasthmm._data import checks
+from fasthmm._model.model import Model
+
+_ROUNDING = 1e-13
+
+
+def in_order(model: Model, template: Model) -> Model:
+    """`model` with its states by rising mean, unless `template` tells them apart."""
+    if model.n_states == 1 or not is_symmetric(template):
+        return model
+    try:
+        keys = model.emission.mean().reshape(model.n_states, -1)
+    except (NotImplementedError, ValueError):  # A user's family need not have a mean.
+        keys = np.zeros((model.n_states, 1))
+    keys = keys[:, np.ptp(keys, axis=0) > _ROUNDING * abs(keys).max(axis=0)]
+    # States with one mean, as when the means are fixed, go by their parameters.
+    values = model.emission.values()
+    for name, _, _, axes in model.emission.parameters():
+        if axes == (0,):
+            keys = np.hstack([keys, values[name].reshape(model.n_states, -1)[:, :1]])
+    return model.take_states(np.lexsort(keys.T[::-1])) if keys.size else model
+
+
+def is_symmetric(template: Model) -> bool:
+    """Whether no preset and no setting would change if the states were renamed."""
+    values, n_states = template.values(), template.n_states
+    # A swap and a rotation generate every permutation.
+    renamings = np.r_[1, 0, 2:n_states], np.roll(np.arange(n_states), 1)
+    for name, _, _, axes in template.parameters():
+        if values[name] is None:
+            continue
+        if checks.is_sparse(values[name]):
+            return False
+        for renaming in renamings:
+            renamed = values[name]
+            for axis in axes:
+                renamed = renamed.take(renaming, axis)
+            if not np.array_equal(renamed, values[name]):
+                return False
+    return template.transitions.states_are_alike() and template.emission.states_are_alike()

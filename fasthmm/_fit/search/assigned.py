@@ -1,0 +1,52 @@
+"""A family's statistics under given responsibilities, in place of those that an E-step finds."""
+
+import numpy as np
+
+from fasthmm import _engine as engine
+from fasthmm._engine import Statistics, Window
+from fasthmm._model.emission import Emission
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._typing import Array
+
+_FEW_ROWS = 20
+
+
+def posteriors(model: Model, sample: Observations) -> Array:
+    """γ as `(T, K)`, with zeros for an impossible sequence."""
+    table = np.zeros((sample.n_rows, model.n_states))
+    engine.smooth(sample.problem(model), table)
+    return np.nan_to_num(table, copy=False)
+
+
+def assigned_statistics(
+    emission: Emission,
+    sample: Observations,
+    responsibilities: Array,
+    n_states: int,
+    *,
+    starting: bool = False,
+) -> Statistics:
+    """`responsibilities` is a `(T, K)` table, or one state for each row, with -1 for none.
+
+    When `starting`, a state with few rows also gets a faint copy of the whole sample, so that it
+    does not begin on a single point. For the others, far rows would swamp a tight spread.
+    """
+    if responsibilities.ndim == 2:
+        rows = responsibilities.sum(axis=0)
+    else:
+        rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
+    faint = (rows < _FEW_ROWS)[:, None] * (0.5 * starting / len(responsibilities))
+    bounds, by_row = sample.engine_sequences()[0], sample.row_weights()
+
+    def weights_of(window: Window) -> Array:
+        rows = window.rows()
+        if responsibilities.ndim == 2:
+            shares = responsibilities[rows].transpose(0, 2, 1)
+        else:
+            shares = responsibilities[rows][:, None] == np.arange(n_states)[:, None]
+        return (shares + faint) * by_row[rows][:, None]
+
+    return engine.weighted_statistics(
+        emission.likelihoods(sample.data), n_states, bounds, weights_of
+    )

@@ -1,0 +1,105 @@
+"""Views of a sample, free of units, in which hidden states may show as clusters."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from fasthmm._typing import Array
+
+_MOST_COLUMNS = 32  # Of views that cost the square of their width.
+_LEAST_CONTEXT = 8
+_ROWS_FOR_MEDIANS = 512
+
+
+def products(left: Array, right: Array) -> Array:
+    """leftᵀ right for tall tables. The bits of a BLAS product may depend on its threads."""
+    return np.einsum("it,jt->ij", np.ascontiguousarray(left.T), np.ascontiguousarray(right.T))
+
+
+def project(points: Array, directions: Array) -> Array:
+    """points @ directions, without BLAS."""
+    return np.einsum("td,d...->t...", points, directions)
+
+
+def tamed(columns: Array) -> Array:
+    """Each column about its median, with far values drawn in, lest they dwarf all others."""
+    rows = np.sort(columns[:: -(-len(columns) // _ROWS_FOR_MEDIANS)], axis=0)
+    n_seen, positions = np.count_nonzero(rows == rows, axis=0), np.arange(columns.shape[1])
+    centre = np.nan_to_num(rows[n_seen // 2, positions])
+    sizes = np.sort(abs(rows - centre), axis=0)
+    n_central = np.count_nonzero(sizes == 0, axis=0)
+    unit = 3 * sizes[np.minimum((n_seen + n_central) // 2, len(rows) - 1), positions]
+    offsets = columns - centre
+    return np.arcsinh(offsets / np.where(unit > 0, unit, np.fmax.reduce(abs(offsets)) + 1e-300))
+
+
+def standardised(columns: Array) -> Array:
+    """Mean 0 and variance 1, with 0 for what is missing or constant."""
+    seen = np.isfinite(columns)
+    counts = np.maximum(np.count_nonzero(seen, axis=0), 1)
+    origin = columns[seen.argmax(axis=0), np.arange(columns.shape[1])]
+    with np.errstate(invalid="ignore"):
+        columns = np.where(seen, columns - origin, 0.0)  # Exactly zero in a constant column.
+    columns -= np.einsum("td->d", columns) / counts
+    columns *= seen
+    spread = np.sqrt(np.einsum("td,td->d", columns, columns) / counts)
+    columns /= np.where(spread > 0, spread, np.inf)
+    return columns
+
+
+def whitening(covariance: Array) -> Array:
+    """W with Wᵀ covariance W = I, leaving out directions without variance."""
+    variances, axes = np.linalg.eigh(covariance)
+    kept = variances > max(1e-6 * variances[-1], 1e-12)
+    return axes[:, kept] / np.sqrt(variances[kept])
+
+
+def moving_average(columns: Array, width: int) -> Array:
+    return uniform_filter1d(columns, width, axis=0)
+
+
+class Features:
+    """`plain` shows differences in level, and `rich` differences in spread as well."""
+
+    def __init__(self, embedding: Array, rng: np.random.Generator) -> None:
+        if not embedding.size:
+            embedding = np.zeros((len(embedding), 1))
+        self.plain, self._rng = standardised(tamed(embedding)), rng
+
+    @cached_property
+    def narrow(self) -> Array:
+        n_columns = self.plain.shape[1]
+        if n_columns <= _MOST_COLUMNS:
+            return self.plain
+        return standardised(project(self.plain, self._rng.normal(size=(n_columns, _MOST_COLUMNS))))
+
+    @cached_property
+    def rich(self) -> Array:
+        narrow, head = self.narrow, self.narrow[:512]
+        graded = ((head > head.min(axis=0)) & (head < head.max(axis=0))).any(axis=0)
+        if not graded.any():  # The size of an indicator says nothing new.
+            return narrow
+        return np.hstack([narrow, standardised(np.sqrt(abs(narrow[:, graded])))])
+
+    @cached_property
+    def context(self) -> Array:
+        """`rich`, and where it has few columns some bent copies that tell more levels apart."""
+        n_bent = _LEAST_CONTEXT - self.rich.shape[1]
+        if n_bent <= 0:
+            return self.rich
+        n_columns = self.narrow.shape[1]
+        waves = self._rng.standard_normal((n_columns, n_bent)) * (3 / n_columns**0.5)
+        return np.hstack([self.rich, np.cos(project(self.narrow, waves) + np.arange(n_bent))])
+
+    @cached_property
+    def predictable(self) -> Array:
+        """The directions that neighbouring rows say most about, strongest first and to scale."""
+        rich = self.rich
+        white = whitening(products(rich, rich) / len(rich))
+        if not white.size:
+            return rich
+        lagged = white.T @ products(rich[:-1], rich[1:]) @ white / len(rich)
+        strengths, axes = np.linalg.eigh(lagged @ lagged.T + lagged.T @ lagged)
+        directions = white @ (axes * np.sqrt(abs(strengths)))[:, :-9:-1]
+        return project(rich, directions * np.where(directions.sum(axis=0) < 0, -1, 1))

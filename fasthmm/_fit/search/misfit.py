@@ -1,0 +1,88 @@
+"""Find the rows and stretches that a model explains badly, in bounded memory."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fasthmm import _engine as engine
+from fasthmm._engine import Likelihoods, Statistics, Window, Wrapped
+from fasthmm._fit.search.assigned import posteriors
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._typing import Array
+
+STRETCH_ROWS = 32
+_CLIP = 3.0  # Deviations that one row may add to a stretch, lest outliers hide an episode.
+
+
+class Residuals:
+    """Each row's log-density in its state, less the mean in that state of the rows of a sample.
+
+    A state that the model lacks shows as low residuals or, if it is a quiet one, as high ones.
+    """
+
+    def __init__(self, model: Model, sample: Observations, shares: Array | None = None) -> None:
+        """`shares` are the sample's posteriors, if they are at hand."""
+        shares = posteriors(model, sample) if shares is None else shares
+        data, self.model = sample.data, model
+        likelihoods = model.emission.likelihoods(data)
+        densities = engine.log_densities(likelihoods, model.n_states, data.bounds, 0, data.n_rows)
+        terms = np.multiply(shares, densities, out=np.zeros_like(shares), where=shares > 0)
+        self.usual = np.einsum("tk->k", terms) / np.maximum(np.einsum("tk->k", shares), 1e-100)
+        self.of_sample = np.einsum("tk->t", terms) - np.einsum("tk,k->t", shares, self.usual)
+        # For a normal distribution the mean deviation is about 0.5, and outliers barely move it.
+        self.deviation = 1.5 * float(np.minimum(abs(self.of_sample), 10 * data.n_columns).mean())
+
+    def of(self, observed: Observations) -> Array:
+        problem, out = observed.problem(self.model), np.zeros((observed.n_rows, 1))
+        engine.expect(
+            problem._replace(likelihoods=_Recording(problem.likelihoods, self.usual, out))
+        )
+        return np.nan_to_num(out[:, 0], copy=False)
+
+    def clipped(self, residuals: Array) -> Array:
+        return residuals.clip(-_CLIP * self.deviation, _CLIP * self.deviation)
+
+
+class _Recording(Wrapped):
+    """Writes each row's residual to `out`, in place of adding up statistics."""
+
+    def __init__(self, likelihoods: Likelihoods, usual: Array, out: Array) -> None:
+        super().__init__(likelihoods)
+        self.usual, self.out, self.width = usual[:, None], out, likelihoods.width + len(usual) + 1
+
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        densities, residuals = window.buffer(len(self.usual)), window.buffer(1)
+        self.likelihoods.log_density(window, observed, densities)
+        np.maximum(densities, -1e300, out=densities)  # An impossible state has no weight.
+        densities -= self.usual
+        own = slice(window.begin, window.end)
+        np.einsum("tkl,tkl->tl", weights[own], densities[own], out=residuals[own, 0])
+        window.scatter(residuals, self.out)
+
+
+class Stretches(NamedTuple):
+    """Row ranges, with how bad each is: by its worst row, its low mean, and its high mean."""
+
+    starts: Array
+    stops: Array
+    badness: Array  # (3, stretches)
+
+
+def worst_stretches(residuals: Residuals, count: int, observed: Observations) -> Stretches:
+    """At most `count` stretches for each kind of badness, in the order of their rows."""
+    found: list[Stretches] = []
+    for first, chunk in observed.chunks():
+        by_row, (starts, stops) = residuals.of(chunk), chunk.cut(STRETCH_ROWS)
+        score = np.add.reduceat(residuals.clipped(by_row), starts) / np.sqrt(stops - starts)
+        # Rounded, so that equal stretches rank alike however the data is divided.
+        badness = np.array([-np.minimum.reduceat(by_row, starts), -score, score]).round(6)
+        found = [worst_of([*found, Stretches(first + starts, first + stops, badness)], count)]
+    return found[0]
+
+
+def worst_of(parts: Iterable[Stretches], count: int) -> Stretches:
+    starts, stops, badness = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
+    kept = np.unique(np.argsort(-badness, kind="stable")[:, :count])
+    return Stretches(starts[kept], stops[kept], badness[:, kept])

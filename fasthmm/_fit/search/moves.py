@@ -1,0 +1,226 @@
+"""Ways out of a local optimum, where two states share one job and another state has two."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from fasthmm._fit.search.assigned import posteriors
+from fasthmm._fit.search.features import moving_average, products, project, whitening
+from fasthmm._fit.search.misfit import Residuals
+from fasthmm._fit.search.partitions import halved_by_role
+from fasthmm._fit.search.starts import Starts
+from fasthmm._model.model import Model
+from fasthmm._typing import Array
+
+_SHARE_BY_ROLE = 0.7
+_LEAST_ROWS = 8  # Of a state that is worth splitting.
+_TELLING = 2.0  # Standard deviations more than chance gives.
+_OUTLYING = 6.0  # Deviations of a row's residual.
+_EPISODE_ROWS = (6, 20, 100, 500)
+
+
+class Moves:
+    """Starts in which a merge frees a state of `model` for another job, the most promising first.
+
+    The job is one half of another state, or rows that `model` explains badly.
+    """
+
+    def __init__(self, model: Model, starts: Starts) -> None:
+        self.model, self.starts, self.rng = model, starts, starts.rng
+        self.posteriors = posteriors(model, starts.sample)
+        # Drawn, not the likeliest: that would give overlapping states false edges.
+        chance = self.rng.random((len(self.posteriors), 1))
+        self.path = (self.posteriors.cumsum(axis=1)[:, :-1] < chance).sum(axis=1)
+        self.merges = self._ranked_merges()
+
+    @cached_property
+    def _dependences(self) -> list[tuple[float, Array]]:
+        return list(map(self._dependence, range(self.model.n_states)))
+
+    @cached_property
+    def _residuals(self) -> Residuals:
+        return Residuals(self.model, self.starts.sample, self.posteriors)
+
+    @property
+    def sees_misfit(self) -> bool:
+        """Whether the model visibly fails to explain something."""
+        strongest = max(strength for strength, _ in self._dependences)
+        return strongest > _TELLING or len(self._outliers) > 0 or len(self._episode) > 0
+
+    def __iter__(self) -> Iterator[Model]:
+        return itertools.chain.from_iterable(zip(self._splits(), self._transfers(), strict=True))
+
+    def merged(self) -> Model:
+        """A start with one state less: the most alike two are copies, which EM leaves together."""
+        table, (kept, freed) = self.posteriors.copy(), self.merges[0]
+        table[:, [kept, freed]] = table[:, [kept, freed]].mean(axis=1, keepdims=True)
+        model = _spliced(self.starts.from_guess(table), self.model, [kept, freed])
+        states = np.arange(model.n_states)
+        states[freed] = kept  # A mixture has drawn other components for it.
+        return model._replace(emission=model.emission.take_states(states))
+
+    def _splits(self) -> Iterator[Model]:
+        splits = np.argsort([strength for strength, _ in self._dependences], kind="stable")[::-1]
+        for depth in itertools.count():
+            for rank in range(max(depth - len(splits) + 1, 0), min(depth + 1, len(self.merges))):
+                yield self._split(*self.merges[rank], splits[depth - rank], guided=True)
+            for _ in range(min(depth, 2)):
+                yield self._split(*self._some_merge(), self.rng.choice(splits), guided=False)
+
+    def _transfers(self) -> Iterator[Model]:
+        """Badly explained rows go to a freed state, or outliers to a state that has others."""
+        outliers, n_states = self._outliers, self.model.n_states
+        for merge in self.merges[:2]:
+            for rows in outliers, self._episode, self._like(outliers, 0):
+                if len(rows):
+                    yield self._transferred(rows, *merge)
+        hosts = np.argsort(self.posteriors.sum(axis=0), kind="stable")[: n_states * len(outliers)]
+        for turn in itertools.count():
+            if turn < len(hosts):
+                yield self._transferred(self._worst_rows, hosts[turn], hosts[turn])
+            yield self._transferred(self._some_misfit(turn), *self._some_merge())
+
+    def _some_merge(self) -> tuple[int, int]:
+        return self.merges[min(self.rng.geometric(0.4), len(self.merges)) - 1]
+
+    @cached_property
+    def _worst_rows(self) -> Array:
+        """By rising residual, the rows that lie outside their states, and a few in any case."""
+        by_row = self._residuals.of_sample
+        count = max(np.count_nonzero(by_row < -_OUTLYING * self._residuals.deviation), _LEAST_ROWS)
+        return np.argsort(by_row, kind="stable")[:count]
+
+    @cached_property
+    def _outliers(self) -> Array:
+        """`_worst_rows`, if they are worse than chance would make them."""
+        by_row, deviation = self._residuals.of_sample, self._residuals.deviation
+        is_telling = by_row.min() < -(_OUTLYING + np.log(len(by_row))) * deviation
+        return self._worst_rows[: None if is_telling else 0]
+
+    @cached_property
+    def _stretch_scores(self) -> Array:
+        """For several widths, the standardised mean of the residuals around each row."""
+        clipped = self._residuals.clipped(self._residuals.of_sample)
+        clipped = (clipped - clipped.mean()) / (clipped.std() + 1e-100)
+        return np.array([moving_average(clipped, n) * n**0.5 for n in _EPISODE_ROWS])
+
+    @cached_property
+    def _episode(self) -> Array:
+        """The stretches with the most unusual residuals, if chance cannot explain them."""
+        scores = self._stretch_scores
+        width, row = np.unravel_index(abs(scores).argmax(), scores.shape)
+        if scores[width, row] ** 2 < 4 * _TELLING**2 + 2 * np.log(len(self.path)):
+            return np.empty(0, np.int64)
+        return np.flatnonzero(scores[width] / scores[width, row] > 0.6)
+
+    def _like(self, rows: Array, example: int) -> Array:
+        """The quarter of `rows` that is nearest to one of them."""
+        points = self.starts.features.plain[rows]
+        distances = np.square(points - points[example : example + 1]).sum(axis=1)
+        return rows[np.argsort(distances, kind="stable")[: -(-len(rows) // 4)]]
+
+    def _some_misfit(self, turn: int) -> Array:
+        """In turn, a short stretch that is explained badly, and bad rows that are alike."""
+        n_rows, rng = len(self.path), self.rng
+        if turn % 2:
+            rows = np.argsort(self._residuals.of_sample, kind="stable")[: 32 + n_rows // 100]
+            return self._like(rows, min(rng.geometric(0.1), len(rows)) - 1)
+        width = rng.integers(2) if turn else 0
+        scores = self._stretch_scores[width] - (turn > 0) * rng.gumbel(0, 0.5, n_rows)
+        first = max(scores.argmin() - _EPISODE_ROWS[width] // 2, 0)
+        return np.arange(first, min(first + _EPISODE_ROWS[width], n_rows))
+
+    def _transferred(self, rows: Array, kept: int, freed: int) -> Model:
+        path = np.where(self.path == freed, kept, self.path)
+        changed = [kept, freed, *np.unique(path[rows])]
+        path[rows] = freed
+        return self._start(path, changed)
+
+    def _split(self, kept: int, freed: int, split: int, *, guided: bool) -> Model:
+        """If `split` is one of the merged pair, their rows are divided anew."""
+        split = kept if split == freed else split
+        path = np.where(self.path == freed, kept, self.path)
+        if len(rows := np.flatnonzero(path == split)):
+            path[rows[self._half(path, rows, split if guided else None)]] = freed
+        return self._start(path, [kept, freed, split])
+
+    def _start(self, path: Array, changed: list[int]) -> Model:
+        if self.starts.progress is not None:
+            return self.starts.from_guess(self.starts.named(path))
+        return _spliced(self.starts.from_guess(path), self.model, changed)
+
+    def _ranked_merges(self) -> list[tuple[int, int]]:
+        """Pairs (kept, freed): the most confused states first, and early on the least used."""
+        overlap = products(self.posteriors, self.posteriors)
+        usage = self.posteriors.sum(axis=0)
+        sizes = np.sqrt(overlap.diagonal()) + 1e-9
+        likeness = overlap / sizes / sizes[:, None]
+        np.fill_diagonal(likeness, -1)
+        pairs = _top_pairs(likeness)
+        if not self.model.emission.closed_form:
+            # Two modes of one mixture are never confused, but they lead to the same places.
+            moves = products(self.posteriors[:-1], self.posteriors[1:])
+            roots = np.sqrt(np.hstack([moves, moves.T]) / (usage[:, None] + 1e-9))
+            alternating = zip(_top_pairs(products(roots.T, roots.T)), pairs, strict=True)
+            pairs = list(dict.fromkeys(itertools.chain(*alternating)))
+        rarest = int(usage.argmin())
+        pair = (int(likeness[rarest].argmax()), rarest)
+        pairs = [other for other in pairs if set(other) != set(pair)]
+        pairs.insert(0 if usage[rarest] < 0.1 * usage.mean() else 1, pair)
+        return pairs
+
+    def _dependence(self, state: int) -> tuple[float, Array]:
+        """How strongly the state's rows depend on their neighbours, and along which direction.
+
+        Given its state, a row is independent of the others. Where it is not, the state hides two.
+        """
+        rich = self.starts.features.rich
+        rows = np.flatnonzero(self.path[1:-1] == state) + 1
+        if len(rows) < _LEAST_ROWS:
+            return -np.inf, np.zeros(rich.shape[1])
+        context = self.starts.features.context
+        own, around = rich[rows], np.hstack([context[rows - 1], context[rows + 1]])
+        own, around = own - own.mean(axis=0), around - around.mean(axis=0)
+        own_white = whitening(products(own, own) / len(rows))
+        link = own_white.T @ products(own, around) @ whitening(products(around, around) / len(rows))
+        if not link.size:
+            return -np.inf, np.zeros(rich.shape[1])
+        axes, strengths, _ = np.linalg.svd(link / len(rows) ** 0.5, full_matrices=False)
+        by_chance = np.sqrt(link.shape).sum()
+        direction = own_white @ axes[:, 0]
+        return float(strengths[0] - by_chance), direction * np.sign(direction.sum())
+
+    def _half(self, path: Array, rows: Array, guide: int | None) -> Array:
+        """Which of `rows` move to the freed state, along the dependence in `guide` if given."""
+        features, rng = self.starts.features, self.rng
+        # No straight cut parts two mixtures whose modes interleave.
+        if not self.model.emission.closed_form and rng.random() < _SHARE_BY_ROLE:
+            return halved_by_role(features, path, rows, rng) > 0
+        rich = features.rich[rows]
+        direction = rng.standard_normal(rich.shape[1]) * (rng.random(rich.shape[1]) ** 4)
+        if guide is not None:
+            direction = self._dependences[guide][1]
+        scores = project(rich, direction)
+        if guide is None and rng.random() < 0.5:
+            scores = moving_average(scores, int(rng.integers(2, 32)))
+        return scores > scores.mean()
+
+
+def _top_pairs(likeness: Array) -> list[tuple[int, int]]:
+    first, second = np.triu_indices(len(likeness), 1)
+    order = np.argsort(-likeness[first, second], kind="stable")[: len(likeness)]
+    return list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+
+
+def _spliced(new: Model, old: Model, changed: list[int]) -> Model:
+    """`new`, with the emissions of `old` in the states that have not changed."""
+    values, old_values = new.emission.values(), old.emission.values()
+    for name, _, _, axes in new.emission.parameters():
+        if axes == (0,):
+            mask = np.isin(np.arange(new.n_states), changed).reshape(
+                (-1,) + (1,) * (values[name].ndim - 1)
+            )
+            values[name] = np.where(mask, values[name], old_values[name])
+    return new.with_values(values)

@@ -1,0 +1,204 @@
+"""Guesses at the state of each row of a sample. Each kind suits other data."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fasthmm._fit.search.features import Features, moving_average, project
+from fasthmm._simd.jit import kernel
+from fasthmm._typing import Array
+
+Kind = Callable[[Features, int, np.random.Generator], Array]
+
+_CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
+_LEAST_TIES, _CELLS_OF_A_SPLIT = 5, 6
+_MOST_MATCHED = 1000  # Matching takes a table of states by states.
+_MOST_CELLS, _LLOYD_STEPS = 64, 8
+_MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
+
+
+def by_level(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    return _k_means(features.plain, n_states, rng)
+
+
+def by_few_columns(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that differ in some columns, which others would drown."""
+    width = features.plain.shape[1]
+    first = rng.integers(width) * rng.integers(2)  # A family's first features are its levels.
+    return _k_means(features.plain[:, first : first + rng.geometric(0.5)], n_states, rng)
+
+
+def by_neighbourhood(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that last: averages over a few rows tell them apart where single rows do not."""
+    return _k_means(moving_average(features.rich, int(rng.integers(4, 16))), n_states, rng)
+
+
+def by_era(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that last long and differ little."""
+    longest = min(max(len(features.rich) / (8 * n_states), 4), 512)
+    width = round(longest * math.exp(-2 * rng.random())) + 1
+    return _k_means(moving_average(features.rich, width), n_states, rng)
+
+
+def by_dynamics(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that switch fast but in a pattern, as vowels and consonants do."""
+    return _k_means(features.predictable[:, : n_states - 1], n_states, rng)
+
+
+def by_role(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states with several modes: small clusters, grouped by what comes before and after."""
+    n_cells = min(int(rng.integers(2, 5)) * n_states + 1, _MOST_CELLS)
+    return _k_means(_roles(_k_means(features.plain, n_cells, rng)), n_states, rng)
+
+
+def halved_by_role(features: Features, path: Array, rows: Array, rng: np.random.Generator) -> Array:
+    """Like `by_role` for two states, on `rows` alone. The other rows have the states of `path`."""
+    cells = path + _CELLS_OF_A_SPLIT
+    cells[rows] = _k_means(features.plain[rows], _CELLS_OF_A_SPLIT, rng)
+    return _k_means(_roles(cells)[rows], 2, rng)
+
+
+def _roles(cells: Array) -> Array:
+    """For each row, how often its cell leads to each other cell, and follows it."""
+    n_cells = cells.max() + 1
+    moves = np.bincount(cells[:-1] * n_cells + cells[1:], minlength=n_cells**2)
+    moves, sizes = moves.reshape(n_cells, n_cells), np.bincount(cells) + 1
+    return (np.hstack([moves / np.sqrt(sizes), moves.T / np.sqrt(sizes)]) / sizes[:, None])[cells]
+
+
+def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """Slices of random sizes across a random direction."""
+    scores = project(features.narrow, rng.standard_normal(features.narrow.shape[1]))
+    return _sliced(scores, n_states, rng)
+
+
+def by_spread(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """For states that differ only in variance."""
+    # The widest state can pull the mean further than the tight ones spread.
+    offsets = features.plain - np.median(features.plain, axis=0)
+    sizes = np.einsum("td,td->t", offsets, offsets)
+    return _sliced(moving_average(sizes, int(rng.integers(1, 8))), n_states, rng)
+
+
+def by_chance(features: Features, n_states: int, rng: np.random.Generator) -> Array:
+    """The nearest of some random rows, and for a third of the rows any state."""
+    points = features.narrow
+    labels = _nearest(points, points[rng.integers(len(points), size=n_states)])
+    anywhere = rng.integers(n_states, size=len(points))
+    return np.where(rng.random(len(points)) < 1 / 3, anywhere, labels)
+
+
+KINDS: tuple[Kind, ...] = (
+    by_level,
+    by_dynamics,
+    by_spread,
+    by_neighbourhood,
+    by_role,
+    by_few_columns,
+    by_era,
+    by_quantile,
+    by_chance,
+)
+
+
+def by_progress(progress: Array, n_states: int, rng: np.random.Generator | None) -> Array:
+    """Segments of each sequence, for left-to-right models: equal ones, or else random ones."""
+    shares = np.full(n_states, 1 / n_states) if rng is None else rng.dirichlet([2] * n_states)
+    return shares.cumsum()[:-1].searchsorted(progress, "right")
+
+
+def by_ties(features: Features, n_states: int, rng: np.random.Generator) -> Iterator[Array]:
+    """A state of its own for the commonest row, then for the two commonest, if they recur often."""
+    points = features.narrow
+    scores = project(points, rng.standard_normal(points.shape[1]))
+    values, counts = np.unique(scores, return_counts=True)
+    labels = np.full(len(points), -1)
+    for state, rank in enumerate(np.argsort(-counts, kind="stable")[: min(n_states - 1, 2)]):
+        if counts[rank] < _LEAST_TIES:
+            return
+        labels[scores == values[rank]] = state
+        guess, rest = labels.copy(), labels < 0
+        guess[rest] = state + 1 + _k_means(points[rest], n_states - state - 1, rng)
+        yield guess
+
+
+def by_example(features: Features, known: Array, n_states: int) -> Array:
+    """The state whose labelled rows lie nearest on average. Every state must have some."""
+    centres = np.zeros((n_states, features.plain.shape[1]))
+    np.add.at(centres, known[known >= 0], features.plain[known >= 0])
+    return _nearest(features.plain, centres / np.bincount(known[known >= 0])[:, None])
+
+
+def agreeing(labels: Array, known: Array, n_states: int) -> Array:
+    """`labels`, renamed to match the known states as well as they can, and then overruled."""
+    from scipy.optimize import linear_sum_assignment
+
+    seen = known >= 0
+    if n_states > _MOST_MATCHED:
+        return np.where(seen, known, labels)
+    states, ranks = np.unique(known[seen], return_inverse=True)
+    votes = np.bincount(ranks * n_states + labels[seen], minlength=len(states) * n_states)
+    clusters = linear_sum_assignment(votes.reshape(-1, n_states), maximize=True)[1]
+    names, everything = np.empty(n_states, np.int64), np.arange(n_states)
+    names[clusters] = states
+    names[np.setdiff1d(everything, clusters)] = np.setdiff1d(everything, states)
+    return np.where(seen, known, names[labels])
+
+
+def in_time_order(labels: Array, progress: Array, n_states: int) -> Array:
+    """`labels`, renamed by their mean `progress`. One that no row has keeps its place."""
+    counts, times = np.bincount(labels, None, n_states), np.bincount(labels, progress, n_states)
+    used, names = np.flatnonzero(counts), np.arange(n_states)
+    names[used[np.argsort(times[used] / counts[used], kind="stable")]] = used
+    return names[labels]
+
+
+def _sliced(scores: Array, n_states: int, rng: np.random.Generator) -> Array:
+    ends = rng.dirichlet([4] * n_states).cumsum()[:-1] * (len(scores) - 1)
+    return np.sort(scores)[ends.astype(np.int64)].searchsorted(scores)
+
+
+@kernel
+def _assign(columns: Array, centres: Array, trial: Array, distances: Array, labels: Array) -> None:
+    """The nearest centre of each point, and its squared distance. `columns` is `(D, points)`."""
+    for k in range(len(centres)):
+        for t in range(len(trial)):
+            trial[t] = 0.0
+        for d in range(len(columns)):
+            centre = centres[k, d]
+            for t in range(len(trial)):
+                trial[t] += (columns[d, t] - centre) * (columns[d, t] - centre)
+        for t in range(len(trial)):
+            is_nearer = k == 0 or trial[t] < distances[t]
+            labels[t] = k if is_nearer else labels[t]
+            distances[t] = trial[t] if is_nearer else distances[t]
+
+
+def _distances_and_nearest(points: Array, centres: Array) -> tuple[Array, Array]:
+    scratch, labels = np.empty((2, len(points))), np.zeros(len(points), np.int64)
+    _assign(np.ascontiguousarray(points.T), np.ascontiguousarray(centres), *scratch, labels)
+    return scratch[1], labels
+
+
+def _nearest(points: Array, centres: Array) -> Array:
+    return _distances_and_nearest(points, centres)[1]
+
+
+def _k_means(points: Array, n_states: int, rng: np.random.Generator) -> Array:
+    """scikit-learn's would cost more than the EM steps, and set thread limits for the process."""
+    if len(points) <= n_states or n_states == 1:
+        return np.arange(len(points)) % n_states
+    chosen = points[rng.permutation(len(points))[: _CLUSTERED_ROWS + _ROWS_PER_CLUSTER * n_states]]
+    centres, chosen = chosen[:n_states].copy(), np.asfortranarray(chosen)
+    distances = np.full(len(chosen), np.inf)
+    for k in range(1, n_states if n_states <= _MOST_CAREFUL_SEEDS else 0):
+        distances = np.minimum(distances, _distances_and_nearest(chosen, centres[k - 1 : k])[0])
+        shares = distances.cumsum()
+        centres[k] = chosen[shares[:-1].searchsorted(rng.random() * shares[-1])]
+    for _ in range(_LLOYD_STEPS):
+        labels = _nearest(chosen, centres)
+        sizes = np.bincount(labels, minlength=n_states)[:, None]
+        sums = np.array([np.bincount(labels, column, n_states) for column in chosen.T]).T
+        np.divide(sums, sizes, out=centres, where=sizes > 0)
+    return _nearest(points, centres)

@@ -1,0 +1,216 @@
+"""The search for the best model: starts and moves on a sample, and a check on all the data."""
+
+import itertools
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from fasthmm._fit.em import Run
+from fasthmm._fit.order import is_symmetric
+from fasthmm._fit.search.assigned import assigned_statistics, posteriors
+from fasthmm._fit.search.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
+from fasthmm._fit.search.moves import Moves
+from fasthmm._fit.search.partitions import KINDS
+from fasthmm._fit.search.race import FIRST_STEPS, Race
+from fasthmm._fit.search.starts import LARGEST_TABLE, OPEN_FORM_STEPS, Starts, hedged
+from fasthmm._fit.search.ties import Ties, Untied
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._typing import Array
+
+_SAMPLE_ROWS, _ROWS_PER_STATE, _MOST_SAMPLE_ROWS = 8192, 800, 32768
+_SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a state gets too few rows.
+_GROWTH = 8  # From one sample to the next.
+_MOST_FINALISTS, _MOST_CHECKS = 3, 8
+_SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
+_MOST_STARTS, _ENOUGH_AGREEING = 27, 6
+_MOST_MOVED_STATES = 100
+_BUDGET = 4e9  # In the engine's rough nanoseconds. No candidate is begun once it is spent.
+_PASS_OVERHEAD = 1e5
+_SPARSE_SLOWDOWN = 8  # Such chains forget slowly and underflow, so the engine takes dearer routes.
+
+
+@dataclass
+class Search:
+    """`watch` is told of every EM step, and of a model for all the data if it is the best yet."""
+
+    template: Model
+    source: Observations
+    free: Set[str]
+    n_iter: int
+    n_init: int | None
+    rng: np.random.Generator
+    watch: Callable[[Run, Model | None], None]
+
+    starts: Starts = field(init=False)
+    ties: Ties = field(init=False)  # Of the latest sample.
+
+    def __post_init__(self) -> None:
+        n_states = self.template.n_states
+        self._most_rows = max(_SAMPLE_VALUES // self.source.data.n_columns, _LEAST_ROWS * n_states)
+        n_rows = np.clip(_ROWS_PER_STATE * n_states, _SAMPLE_ROWS, _MOST_SAMPLE_ROWS)
+        self._n_rows = min(int(n_rows), self._most_rows)
+        self.starts = Starts(self.template, self._sample(self._n_rows), self.rng)
+        self.ties = Ties(self.starts.sample, self.starts.neutral, self.free)
+        self._may_move = self.starts.sets_emission and not self.source.all_labelled
+        self._may_move &= 1 < n_states <= _MOST_MOVED_STATES
+        self._moves: Moves | None = None
+
+    def best_run(self) -> Run:
+        """The winner's run on all the data, which may not have converged yet."""
+        race = self._race(self.starts.sample)
+        self._try_starts(race)
+        self._try_moves(race, self.starts)
+        if race.source is self.source:
+            return race.leader
+        while race.source is not self.source and race.source.n_rows < self._most_rows / 2:
+            is_unsure, finalists = self._may_move and self._is_weak(race), self._finalists(race)
+            race = self._race(self._sample(min(_GROWTH * race.source.n_rows, self._most_rows)))
+            race.enter(finalists)
+            if is_unsure and race.source.n_rows * self.template.n_states <= LARGEST_TABLE:
+                self._try_moves(race, Starts(self.template, race.source, self.rng))
+        finalists = self._finalists(race)
+        if race.source is not self.source:
+            race = Race(self.source, self.ties, self.n_iter, self._watch)
+            race.enter(finalists[:1])
+        for _ in range(_MOST_CHECKS if self._may_move else 0):
+            rivals = self._rivals(race.leader.model)
+            race.ties = self.ties
+            if not (rivals and race.enter(rivals)):
+                break
+        return race.leader
+
+    def _sample(self, n_rows: int, including: tuple[Array, Array] | None = None) -> Observations:
+        """All the data, if a sample would save little."""
+        is_small = self.source.n_rows <= 2 * n_rows and including is None
+        return self.source.sample(2 * n_rows if is_small else n_rows, self.rng, including)
+
+    def _race(self, sample: Observations) -> Race:
+        self.ties = self.ties.of(sample)
+        return Race(sample, self.ties, self.n_iter, self._watch)
+
+    def _watch(self, run: Run, is_highest: bool) -> None:
+        self.watch(run, self._carried(run) if is_highest else None)
+
+    def _carried(self, run: Run) -> Model:
+        if run.source is self.source:
+            return run.model
+        return hedged(run.model, self.starts.neutral, self.free, run.source.n_rows)
+
+    def _finalists(self, race: Race) -> list[Model]:
+        return list(map(self._carried, race.runners_up(_SAMPLING_NOISE)[:_MOST_FINALISTS]))
+
+    def _most_passes(self, race: Race) -> float:
+        problem = race.source.problem(self.starts.neutral)
+        chain, likelihoods, n_states = problem.chain, problem.likelihoods, self.template.n_states
+        row = 0.25 * chain.n_edges + 2 * n_states + likelihoods.cost
+        if 4 * chain.n_edges < n_states**2:
+            row *= _SPARSE_SLOWDOWN
+        m_step = 20 * (chain.n_edges + likelihoods.n_statistics)
+        return _BUDGET / (_PASS_OVERHEAD + race.source.n_rows * row + m_step)
+
+    def _try_starts(self, race: Race) -> None:
+        """Run `n_init` starts, or one of each kind and more until enough of them agree."""
+        most_passes, fresh = self._most_passes(race), iter(self.starts)
+        n_abreast = int(np.clip(most_passes / (10 * FIRST_STEPS), 1, len(KINDS)))
+        n_starts = self.n_init or (_MOST_STARTS if self.starts.sets_emission else n_abreast)
+        for n_begun in range(0, n_starts, n_abreast):
+            race.enter(itertools.islice(fresh, min(n_abreast, n_starts - n_begun)))
+            is_enough = race.count_agreeing() >= _ENOUGH_AGREEING or race.n_passes > most_passes / 4
+            if is_enough and self.n_init is None:
+                return
+
+    def _try_moves(self, race: Race, starts: Starts) -> None:
+        """Until so many in a row have failed that more are unlikely to help."""
+        most_passes, n_states = race.n_passes + self._most_passes(race), starts.n_states
+        while self._may_move and race.n_passes < most_passes:
+            self._moves = moves = Moves(race.leader.model, starts)
+            is_plain = race.count_agreeing() >= _ENOUGH_AGREEING and not moves.sees_misfit
+            patience = n_states + 1 if is_plain else 4 * n_states + 8
+            for model in itertools.islice(moves, patience):
+                if race.enter([model]) or race.n_passes >= most_passes:
+                    break
+            else:
+                return
+
+    def _with_misfits(self, model: Model, n_rows: int) -> Observations:
+        """A sample of `n_rows`, and the stretches of all the data that `model` explains worst."""
+        residuals, count = Residuals(model, self.starts.sample), self._n_rows // (6 * STRETCH_ROWS)
+        parts = self.source.map(partial(worst_stretches, residuals, count + 1))
+        placed = (p._replace(starts=p.starts + first, stops=p.stops + first) for first, p in parts)
+        return self._sample(n_rows, worst_of(placed, count + 1)[:2])
+
+    def _rivals(self, model: Model) -> list[Model]:
+        """Models that beat `model` on a sample that holds what it explains badly."""
+        race = self._race(self._with_misfits(model, self._n_rows))
+        race.enter([model])
+        first = race.leader
+        self._try_moves(race, Starts(self.template, race.source, self.rng))
+        if race.leader is first:
+            return []
+        margin = (race.leader.objective - first.objective) / race.unit - _SAMPLING_NOISE
+        return list(map(self._carried, race.runners_up(margin)[:_MOST_FINALISTS]))
+
+    def _merging_loss(self, model: Model, objective: float, source: Observations) -> float:
+        """At most what `model` would lose with one state less, in its parameters saved."""
+        moves = self._moves
+        if moves is None or moves.starts is not self.starts or moves.model is not model:
+            moves = Moves(model, self.starts)
+        n_saved = sum(model.count_free(self.free).values())
+        n_saved -= sum(
+            model.take_states(np.arange(model.n_states - 1)).count_free(self.free).values()
+        )
+        merged = Run(moves.merged(), source, self.free, accelerated=False)
+        merged.advance(FIRST_STEPS, lambda _: False)
+        return (objective - merged.objective) / (max(n_saved, 1) * source.mean_weight)
+
+    def _is_weak(self, race: Race) -> bool:
+        """Whether the sample is too small to tell what one of the leader's states is for."""
+        if not is_symmetric(self.template):
+            return False
+        return self._merging_loss(race.leader.model, race.leader.objective, race.source) < 3
+
+    def without_ties(self, model: Model) -> Model | None:
+        """A model with the states of a fit to untied data, if ties have a part in `model`'s win.
+
+        Its emissions are fitted to all the values of each state's rows, tied or not.
+        """
+        ties = self.ties
+        if not (self._may_move and ties.are_heavy(ties.suspects(model) | ties.contested())):
+            return None
+        if self.starts.sample is not self.source:
+            n_rows = max(min(self._most_rows, LARGEST_TABLE // model.n_states) // 4, self._n_rows)
+            self.ties = ties.of(self._with_misfits(model, n_rows))
+        untied = Untied(self.ties, self.ties.suspects(model) | self.ties.contested())
+        template = untied.joined(self.template)
+        search = replace(self, template=template, source=untied.sample, free=untied.free)
+        search.watch = lambda run, _: self.watch(run, None)
+        fitted = search.best_run().model
+        shares, (rival, _) = posteriors(fitted, untied.sample), untied.parted(fitted)
+        emission = rival.emission
+        for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
+            sums = assigned_statistics(emission, untied.dequantised, shares, model.n_states)
+            emission = emission.m_step(sums, self.free)
+        rival = rival._replace(emission=emission)
+        if self.ties.sample is self.source:
+            return rival
+        return hedged(rival, self.starts.neutral, self.free, self.ties.sample.n_rows)
+
+    def better_of(self, run: Run, model: Model) -> Run:
+        """`run`, unless EM from `model` beats it."""
+        race = Race(self.source, self.ties, self.n_iter, self._watch)
+        race.admit(run)
+        race.enter([model])
+        return race.leader
+
+    def has_spare_state(self, model: Model) -> bool:
+        """Whether a model with one state less is better by Akaike's criterion."""
+        if not (self._may_move and is_symmetric(self.template)):
+            return False
+        for source in dict.fromkeys([self.starts.sample, self.source]):
+            objective = model.objective(source.expect(model))
+            if self._merging_loss(model, objective, source) >= 1:
+                return False
+        return True

@@ -1,0 +1,158 @@
+"""Starting models, made from guesses at the states of a sample's rows."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Set
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fasthmm._data import checks
+from fasthmm._fit.blending import entries
+from fasthmm._fit.search import partitions
+from fasthmm._fit.search.assigned import assigned_statistics, posteriors
+from fasthmm._fit.search.features import Features, products
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._model.part import Part
+from fasthmm._typing import Array
+
+SomePart = TypeVar("SomePart", bound=Part)
+
+OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
+_DOUBT = 0.1  # Rows' worth, for each number that a sample has estimated.
+LARGEST_TABLE = 2**23  # Of posteriors.
+_SOFTNESS = 0.2  # Of a start. EM is slow to revive a probability that begins near zero.
+
+
+class Starts:
+    """Fills in what `template` leaves unset. No start has a zero that `template` has not."""
+
+    def __init__(self, template: Model, sample: Observations, rng: np.random.Generator) -> None:
+        self.template, self.sample, self.rng = template, sample, rng
+        self.n_states, self.unset = template.n_states, set(template.unset())
+        self.given = {name: x for name, x in template.values().items() if name not in self.unset}
+        self.sets_emission = not self.unset.isdisjoint(template.emission.values())
+        has_labels = sample.labels is not None and sample.labels.max() >= 0
+        self.known = sample.labels if has_labels else None
+        in_order = _is_left_to_right(self.given.get("transmat"))
+        self.progress = sample.progress() if in_order else None
+        self.neutral = self._completed(self._pooled(), None)
+
+    @cached_property
+    def features(self) -> Features:
+        return Features(self.neutral.emission.embed(self.sample.data), self.rng)
+
+    def __iter__(self) -> Iterator[Model]:
+        """Endless starts, the most promising first."""
+        if not self.sets_emission:
+            yield self.neutral
+        if self._presets_tell_states_apart():
+            yield self._from_presets()
+        for path in self._guesses():
+            yield self.from_guess(self.named(path))
+
+    def _guesses(self) -> Iterator[Array]:
+        n_states, known = self.n_states, self.known
+        if known is not None and len(np.unique(known[known >= 0])) == n_states:
+            yield partitions.by_example(self.features, known, n_states)
+        for turn, kind in enumerate(itertools.cycle(partitions.KINDS)):
+            if self.progress is not None:
+                yield partitions.by_progress(self.progress, n_states, self.rng if turn else None)
+            yield kind(self.features, n_states, self.rng)
+            if turn == 0:
+                yield from partitions.by_ties(self.features, n_states, self.rng)
+
+    def named(self, path: Array) -> Array:
+        """`path`, with its states renamed to suit known states, or else an order in time."""
+        if self.known is not None:
+            return partitions.agreeing(path, self.known, self.n_states)
+        if self.progress is not None:
+            return partitions.in_time_order(path, self.progress, self.n_states)
+        return path
+
+    def _presets_tell_states_apart(self) -> bool:
+        return any(
+            np.ptp(self.given[name], axis=axes[0]).any()
+            for name, _, _, axes in self.template.emission.parameters()
+            if axes and name in self.given
+        )
+
+    def _from_presets(self) -> Model:
+        """Emission parameters that suit those that are given."""
+        if self.sample.n_rows * self.n_states > LARGEST_TABLE:
+            return self.neutral
+        return self.from_guess(posteriors(self.neutral, self.sample))
+
+    def from_guess(self, guess: Array) -> Model:
+        """The model that fits one state for each row, or a `(T, K)` table of responsibilities."""
+        emission = self.neutral.emission
+        if self.sets_emission:
+            if not emission.closed_form:
+                emission = self._pooled()  # A mixture draws new components.
+            for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
+                sums = assigned_statistics(
+                    emission, self.sample, guess, self.n_states, starting=True
+                )
+                emission = emission.m_step(sums, self.unset)
+            softness = dict.fromkeys(self.unset, _SOFTNESS)
+            emission = _drawn_towards(emission, self.neutral.emission, softness)
+        return self._completed(emission, guess)
+
+    def _pooled(self) -> Any:
+        emission = self.template.emission
+        if self.sets_emission:
+            emission = emission.initialize(self.n_states, self.sample.data, self.rng)
+        return emission.with_values(self.given)
+
+    def _completed(self, emission: Any, guess: Array | None) -> Model:
+        """A model whose unset transitions follow `guess`, or are flat."""
+        n_states, matrix = self.n_states, None
+        if "transmat" in self.unset:
+            matrix = np.full((n_states, n_states), 1 / n_states)
+            if guess is not None:
+                matrix += _count_moves(guess, n_states)
+                matrix /= matrix.sum(axis=1, keepdims=True)
+                # Moves that the guess lacks get a share of those that it has.
+                leaving = _SOFTNESS * (1 - matrix.diagonal())[:, None]
+                matrix = (matrix + leaving / n_states) / (1 + leaving)
+        transitions = self.template.transitions.filled(np.full(n_states, 1 / n_states), matrix)
+        return Model(n_states, transitions, emission)
+
+
+def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
+    """`model`, fit for other data: estimates from `n_rows` rows rule out whatever those lack."""
+    values = model.values()
+    shares = {name: min(_DOUBT * entries(values[name]).size / n_rows, _SOFTNESS) for name in free}
+    transitions = _drawn_towards(model.transitions, neutral.transitions, shares)
+    emission = _drawn_towards(model.emission, neutral.emission, shares)
+    return Model(model.n_states, transitions, emission)
+
+
+def _count_moves(guess: Array, n_states: int) -> Array:
+    if guess.ndim == 2:
+        return products(guess[:-1], guess[1:])
+    moves = np.bincount(guess[:-1] * n_states + guess[1:], minlength=n_states**2)
+    return moves.reshape(n_states, n_states)
+
+
+def _is_left_to_right(transmat: Any) -> bool:
+    if transmat is None:
+        return False
+    sources, targets = transmat.nonzero()
+    return bool((sources <= targets).all() and (sources < targets).any())
+
+
+def _drawn_towards(part: SomePart, neutral: SomePart, shares: Mapping[str, float]) -> SomePart:
+    """`part`, with its probabilities and rates mixed with a share of those of `neutral`."""
+    values, targets = part.values(), neutral.values()
+    for name, _, domain, _ in part.parameters():
+        if name not in shares or domain not in ("simplex", "probability", "non-negative"):
+            continue
+        pull = shares[name] ** (4 if domain == "non-negative" else 1)  # Rates may lie orders apart.
+        if checks.is_sparse(values[name]):
+            values[name] = values[name].copy()
+            values[name].data += pull * (targets[name].data - values[name].data)
+        else:
+            values[name] = values[name] + pull * (targets[name] - values[name])
+    return part.with_values(values)

@@ -1,0 +1,107 @@
+"""Probabilities and rates that a fit leaves at or next to zero, since its data lacked the event.
+
+They are estimates, unlike zeros that were preset. Yet EM cannot raise a zero, and stops long before
+it has raised 1e-200, so a fit on other data has to start further from them.
+"""
+
+import zlib
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data import checks
+from fasthmm._fit.blending import are_alike, entries, families, lifted, with_entries
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._typing import Array
+
+Masks = Mapping[str, Array]  # Of the stored entries of each parameter, by its name.
+
+NO_EVENTS = 0.01  # An event that is expected less often in all the data counts as unseen.
+_BOUNDED = ("simplex", "probability", "non-negative")
+_MOST_ROOM = 0.1
+_CHECKED_VALUES = 2**16
+
+
+def find_unseen(model: Model, origin: Model, n_rows: float, n_sequences: float) -> dict[str, Array]:
+    """The unseen entries of `model` that a fit has moved from their values in `origin`."""
+    values, given, unseen = model.values(), origin.values(), {}
+    for name, _, domain, _ in model.parameters():
+        if domain not in _BOUNDED:
+            continue
+        value = entries(values[name])
+        distance = np.minimum(value, 1 - value) if domain == "probability" else value
+        n_trials = n_sequences if name == "startprob" else n_rows
+        mask = np.asarray(distance <= NO_EVENTS / n_trials * _unit(value, domain))
+        if np.count_nonzero(mask):
+            is_comparable = given[name] is not None and are_alike(values[name], given[name])
+            unseen[name] = mask & (value != entries(given[name])) if is_comparable else mask
+    return unseen
+
+
+def still_unseen(unseen: Masks, fitted: Mapping[str, Any], values: Mapping[str, Any]) -> Masks:
+    """The part of `unseen` that no edit has touched on the way from `fitted` to `values`."""
+    masks = {}
+    for name, mask in unseen.items():
+        if values.get(name) is None or not are_alike(values[name], fitted[name]):
+            continue
+        old = entries(fitted[name])
+        kept = abs(entries(values[name]) - old) <= 1e-12 * old  # Normalising rounds.
+        # A new table that shares only zeros and ones with the old one is all the user's.
+        if kept.all() or (kept & ~mask & (old != 0) & (old != 1)).any():
+            masks[name] = mask & kept
+    return masks
+
+
+def rules_out(value: Any, unseen: Array) -> bool:
+    """Whether an unseen entry of a parameter makes its event quite impossible."""
+    return bool(np.isin(entries(value)[unseen], (0, 1)).any())
+
+
+def structure(model: Model, unseen: Masks) -> Model:
+    """`model` with only its structural zeros. It serves for counting, and is not normalised."""
+    if not unseen:
+        return model
+    values = model.values()
+    for name, mask in unseen.items():
+        values[name] = with_entries(values[name], np.where(mask, 0.5, entries(values[name])))
+    return model.with_values(values)
+
+
+def reopened(model: Model, unseen: Masks, free: Set[str], n_rows: int, n_sequences: int) -> Model:
+    """`model` with one observation's worth of room for the unseen entries of free parameters."""
+    values = model.values()
+    for name, _, domain, _ in model.parameters():
+        if name in free and name in unseen:
+            room = min(1 / (n_sequences if name == "startprob" else n_rows), _MOST_ROOM)
+            room *= _unit(entries(values[name]), domain)
+            values[name] = lifted(values[name], domain, ~unseen[name], room)
+    model = model.with_values(values)
+    if "transmat" in free and "transmat" in unseen:
+        return model._replace(transitions=model.transitions.restarted(unseen["transmat"]))
+    return model
+
+
+def task_checksum(model: Model, free: Set[str], observed: Observations, n_rows: int) -> int:
+    """Tells whether two fits have the same data, priors and free parameters.
+
+    It reads evenly spaced rows of large data, since all of them would cost as much as an EM step.
+    """
+    data = observed.data
+    arrays: list[Any] = [[n_rows, data.low, data.high], data.bounds, observed.weights]
+    arrays += [data.values, observed.labels, observed.covariates]
+    for part in model.transitions, *families(model.emission):
+        settings = sorted(name for name in vars(part) if not name.startswith("_"))
+        arrays += [getattr(part, name) for name in settings if name.endswith("_prior")]
+    checksum = zlib.crc32(ascii(sorted(free)).encode())
+    for array in (np.atleast_1d(each) for each in arrays if each is not None):
+        if array.dtype.kind in "biuf":
+            rows = array[:: array.size // _CHECKED_VALUES + 1]
+            checksum = zlib.crc32(checks.as_floats(rows, "X").data, checksum)
+    return checksum
+
+
+def _unit(value: Array, domain: str) -> float:
+    """Rates that are all small, as those of a user's family may be, are small by their unit."""
+    return min(float(value.max()), 1.0) or 1.0 if domain == "non-negative" else 1.0

@@ -1,0 +1,39 @@
+"""Between a family's lanes and the `(T, K)` tables that hooks speak in."""
+
+from fasthmm import _engine as engine
+from fasthmm._data import Dataset
+from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._model.emission import Emission
+from fasthmm._typing import Array
+
+
+class Replaced(engine.Table):
+    """The statistics of `likelihoods`, under log-densities from a table."""
+
+    def __init__(self, likelihoods: Likelihoods, log_densities: Array) -> None:
+        super().__init__(log_densities)
+        self.likelihoods, self.n_statistics = likelihoods, likelihoods.n_statistics
+        self.width, self.cost = (
+            likelihoods.width + log_densities.shape[1],
+            self.cost + likelihoods.cost,
+        )
+
+    def new_statistics(self) -> Statistics:
+        return self.likelihoods.new_statistics()
+
+    def accumulate(self, window: Window, observed: None, weights: Array, sums: Statistics) -> None:
+        own = self.likelihoods.read(window)
+        # A family may keep what it finds on the way to its densities.
+        self.likelihoods.log_density(window, own, window.buffer(weights.shape[1]))
+        self.likelihoods.accumulate(window, own, weights, sums)
+
+
+def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
+    return engine.log_densities(family.likelihoods(data), n_states, data.bounds, 0, data.n_rows)
+
+
+def weighted_sums(family: Emission, data: Dataset, posteriors: Array) -> Statistics:
+    table = posteriors.view()
+    table.flags.writeable = False
+    likelihoods, n_states = family.likelihoods(data), table.shape[1]
+    return engine.weighted_statistics(likelihoods, n_states, data.bounds, lambda w: w.gather(table))

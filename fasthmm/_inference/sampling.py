@@ -1,0 +1,85 @@
+"""Whole paths from the posterior: filter forward, then draw backward."""
+
+import math
+
+import numpy as np
+
+from fasthmm._inference.course import CONTINUES, Course, Part
+from fasthmm._inference.limits import require_result_fits
+from fasthmm._inference.moves import Mover
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.vectors import load_integer
+from fasthmm._typing import Array
+
+
+def sample_paths(course: Course, n_paths: int, rng: np.random.Generator) -> Array:
+    n_rows = course.observed.n_rows
+    require_result_fits(n_paths, n_rows, f"n_paths={n_paths:,} paths of {n_rows:,} rows")
+    mover = Mover(course.model, course.observed.covariates, in_logs=True)
+    paths = np.empty((n_paths, n_rows), np.int64)
+    for part, table in course.backward(course.log_filtered):
+        draw_part(mover, part, table, course.roles(part), rng, paths)
+    return paths
+
+
+def draw_part(
+    mover: Mover, part: Part, table: Array, roles: Array, rng: np.random.Generator, paths: Array
+) -> None:
+    """Fill a part's columns of `paths`, given its log filter and the columns after it."""
+    n_paths, n_states = len(paths), table.shape[1]
+    states = paths[:, part.end - 1].copy()  # Unset, and unused, unless the part pauses.
+    scratch = (np.empty(n_states + 1, np.int64), np.empty(mover.n_edges + n_states))
+    for begin, end in mover.stretches(part.begin, part.end - part.pauses, n_paths, backward=True):
+        rows = slice(begin - part.begin, end - part.begin)
+        uniforms, edges = rng.random((end - begin, n_paths)), mover.into(begin + 1, end + 1)
+        _draw_back(*edges, table[rows], roles[rows], uniforms, *scratch, states, begin, paths)
+
+
+@kernel
+def _draw_back(
+    offsets: Array,
+    sources: Array,
+    log_weights: Array,
+    log_filtered: Array,
+    roles: Array,
+    uniforms: Array,
+    summed_at: Array,
+    cumulative: Array,
+    states: Array,
+    first_row: int,
+    paths: Array,
+) -> None:
+    """Take `states` back through the rows. Paths that share a state share its running sums.
+
+    The end of a sequence acts as an extra state, which every state leads to.
+    """
+    n_states, n_edges = log_filtered.shape[1], len(sources)
+    for state in range(n_states + 1):
+        summed_at[state] = -1
+    for back in range(len(log_filtered)):
+        t = len(log_filtered) - 1 - back
+        step, ends = min(t, len(log_weights) - 1), roles[t] != CONTINUES
+        for path in range(len(states)):
+            later = n_states if ends else states[path]
+            first = offsets[later]
+            last = n_edges + n_states if ends else offsets[later + 1]
+            if summed_at[later] != t:
+                summed_at[later], largest, total = t, -math.inf, 0.0
+                for edge in range(first, last):
+                    if ends:
+                        cumulative[edge] = log_filtered[t, edge - first]
+                    else:
+                        cumulative[edge] = log_filtered[t, sources[edge]] + log_weights[step, edge]
+                    largest = max(largest, cumulative[edge])
+                for edge in range(first, last):
+                    total += math.exp(cumulative[edge] - largest)
+                    cumulative[edge] = total
+            # Below the total, so that no draw lands on an edge of weight zero.
+            target = uniforms[back, path] * cumulative[last - 1]
+            edge, remaining = int(first), last - first
+            while remaining > 1:
+                half = remaining // 2
+                edge += half * (cumulative[edge + half - 1] <= target)
+                remaining -= half
+            states[path] = edge - first if ends else load_integer(sources, edge)
+            paths[path, first_row + t] = states[path]

@@ -1,0 +1,220 @@
+"""Filtering and fixed-lag smoothing of observations as they arrive."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sized
+from typing import Any
+
+import numpy as np
+
+from fasthmm import _engine as engine
+from fasthmm._data import Dataset, Schema
+from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
+from fasthmm._inference.course import Course, Part
+from fasthmm._inference.ending import filter_to_end
+from fasthmm._inference.moves import Moves, list_moves
+from fasthmm._inference.shortcuts import Shortcut, choose_shortcut
+from fasthmm._inference.step import LOGS, PROBABILITIES, step
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._typing import Array
+
+_NO_SHORTCUT = Shortcut()
+
+
+class Stream:
+    """The running state of one sequence, made by a model's `stream` method.
+
+    `log_likelihood` and `n_steps` cover all observations so far.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        schema: Schema,
+        read_covariates: Callable[..., Array | None],
+        lag: int,
+        n_jobs: int | None,
+    ) -> None:
+        self.log_likelihood, self.n_steps, self.lag = 0.0, 0, lag
+        self._model, self._schema, self._n_jobs = model, schema, n_jobs
+        self._read_covariates = read_covariates
+        self._belief = np.zeros((3, model.n_states))
+        self._belief[PROBABILITIES] = model.transitions.start()
+        self._history: Array | None = None  # The last `n_lags` rows.
+        # For each of the last rows: its log filter, its log-densities and its covariates.
+        self._recent: deque[tuple[Array, Array, Any]] = deque(maxlen=lag + 1)
+        self._forget_shortcut()
+
+    def _forget_shortcut(self) -> None:
+        self._shortcut, self._probabilities = _NO_SHORTCUT, self._belief[PROBABILITIES]
+        self._moves: Moves | None = None
+        self._arguments: tuple[Array, ...] = ()  # Of `step`, for a row that the shortcut finds.
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_shortcut", "_probabilities", "_moves", "_arguments")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _belief=state["_belief"].copy(), _recent=state["_recent"].copy())
+        self._forget_shortcut()
+
+    @property
+    def probabilities(self) -> Array:
+        """p(latest state | all observations so far). Before any, the start probabilities."""
+        return self._probabilities.copy()
+
+    @property
+    def smoothed(self) -> Array | None:
+        """p(state `lag` steps ago | all observations so far); None until there is such a step."""
+        recent = self.recent
+        return recent[0] if len(recent) > self.lag else None
+
+    @property
+    def recent(self) -> Array:
+        """p(state | all observations so far) for up to `lag + 1` last steps, oldest first."""
+        if len(self._recent) < 2:
+            return np.tile(self._probabilities, (int(self._has_begun()), 1))
+        log_filtered, densities, covariates = zip(*self._recent, strict=True)
+        table = np.array([log_filtered[0], *densities[1:]])
+        chain = self._model.transitions.chain(
+            None if covariates[0] is None else np.array(covariates)
+        )
+        start, bounds = np.ones(table.shape[1]), np.array([0, len(table)])
+        problem = engine.Problem(start, chain, engine.Table(table), bounds, n_jobs=self._n_jobs)
+        engine.smooth(problem, posteriors := np.empty(table.shape))
+        return posteriors
+
+    def update(self, observation: Any, covariates: Any = None) -> Array:
+        """Take in data, and return p(state | all observations up to it).
+
+        A scalar or a 1-D input is one observation, and gives `(K,)`. A 2-D input is a block of
+        n rows, and gives `(n, K)`. Input that is refused leaves the stream as it was.
+        """
+        row = self._shortcut.find(observation)
+        if row is not None and covariates is None:
+            evidence = step(*self._arguments, row)
+            if evidence > -math.inf:
+                self.log_likelihood += evidence
+                self.n_steps += 1
+                if self.lag:
+                    densities = self._shortcut.table[row].copy()
+                    self._recent.append((self._belief[LOGS].copy(), densities, None))
+                return self._probabilities.copy()
+        if is_block(observation):
+            if column_names(observation) is not None:  # A lazy table has no length yet.
+                observation = as_table(observation, "X")
+            if _is_empty(observation):
+                return np.empty((0, self._model.n_states))
+            return self._take_in(self._read(observation), covariates)[0]
+        block = as_one_row(observation, "X")
+        width = 1 if isinstance(block, Table) else len(block[0])
+        if width > 1 and self._model.emission.n_columns() == 1:
+            raise ValueError(
+                f"a 1-D input is one observation, but this has {width} values and the model has "
+                "one column. For a block, pass np.reshape(observation, (-1, 1))"
+            )
+        data = self._read(block)
+        filtered, densities = self._take_in(
+            data, None if covariates is None else as_one_row(covariates, "covariates")
+        )
+        if densities is not None and covariates is None:
+            if self._shortcut is _NO_SHORTCUT:
+                self._shortcut = choose_shortcut(
+                    self._model, self._schema, self._read, data.n_columns
+                )
+                if hasattr(self._shortcut, "table"):
+                    self._arguments = (*self._moves_into(None), self._belief, self._shortcut.table)
+            self._shortcut.learn(observation, densities[0])
+        return filtered[0]
+
+    def _has_begun(self) -> bool:
+        return self.n_steps > self._model.emission.n_lags
+
+    def _read(self, block: Any) -> Dataset:
+        data = self._model.emission.read(block, None, self._schema)
+        if data.n_sequences > 1:
+            raise ValueError(f"a stream is one sequence, but this block has {data.n_sequences}")
+        self._model.emission.check_data(data)
+        self._model.emission.check_streamed(data)
+        return data
+
+    def _moves_into(self, covariates: Array | None) -> Moves:
+        if covariates is not None:
+            return list_moves(self._model.transitions.matrices(covariates))
+        if self._moves is None:
+            self._moves = list_moves(self._model.transitions.matrices(None))
+        return self._moves
+
+    def _take_in(self, data: Dataset, covariates: Any) -> tuple[Array, Array | None]:
+        """The filtered rows, and the log-densities of the first row that is modelled."""
+        model, n_new, n_lags = self._model, data.n_rows, self._model.emission.n_lags
+        begun = self._has_begun()
+        covariates = self._read_covariates(covariates, data.bounds, learn=False, continuing=begun)
+        if self._history is not None:
+            values = np.concatenate([self._history, data.values])
+            data = Dataset(values, np.array([0, len(values)]), data.schema, data.origin)
+            if covariates is not None:  # Those of the history are never used.
+                covariates = np.pad(covariates, ((len(self._history), 0), (0, 0)), "edge")
+        filtered, densities = np.empty((data.n_rows, model.n_states)), None
+        filtered[:n_lags] = model.transitions.start()
+        if data.n_rows > n_lags:
+            observed = Observations(data, covariates=covariates, n_lags=n_lags, n_jobs=self._n_jobs)
+            densities = self._filter(Course(model, observed), filtered, data.n_rows - n_new)
+        if n_lags:
+            self._history = data.values[-n_lags:].astype(np.float64)
+        self.n_steps += n_new
+        return filtered[-n_new:], densities
+
+    def _filter(self, course: Course, filtered: Array, n_old: int) -> Array:
+        """The first row takes a single step, whose logs the engine carries on through the rest."""
+        first, end, covariates = course.observed.n_lags, len(filtered), course.observed.covariates
+        belief, densities = self._belief.copy(), course.log_densities(first, first + 1)
+        if self._has_begun():
+            moves = self._moves_into(None if covariates is None else covariates[first : first + 1])
+        else:  # From one certain state, by the start probabilities.
+            offsets, start = np.arange(len(belief[0]) + 1), belief[PROBABILITIES, None].copy()
+            moves, belief[PROBABILITIES] = Moves(offsets, np.zeros(start.size, np.uint32), start), 1
+        evidence = step(*moves, belief, densities, 0)
+        if evidence == -math.inf:
+            raise self._impossible(first - n_old)
+        filtered[first] = belief[PROBABILITIES]
+
+        oldest = max(end - 1 - self.lag, first)  # Of the rows that fixed-lag smoothing will need.
+        evidence += self._carry(
+            course, Part(first, oldest + 1, True, True), belief, filtered, n_old
+        )
+        tail, entering = Part(oldest, end, True, False), belief[LOGS].copy()
+        evidence += self._carry(course, tail, belief, filtered, n_old)
+        if self.lag:
+            logs = course.log_filtered(tail, entering) if end - oldest > 1 else [entering]
+            rows = [None] * len(logs) if covariates is None else covariates[oldest:].copy()
+            self._recent.extend(zip(logs, course.log_densities(oldest, end), rows, strict=True))
+        self._belief[LOGS] = belief[LOGS]
+        self._belief[PROBABILITIES] = filtered[-1] = np.exp(belief[LOGS])
+        self.log_likelihood += evidence
+        return densities
+
+    def _carry(
+        self, course: Course, part: Part, belief: Array, filtered: Array, n_old: int
+    ) -> float:
+        """Take the logs of `belief` from the part's first row to its last."""
+        if part.end - part.begin == 1:
+            return 0.0
+        problem, rows = course.problem(part, belief[LOGS].copy()), filtered[part.begin : part.end]
+        log_likelihood, log_predicted = filter_to_end(problem, rows)
+        if log_likelihood[0] == -math.inf:
+            raise self._impossible(part.begin + int(rows.any(axis=1).argmin()) - n_old)
+        belief[LOGS] = course.log_filtered_at(part.end - 1, log_predicted)
+        return log_likelihood.item()
+
+    def _impossible(self, row: int) -> engine.ImpossibleSequence:
+        return engine.ImpossibleSequence(
+            f"the stream would become impossible at step {self.n_steps + row} (row {row} of this "
+            "update), where no state that the chain can be in emits that observation. The update "
+            "was not applied"
+        )
+
+
+def _is_empty(block: Any) -> bool:
+    return isinstance(block, Sized) and len(block) == 0

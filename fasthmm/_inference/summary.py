@@ -1,0 +1,188 @@
+"""A model in words and small tables, of bounded size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data import Schema, checks
+from fasthmm._fit.monitor import ConvergenceMonitor
+from fasthmm._hmmlearn.emission import Overridden
+from fasthmm._model.part import Parameter
+from fasthmm._typing import Array
+from fasthmm.emissions import Categorical, CustomEmission, Emission, GaussianMixture, Independent
+from fasthmm.transitions.constant import Transitions
+from fasthmm.transitions.logit import LogitTransitions
+
+_MOST_STATES, _MOST_COLUMNS, _MOST_LIKELY, _LONGEST_NAME = 20, 8, 5, 20
+
+
+class Summary(str):
+    """Text that a REPL shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe_fit(
+    monitor: ConvergenceMonitor, objective: str, n_batches: int, edited: Sequence[str]
+) -> str:
+    """`n_batches` steps of online EM, and then edits, may have followed the monitor's fit."""
+    if n_batches:
+        text = f"The parameters come from {counted(n_batches, 'step')} of partial_fit."
+    elif not monitor.history:
+        return "No iterations are on record."
+    elif edited:
+        text = "The record of the last fit does not describe these parameters."
+    else:
+        outcome = "converged" if monitor.converged else "had not converged"
+        last = f"{objective} {monitor.history[-1]:.4f}"
+        text = f"The last fit {outcome} after {counted(monitor.iter, 'iteration')}, at {last}."
+    return f"{text}\nEdited since: {_listed(list(map(_name, edited)))}." if edited else text
+
+
+def describe_transitions(
+    chain: Transitions, covariates: Any, is_fitted: bool, unseen: Array | None
+) -> Iterator[str]:
+    """`is_fitted` says whether `chain` is as a fit left it, which never saw the moves `unseen`."""
+    if not isinstance(chain, LogitTransitions):
+        yield from _describe_chain(chain, unseen)
+        return
+    if is_fitted:
+        yield "Transitions depend on covariates. The fit left transmat_ at their means:"
+        yield from _describe_chain(chain, unseen)
+        if chain.separated is not None and chain.separated.any():
+            moves = _listed([f"{i} to {j}" for i, j in np.argwhere(chain.separated)])
+            yield (
+                f"Separation in the moves from {moves}.\n  For some or all covariates they always "
+                "or never happen, so the sizes of their log-odds mean nothing."
+            )
+    else:
+        yield "Transitions depend on covariates, and so do dwell times and stationary shares."
+        yield _table("States", ["start"], chain.start()[:, None])
+    coefs = chain.transition_coefs
+    names = range(coefs.shape[2] - 1) if covariates is None else covariates
+    terms = ["intercept", *(f"slope of {_name(name)}" for name in names)]
+    targets = [f"to {state}" for state in range(min(len(coefs), _MOST_COLUMNS))]
+    for at, term in enumerate(terms[:_MOST_COLUMNS]):
+        yield _table(f"Log-odds against staying: {term}", targets, coefs[:, :, at])
+    if len(terms) > _MOST_COLUMNS:
+        yield f"... and {counted(len(terms) - _MOST_COLUMNS, 'more covariate')}"
+
+
+def _describe_chain(chain: Transitions, unseen: Array | None) -> Iterator[str]:
+    start, matrix = chain.start(), chain.transmat
+    n_states, staying = len(start), matrix.diagonal()
+    with np.errstate(divide="ignore"):
+        dwell = 1 / np.maximum(1 - staying, 0)
+    columns = np.column_stack([start, dwell, chain.long_run_shares(unseen)])
+    yield _table("States", ["start", "expected dwell", "stationary share"], columns)
+    rows = matrix[:_MOST_STATES]
+    rows = rows.toarray() if checks.is_sparse(rows) else rows
+    if n_states <= _MOST_COLUMNS:
+        yield _table("Transitions", (f"to {state}" for state in range(n_states)), rows)
+    else:
+        yield _likeliest("Likeliest next states", rows, n_states, range(n_states))
+
+
+def describe_emission(family: Emission, schema: Schema, of: str = "") -> Iterator[str]:
+    while isinstance(family, Overridden):
+        family = family.family
+    title = type(family).__name__ + of
+    if isinstance(family, Independent):
+        parts = list(zip(family.parts.items(), family.layout(), strict=True))
+        names = family.columns or schema.columns
+        for (key, part), own in parts[:_MOST_COLUMNS]:
+            symbols = {
+                at: schema.symbols[old] for at, old in enumerate(own) if old in schema.symbols
+            }
+            shown = tuple(names[old] for old in own) if names else tuple(own)
+            yield from describe_emission(part, Schema(shown, symbols), f" of {_name(key)}")
+        if len(parts) > _MOST_COLUMNS:
+            yield f"... and {counted(len(parts) - _MOST_COLUMNS, 'more part')}"
+    elif isinstance(family, Categorical):
+        table = family.emissionprob
+        n_named = table.shape[1] - (family.min_count is not None)
+        labels = schema.symbols.get(0, range(n_named))
+        yield _likeliest(
+            f"{title}: likeliest of {table.shape[1]:,} symbols", table, len(table), labels
+        )
+    else:
+        values, columns = family.values(), schema.columns or range(family.n_columns() or 0)
+        for parameter in family.parameters():
+            value = values[parameter.name]
+            named = _ends_in_columns(family, value)
+            yield _describe_parameter(title, parameter, value, columns if named else ())
+
+
+def _ends_in_columns(family: Emission, value: Array) -> bool:
+    """Whether its last axis is known to run over the data's columns, if it is as long."""
+    if isinstance(family, GaussianMixture):  # Weights and spherical variances end in components.
+        return value.ndim > 2
+    return not isinstance(family, CustomEmission)
+
+
+def _describe_parameter(
+    title: str, parameter: Parameter, value: Array, columns: Sequence[Any]
+) -> str:
+    """A row for each state. If the last axis is as long as `columns`, they name it."""
+    title = f"{title}: {parameter.name}"
+    if parameter.domain == "covariance":
+        title, value = f"{title} (diagonals)", np.diagonal(value, axis1=-2, axis2=-1)
+    by_state = (
+        np.moveaxis(value, parameter.state_axes[0], 0) if parameter.state_axes else value[None]
+    )
+    shape = by_state.shape[1:]
+    headings = []
+    for flat in range(min(by_state[0].size, _MOST_COLUMNS)):
+        place: list[Any] = list(np.unravel_index(flat, shape)) if shape else []
+        if shape[-1:] == (len(columns),):
+            place[-1] = columns[place[-1]]
+        headings.append(",".join(map(_name, place)))
+    rows = by_state.reshape(len(by_state), -1)
+    return _table(title, headings, rows, shared=not parameter.state_axes)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    rest = f" and {len(items) - _MOST_LIKELY:,} more" if len(items) > _MOST_LIKELY else ""
+    return ", ".join(items[:_MOST_LIKELY]) + rest
+
+
+def _name(label: Any) -> str:
+    """Users' text on one short line, without control characters."""
+    text = str(label)
+    if not text.isprintable() or text != text.strip() or not text:
+        text = repr(text)
+    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
+
+
+def _table(title: str, headings: Iterable[str], rows: Array, shared: bool = False) -> str:
+    cells = [["state", *headings]]
+    for state, row in enumerate(rows[:_MOST_STATES, :_MOST_COLUMNS]):
+        cells.append(["all" if shared else str(state), *(f"{value:.4g}" for value in row)])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in cells]
+    if rows.shape[1] > _MOST_COLUMNS:
+        title += f" (the first {_MOST_COLUMNS} of {rows.shape[1]:,} columns)"
+    return _section(title, lines, len(rows))
+
+
+def _likeliest(title: str, rows: Array, n_states: int, labels: Any) -> str:
+    """The largest entries of each row. A column past the labels is that of pooled symbols."""
+    lines = ["state"]
+    for state, row in enumerate(rows[:_MOST_STATES]):
+        best = [at for at in np.argsort(-row, kind="stable")[:_MOST_LIKELY] if row[at]]
+        names = [_name(labels[at]) if at < len(labels) else "(pooled)" for at in best]
+        entries = (f"{name}: {row[at]:.3g}" for name, at in zip(names, best, strict=True))
+        lines.append(f"{state:5}  " + "   ".join(entries))
+    return _section(title, lines, n_states)
+
+
+def _section(title: str, lines: list[str], n_states: int) -> str:
+    if n_states > _MOST_STATES:
+        lines.append(f"... and {counted(n_states - _MOST_STATES, 'more state')}")
+    return "\n  ".join([title, *lines])

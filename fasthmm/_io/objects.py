@@ -1,0 +1,143 @@
+"""Estimators, families and monitors as named values. Private names never become the format's."""
+
+import copy
+import inspect
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data.tables import is_instance
+from fasthmm._estimators.named_columns import by_name
+from fasthmm._estimators.training import Training
+from fasthmm._fit.monitor import ConvergenceMonitor
+from fasthmm._io.registry import is_built_in, newer
+from fasthmm._model.emission import Emission
+
+KINDS = (Training, Emission, ConvergenceMonitor)
+
+# Private attributes that hold the value of a public property.
+_BEHIND_PROPERTIES = {"covars_": "_covars_", "n_features": "_n_features", "monitor_": "_monitor"}
+# What a model remembers of its fits, by its name in a file.
+_MEMORY = {
+    "input": "_schema",
+    "free_counts": "_n_free",
+    "fitted_trials": "_fitted_trials",
+    "tied_start": "_tied_start",
+    "max_jump": "_max_jump",
+    "width": "_width",
+    "running": "_running",
+    "task": "_task",
+    "solved": "_solved",
+}
+
+
+def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
+    """Every attribute, as a setting, a remembered value, or else under its own name."""
+    kind = type(thing)
+    if isinstance(object.__getstate__(thing), tuple):
+        raise ValueError(f"cannot save a {kind.__name__}, which keeps values in __slots__")
+    held = dict(vars(_without_frames(thing) if isinstance(thing, Training) else thing))
+    if isinstance(thing, Training):
+        held.pop("_checksums", None)  # They only decide on a warning.
+    if isinstance(thing, Training) and "_monitor" in held:
+        held["_monitor"] = thing.monitor_  # Brings its settings up to date.
+        del held["_monitored"]
+    if isinstance(thing, ConvergenceMonitor):
+        held.pop("_has_bar", None)  # Only of use while a fit runs.
+    memory = {name: held.pop(private) for name, private in _MEMORY.items() if private in held}
+    for name in _worked_out_by_each_fit(kind) if isinstance(thing, Emission) else ():
+        held.pop(name, None)
+    public = {private: name for name, private in _properties(kind).items()}
+    held = {public.get(name, name): value for name, value in held.items()}
+    settings = {name: held.pop(name) for name in _settings(kind) if name in held}
+    if is_built_in(kind):
+        settings = {name: _as_read(value) for name, value in settings.items()}
+        held |= {name: _as_read(value) for name, value in held.items() if name.endswith("_")}
+    return {"settings": settings, "attributes": held, "memory": memory}
+
+
+def put_together(
+    kind: type, settings: dict[str, Any], attributes: dict[str, Any], memory: dict[str, Any]
+) -> Any:
+    """No constructor runs, since that of a subclass need not store its arguments unchanged."""
+    if not issubclass(kind, KINDS):
+        raise ValueError(f"{kind.__name__} is no estimator, family or monitor")
+    known = _settings(kind)
+    unknown = memory.keys() - _MEMORY.keys()
+    if unknown := unknown | (settings.keys() - known.keys() if is_built_in(kind) else set()):
+        raise newer(f"{min(unknown)!r:.100} of {kind.__name__}")
+    # A setting that is younger than the file takes its default.
+    base = next((base for base in kind.__mro__ if base.__module__.startswith("fasthmm.")), kind)
+    defaults = {
+        name: default
+        for name, default in _signature(base).items()
+        if default is not inspect.Parameter.empty and not hasattr(kind, name)
+    }
+    private = _properties(kind)
+    thing: Any = object.__new__(kind)
+    for name, value in (defaults | settings | attributes).items():
+        vars(thing)[private.get(name, name)] = value
+    vars(thing).update({_MEMORY[name]: value for name, value in memory.items()})
+    is_early = "covariate_names_" in attributes and "covariate_rank_" not in attributes
+    if is_early and "transmat_" in attributes and memory.get("running"):
+        # Such a file remembers the matrix that the fit began with, which would look like an edit.
+        memory["running"].values["transmat"] = copy.copy(attributes["transmat_"])
+    if isinstance(thing, Training) and "monitor_" in attributes:
+        thing.monitor_ = attributes["monitor_"]
+    return thing
+
+
+def _signature(kind: type) -> dict[str, Any]:
+    arguments = list(inspect.signature(kind.__init__).parameters.values())  # type: ignore[misc]
+    return {
+        argument.name: argument.default
+        for argument in arguments[1:]
+        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+    }
+
+
+def _settings(kind: type) -> dict[str, Any]:
+    """The arguments of its constructor and those of its bases, to which it may pass some on."""
+    return {name: None for base in kind.__mro__ for name in _signature(base)}
+
+
+def _properties(kind: type) -> dict[str, str]:
+    return {
+        name: private
+        for name, private in _BEHIND_PROPERTIES.items()
+        if isinstance(getattr(kind, name, None), property)
+    }
+
+
+def _worked_out_by_each_fit(kind: type) -> list[str]:
+    """The private fields of fasthmm's families: priors and floors, which `prepare` sets."""
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("fasthmm."))
+    fields = (name for base in bases for name in inspect.get_annotations(base))
+    return [name for name in fields if name.startswith("_")]
+
+
+def _without_frames(estimator: Training) -> Training:
+    """A copy that has the frames among its parameters as arrays, and their names in its schema."""
+    twin: Any = object.__new__(type(estimator))
+    given = estimator._emission()
+    vars(twin).update(vars(estimator))
+    family, schema = by_name(given, estimator._schema)
+    if schema is not estimator._schema:
+        twin._schema = schema
+    holders = [name for name in ("emission", "emission_") if name in vars(twin)]
+    for name in (name for name in holders if isinstance(vars(twin)[name], Emission)):
+        vars(twin)[name] = by_name(vars(twin)[name], schema)[0]
+    if family is not given and not holders:
+        before = given.values()
+        for name, value in family.values().items():
+            if value is not before[name]:
+                setattr(twin, name + "_", value)
+    return twin
+
+
+def _as_read(value: Any) -> Any:
+    """Any other frame among the settings and parameters counts only as its array."""
+    if is_instance(value, "pandas", "Index"):
+        return value.tolist()
+    is_frame = any(is_instance(value, home, "DataFrame", "Series") for home in ("pandas", "polars"))
+    return np.asarray(value) if is_frame else value

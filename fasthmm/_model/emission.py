@@ -1,0 +1,106 @@
+"""What an emission family provides."""
+
+from collections.abc import Set
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm._data import Dataset, Schema, read_dataset
+from fasthmm._data.symbols import preview
+from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._model.part import Part
+from fasthmm._typing import Array
+
+
+class Emission(Part):
+    """A distribution of observations for each state. NaN in the data is marginalised out.
+
+    A family is a dataclass of its parameters and settings. A fit calls `checked`, `read`,
+    `check_data` and `prepare`, then `initialize` if a parameter is unset, and then `likelihoods`
+    and `m_step` in turn.
+    """
+
+    closed_form = True  # Whether one M-step on known states reaches the maximum.
+    discrete = False  # Whether observations are whole numbers.
+    takes_labels = False  # Whether strings and categories may stand for those numbers.
+    n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
+
+    def n_columns(self) -> int | None:
+        """The width of the data, if the parameters that are set imply one."""
+        raise NotImplementedError
+
+    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
+        """Read the user's data. Without a `schema` its columns and symbols are learned."""
+        return read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
+
+    def check_data(self, data: Dataset) -> None:
+        """Refuse data of the wrong width or outside the support. Parameters may be unset."""
+        expected = self.n_columns()
+        if expected is not None and expected != data.n_columns:
+            raise ValueError(f"X has {data.n_columns} columns, but the model has {expected}")
+        for position, labels in () if self.takes_labels else data.schema.symbols.items():
+            column = data.origin.columns[position] if data.origin.columns else position
+            raise ValueError(
+                f"{data.origin.name} must hold numbers, but column {column!r} has the labels "
+                f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
+            )
+
+    def count_informative(self, data: Dataset) -> Array:
+        """Counts of the rows that a fit can learn from, which add up over parts of the data."""
+        return np.zeros(0, np.int64)
+
+    def require_informative(self, counts: Array, n_states: int) -> None:
+        """Refuse a fit if `counts` shows that gaps have left too little. Only lags can do that."""
+
+    def check_streamed(self, data: Dataset) -> None:
+        """Refuse a stream's new rows if their densities need more than `n_lags` earlier ones."""
+
+    def prepare(self, n_states: int, data: Dataset) -> Self:
+        """A copy that is ready to be fitted: priors checked, floors and sizes taken from `data`.
+
+        `data` may be huge, so only a bounded part of it is read, and none of it is kept.
+        """
+        return self
+
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        """A copy with every parameter set, so that each state roughly fits all of a sample."""
+        raise NotImplementedError
+
+    def likelihoods(self, data: Dataset) -> Likelihoods:
+        """The log-densities of `data`, and the sums that `m_step` needs."""
+        raise NotImplementedError
+
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
+        """The M-step for the parameters named in `free`. A state without weight stays as it is."""
+        raise NotImplementedError
+
+    def embed(self, data: Dataset) -> Array:
+        """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
+        return data.values.astype(np.float64)
+
+    def unimodal(self, data: Dataset) -> list[tuple["Emission", list[int]]]:
+        """The families within it and their columns, with a mixture's components as states."""
+        return [(self, list(range(data.n_columns)))]
+
+    def continuous(self, data: Dataset) -> Array | None:
+        """The values on which a state could collapse, on a scale on which rounding is uniform.
+
+        Those with a probability of their own are NaN. None if the likelihood is bounded.
+        """
+        return None
+
+    def collapsed(self) -> Array:
+        """For a family with `continuous` values: which `(K, columns)` only a floor holds up."""
+        raise NotImplementedError
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        """One sequence of `(T, columns)` observations along the int64 path `states`."""
+        raise NotImplementedError
+
+    def mean(self) -> Array:
+        """The expected observation of each state, as `(K, columns)`."""
+        raise NotImplementedError
+
+    def cdf(self, values: Array) -> Array:
+        """P(column ≤ value | state) as `(n, K, columns)`, for `(n, columns)` values."""
+        raise ValueError(f"{type(self).__name__} emissions have no distribution function")

@@ -1,7 +1,0 @@
-"""Turn input as people hold it into checked arrays that kernels can trust."""
-
-from fasthmm.data.arguments import read_labels, read_lengths, read_weights
-from fasthmm.data.dataset import Dataset, Schema
-from fasthmm.data.reading import read_dataset
-
-__all__ = ["Dataset", "Schema", "read_dataset", "read_labels", "read_lengths", "read_weights"]

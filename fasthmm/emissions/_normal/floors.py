@@ -1,0 +1,131 @@
+"""The least variance that a fit may reach. By default it follows the data's own resolution."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data import Dataset, checks
+from fasthmm._engine.threads import Poll, run_tasks
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._typing import Array
+from fasthmm.emissions._normal.factors import try_whiten
+
+SAMPLE_ROWS = 512
+_SEARCHED = 256  # Times as many rows are searched where the sample shows few distinct values.
+_TASK_COLUMNS = 32
+LARGEST_VALUE = 1e150  # Past this, sums of squares overflow.
+_SHARE_OF_SPACING = 0.01
+_RUN = 8  # Neighbouring values over which the spacing is averaged, so that one near tie is no sign.
+_ROUNDING = 4 * sys.float_info.epsilon
+_LEAST_UNEXPLAINED = 1e-8  # Of a column's variance, given the other columns.
+
+
+@kernel
+def _finest_spacings(columns: Array, spacings: Array) -> int:
+    """The mean gap in the densest run of distinct values of each sorted column, or 0.
+
+    Returns the fewest distinct values of any column.
+    """
+    fewest = columns.shape[1]
+    for d in range(len(columns)):
+        values, n_distinct = columns[d], 1
+        for i in range(1, len(values)):
+            if values[i] > values[n_distinct - 1]:
+                values[n_distinct] = values[i]
+                n_distinct += 1
+        # Among few values, a long run would reach from one cluster into the next.
+        run, span = min(_RUN, n_distinct // 16 + 1, n_distinct - 1), math.inf
+        for i in range(run, n_distinct):
+            span = min(span, values[i] - values[i - run])
+        spacings[d], fewest = span / run if run else 0.0, min(fewest, n_distinct)
+    return fewest
+
+
+def mean_and_variance(values: Array) -> tuple[Array, Array]:
+    """Of what is seen in each column. Both are 0 for a column that is missing throughout."""
+    columns = values.T.astype(np.float64, order="C")  # NumPy sums along rows many times faster.
+    counts = np.maximum(np.count_nonzero(columns == columns, axis=1), 1)
+    means = np.nansum(columns, axis=1) / counts
+    return means, np.nansum((columns - means[:, None]) ** 2, axis=1) / counts
+
+
+def sample_stride(n_rows: int) -> int:
+    return -(-n_rows // SAMPLE_ROWS)
+
+
+def _sorted_sample(values: Array) -> Array:
+    sample = values[:: sample_stride(len(values))].astype(np.float64, order="F")
+    sample.sort(axis=0)
+    return sample
+
+
+def telling_rows(values: Array) -> Array:
+    """At most `SAMPLE_ROWS` values of each column, sorted, with NaN for the rest.
+
+    A column that is mostly missing or mostly one value is searched for the other values.
+    """
+    sample = _sorted_sample(values)
+    if len(sample) < len(values):
+        for d in np.flatnonzero((sample[1:] > sample[:-1]).sum(axis=0) < _RUN):
+            column = values[:: sample_stride(len(values) // _SEARCHED + 1), d]
+            found = np.union1d(sample[:, d], column[column == column])
+            found = found[:: -(-len(found) // len(sample))]
+            sample[:, d] = np.nan
+            sample[: len(found), d] = found
+    return sample
+
+
+def resolution(values: Array, n_jobs: int | None = 1) -> Array:
+    """For each column, a distance well below the spread of even its tightest cluster."""
+    spacings = np.empty(values.shape[1])
+
+    def measure(task: int, _: Poll) -> int:
+        columns = slice(task * _TASK_COLUMNS, (task + 1) * _TASK_COLUMNS)
+        return _finest_spacings(_sorted_sample(values[:, columns]).T, spacings[columns])
+
+    if min(run_tasks(measure, -(-len(spacings) // _TASK_COLUMNS), n_jobs)) <= _RUN:
+        _finest_spacings(telling_rows(values).T, spacings)
+        for d in np.flatnonzero(spacings == 0):  # The sample shows one value at most.
+            low, high = float(np.fmin.reduce(values[:, d])), float(np.fmax.reduce(values[:, d]))
+            spacings[d] = high - low if high > low else 1e-4 * (abs(low) if abs(low) > 0 else 1)
+    return np.maximum(_SHARE_OF_SPACING * spacings, 1 / LARGEST_VALUE)
+
+
+def variance_floor(data: Dataset, min_covar: Any) -> Array:
+    """One floor for each column: `min_covar` if the user gave one."""
+    if min_covar is not None and not 0 <= checks.read_number(min_covar, "min_covar") < math.inf:
+        raise ValueError(f"min_covar must be None, or finite and non-negative, but is {min_covar}")
+    if min_covar:
+        return np.full(data.n_columns, float(min_covar))
+    return resolution(data.values, data.n_jobs) ** 2
+
+
+def floor_at(means: Any, floor: Any) -> Any:
+    """The floor, raised to the rounding of values near `means`."""
+    return np.maximum(floor, (_ROUNDING * means) ** 2)
+
+
+floor_near = inline(floor_at)
+
+
+def floor_matrices(covars: Array, floor: Array) -> Array:
+    """The likeliest `(n, D, D)` matrices that exceed diag(`floor`) and factorise with room."""
+    covars = (covars + covars.transpose(0, 2, 1)) / 2
+    floor = np.maximum(floor, _LEAST_UNEXPLAINED * covars.diagonal(0, 1, 2))
+    if try_whiten(covars - floor[:, :, None] * np.eye(covars.shape[1]))[1] < 0:
+        return covars
+    units = np.sqrt(floor)[:, :, None] * np.sqrt(floor)[:, None, :]
+    eigenvalues, axes = np.linalg.eigh(covars / units)
+    axes *= np.sqrt(np.maximum(1 - eigenvalues, 0))[:, None]
+    lift = np.einsum("nik,njk->nij", axes, axes) * units
+    return covars + (lift + lift.transpose(0, 2, 1)) / 2
+
+
+def count_floored(covars: Array, floor: Array) -> Array:
+    """In how many directions each of `(n, D)` variances or `(n, D, D)` matrices is on its floor."""
+    if covars.ndim == 2:
+        return (covars <= 2 * floor).sum(axis=1)
+    scale = np.sqrt(np.maximum(floor, _LEAST_UNEXPLAINED * covars.diagonal(0, 1, 2)))
+    return (np.linalg.eigvalsh(covars / scale[:, :, None] / scale[:, None, :]) <= 2).sum(axis=1)

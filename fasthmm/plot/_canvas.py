@@ -1,0 +1,122 @@
+"""What the plots share: axes, colours, users' text and the time axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import dates
+from matplotlib.axes import Axes
+
+from fasthmm._data.tables import as_plain
+from fasthmm._typing import Array
+
+MOST_NAMED = 20  # States that a legend or an axis names one by one.
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (6.0, 4.0)) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def state_names(labels: Any, n_states: int) -> list[str]:
+    """The user's labels, or else the numbers of as many states as are ever named."""
+    if labels is None:
+        return [str(state) for state in range(min(n_states, MOST_NAMED))]
+    if isinstance(labels, dict) or len(labels) != n_states:
+        raise ValueError(f"labels must list a name for each of {n_states} states: {labels!r:.200}")
+    return [str(label) for label in labels]
+
+
+def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], title: str | None) -> None:
+    """Beside the axes. The text is set afterwards, since matplotlib hides a name such as _x."""
+    box = ax.legend(
+        handles,
+        ["name"] * len(names),
+        title=title,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        ncols=1 + (len(names) - 1) // 10,
+        frameon=False,
+    )
+    for text, name in zip(box.get_texts(), names, strict=True):
+        text.set(text=str(name), **AS_TEXT)
+
+
+class Timeline:
+    """Where each row lies on the x axis: at `index`, at the data's own index, or at its number."""
+
+    def __init__(self, data: Any, index: Any, n_rows: int) -> None:
+        self.places, self.is_dated, self.zone = np.arange(float(n_rows)), False, None
+        self.name = "row"
+        own = getattr(data, "index", None)
+        if index is not None:
+            self._read(index, n_rows)
+        elif hasattr(own, "is_monotonic_increasing"):
+            try:
+                self._read(own, n_rows)
+            except ValueError:  # Such as names, or dates that restart with each sequence.
+                return
+
+    def _read(self, index: Any, n_rows: int) -> None:
+        name, zone = getattr(index, "name", None), None
+        stamps = getattr(index, "array", index)  # pandas' dates, without a Python object for each.
+        if hasattr(stamps, "start_time"):
+            stamps = stamps.start_time
+        if (zone := getattr(stamps, "tz", None)) is not None:
+            stamps = stamps.tz_convert(None)
+        values = _as_stamps(stamps)
+        if values.shape != (n_rows,):
+            raise ValueError(f"index must have shape ({n_rows},), but has {values.shape}")
+        is_dated = values.dtype.kind == "M" or hasattr(values[0], "toordinal")
+        if is_dated:
+            zone = zone or getattr(values[0], "tzinfo", None)
+            zone = zone or getattr(getattr(index, "dtype", None), "time_zone", None)
+            places = dates.date2num(values)
+        elif values.dtype.kind == "m":
+            places, name = values / np.timedelta64(1, "s"), "seconds"
+        elif values.dtype.kind in "iuf":
+            places = values.astype(np.float64)
+        else:
+            raise ValueError(f"index must hold dates or numbers, but starts with {values[0]!r}")
+        rising = np.isfinite(places) & np.append(True, places[1:] >= places[:-1])
+        if not rising.all():
+            row = rising.argmin()
+            raise ValueError(f"index must be in rising order, but has {values[row]} at row {row}")
+        self.places, self.is_dated, self.zone, self.name = places, is_dated, zone, name or ""
+
+    def edges(self, rows: Array) -> Array:
+        """Where the given rows begin: halfway from the row before. Row T is the end."""
+        places = self.places
+        first, last = (
+            (places[1] - places[0], places[-1] - places[-2]) if places[1:].size else (1, 1)
+        )
+        padded = np.concatenate([[places[0] - first], places, [places[-1] + last]])
+        return (padded[rows] + padded[rows + 1]) / 2
+
+    def mark(self, ax: Axes) -> None:
+        if self.is_dated:
+            ax.xaxis_date(self.zone)
+            locator = dates.AutoDateLocator(self.zone)
+            ax.xaxis.set_major_locator(locator)
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, self.zone))
+        ax.set_xlim(*self.edges(np.array([0, len(self.places)])))
+        ax.set_xlabel(str(self.name), **AS_TEXT)
+
+
+def _as_stamps(stamps: Any) -> Array:
+    if not isinstance(stamps, list | tuple):
+        return as_plain(stamps)
+    for row, stamp in enumerate(stamps):
+        if np.ma.is_masked(stamp):
+            raise ValueError(f"index has a missing value at row {row}")
+    return np.asarray(stamps)
+
+
+def bins(n_items: int, most: int) -> Array:
+    """The bounds of at most `most` runs of about equal length."""
+    n_bins = min(n_items, most)
+    return np.arange(n_bins + 1) * n_items // n_bins

@@ -1,0 +1,157 @@
+"""States along time."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from fasthmm._data import Dataset, read_dataset
+from fasthmm._inference.paths import segments
+from fasthmm._typing import Array
+from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, Timeline, axes, bins, legend, state_names
+
+WIDE = (9.0, 3.2)
+_MOST_COLUMNS, _MOST_ROWS = 2000, 100  # Of cells, which are then about as fine as pixels.
+_SHADE = 0.45  # Of a state's colour, so that the data stands out.
+_INKS = ("black", "navy", "darkred", "darkgreen", "indigo", "saddlebrown")
+
+
+def states(
+    X: Any, path: Any, *, index: Any = None, labels: Any = None, ax: Axes | None = None
+) -> Axes:
+    """The columns of `X` as lines, over a band in the colour of each row's state in `path`.
+
+    With `X=None` there is only the band. Where states change too often to be drawn one by one,
+    each stretch of it is split from bottom to top by their shares.
+    """
+    visits = read_dataset(path, one_column=True, name="path")
+    if visits.has_missing:
+        raise ValueError("path must give a state for every row, but has missing values")
+    visits.require_counts()
+    if visits.schema.symbols and labels is None:
+        labels = visits.schema.symbols[0]
+    n_states = max(int(visits.high) + 1, 0 if labels is None else len(labels))
+    names = state_names(labels, n_states)
+    data = None if X is None else read_dataset(X)
+    if data is not None and data.n_rows != visits.n_rows:
+        raise ValueError(f"X has {data.n_rows} rows, but path has {visits.n_rows}")
+    timeline = Timeline(path if X is None else X, index, visits.n_rows)
+
+    ax, colours = axes(ax, WIDE), _colours(n_states)
+    bounds, cells = _band(visits.values[:, 0].astype(np.int64))
+    corners = np.meshgrid(timeline.edges(bounds), np.linspace(0, 1, len(cells) + 1))
+    shades = _faded(colours.to_rgba(cells)).reshape(-1, 4)
+    band = QuadMesh(np.stack(corners, axis=-1), facecolors=shades, antialiased=False, zorder=0)
+    band.set(transform=ax.get_xaxis_transform(), rasterized=cells.size > _MOST_COLUMNS)
+    ax.add_collection(band, autolim=False)
+
+    handles: list[Any] = []
+    if n_states <= MOST_NAMED:
+        handles = [Patch(color=shade) for shade in _faded(colours.to_rgba(np.arange(n_states)))]
+        names = [f"state {name}" for name in names] if labels is None else names
+    else:
+        ax.figure.colorbar(colours, ax=ax, label="state", alpha=_SHADE)
+        names = []
+    if data is None:
+        ax.set_yticks([])
+    elif 1 < len(lines := _draw_lines(ax, timeline, data, X)) <= len(_INKS):
+        handles += lines
+        names += map(str, data.schema.columns or [f"column {at}" for at in range(len(lines))])
+    if handles:
+        legend(ax, handles, names, None)
+    timeline.mark(ax)
+    return ax
+
+
+def probabilities(
+    probabilities: Any, *, index: Any = None, labels: Any = None, ax: Axes | None = None
+) -> Axes:
+    """The `(T, K)` result of `filter` or `predict_proba`: stacked, or as a map for many states.
+
+    More rows than a picture can show are averaged in stretches.
+    """
+    data = read_dataset(probabilities, name="probabilities")
+    if data.low < 0 or data.high > 1 + 1e-6:
+        data.require(lambda block: (block >= 0) & (block <= 1 + 1e-6), "numbers from 0 to 1")
+    n_states = data.n_columns
+    names = state_names(data.schema.columns if labels is None else labels, n_states)
+    timeline = Timeline(probabilities, index, data.n_rows)
+    bounds = bins(data.n_rows, _MOST_COLUMNS)
+    means = np.add.reduceat(data.values, bounds[:-1], dtype=float) / np.diff(bounds)[:, None]
+
+    ax, edges = axes(ax, WIDE), timeline.edges(bounds)
+    if n_states <= MOST_NAMED:
+        colours = _colours(n_states).to_rgba(np.arange(n_states))
+        heights = np.vstack([means, means[-1]]).T
+        areas = ax.stackplot(edges, heights, colors=colours, step="post", linewidth=0)
+        legend(ax, areas, names, "state")
+        ax.set(ylim=(0, 1), ylabel="probability")
+    else:
+        groups = bins(n_states, _MOST_ROWS)
+        cells = np.add.reduceat(means, groups[:-1], axis=1).T
+        mesh = ax.pcolormesh(edges, groups - 0.5, cells, cmap="Blues", vmin=0, rasterized=True)
+        ax.figure.colorbar(mesh, ax=ax, label="probability")
+        ax.set_ylabel("state")
+        ax.yaxis.set_major_locator(MaxNLocator(integer=True))
+    timeline.mark(ax)
+    return ax
+
+
+def _colours(n_states: int) -> ScalarMappable:
+    """Up to `MOST_NAMED`, a state has the same colour whatever the number of states."""
+    if n_states > MOST_NAMED:
+        return ScalarMappable(Normalize(-0.5, n_states - 0.5), "turbo")
+    pairs = colormaps["tab20"]
+    dark_then_light = pairs(np.r_[0:20:2, 1:20:2])
+    return ScalarMappable(Normalize(-0.5, 19.5), ListedColormap(dark_then_light))
+
+
+def _faded(colours: Array) -> Array:
+    return 1 - _SHADE * (1 - colours)
+
+
+def _band(path: Array) -> tuple[Array, Array]:
+    """The rows that bound the band's columns, and the state of each `[height, column]`."""
+    if np.count_nonzero(path[1:] != path[:-1]) < _MOST_COLUMNS:
+        runs = segments(path)
+        return np.append(runs.start, len(path)), runs.state[None]
+    bounds = bins(len(path), _MOST_COLUMNS)
+    sizes = np.diff(bounds)
+    by_column = path[np.lexsort((path, np.repeat(np.arange(len(sizes)), sizes)))]
+    heights = (np.arange(_MOST_ROWS)[:, None] + 0.5) / _MOST_ROWS
+    return bounds, by_column[bounds[:-1] + (heights * sizes).astype(np.int64)]
+
+
+def _draw_lines(ax: Axes, timeline: Timeline, data: Dataset, X: Any) -> list[Line2D]:
+    lines = [
+        draw_line(ax, timeline, column, _INKS[at % len(_INKS)])
+        for at, column in enumerate(data.values.T)
+    ]
+    if data.n_columns == 1:
+        name = data.schema.columns[0] if data.schema.columns else getattr(X, "name", None)
+        ax.set_ylabel("" if name is None else str(name), **AS_TEXT)
+        symbols = data.schema.symbols.get(0, ())
+        if 0 < len(symbols) <= MOST_NAMED:
+            ax.set_yticks(range(len(symbols)), [str(symbol) for symbol in symbols], **AS_TEXT)
+    return lines
+
+
+def draw_line(ax: Axes, timeline: Timeline, values: Array, colour: str) -> Line2D:
+    """A line with gaps. Of very many rows it keeps the extremes of each stretch, as pixels do."""
+    places, values = timeline.places, values.astype(np.float64)
+    opacity = 1.0 if len(values) <= _MOST_COLUMNS else 0.4  # A solid blot would hide the states.
+    if len(values) > 10 * _MOST_COLUMNS:
+        firsts = bins(len(values), 2 * _MOST_COLUMNS)[:-1]
+        extremes = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+        places, values = np.repeat(places[firsts], 2), np.column_stack(extremes).ravel()
+    gaps = np.pad(np.isnan(values), 1, constant_values=True)
+    alone = gaps[:-2] & gaps[2:] & ~gaps[1:-1]  # A line would not show these.
+    dots: dict[str, Any] = {"marker": ".", "markevery": alone, "ms": 3} if alone.any() else {}
+    return ax.plot(places, values, color=colour, alpha=opacity, linewidth=0.7, **dots)[0]
