@@ -52,9 +52,7 @@ class Fit:
         return self.best
 
     def _can_count(self) -> bool:
-        is_known = self.n_iter > 0 and self.source.all_labelled
-        _, transitions, emission = self.template
-        return is_known and transitions.closed_form and emission.closed_form
+        return self.n_iter > 0 and self.source.all_labelled and self.template.closed_form
 
     def _count(self, model: Model, names: Set[str]) -> None:
         self._settle(*em_step(model, self.source, names))

@@ -41,4 +41,4 @@ def is_symmetric(template: Model) -> bool:
                 renamed = renamed.take(renaming, axis)
             if not np.array_equal(renamed, values[name]):
                 return False
-    return template.transitions.states_are_alike() and template.emission.states_are_alike()
+    return template.states_are_alike()

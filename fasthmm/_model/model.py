@@ -1,11 +1,13 @@
 """A whole model as a value: what estimators hand to fitting and inference."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fasthmm._engine import Statistics
 from fasthmm._model.emission import Emission
-from fasthmm._model.part import Parameter
+from fasthmm._model.part import Parameter, Part
 from fasthmm._typing import Array
 from fasthmm.transitions.constant import Transitions
 
@@ -24,6 +26,21 @@ class Model(NamedTuple):
     transitions: Transitions
     emission: Emission
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self[1:]
+
+    def with_parts(self, parts: Iterable[Any]) -> "Model":
+        return Model(self.n_states, *parts)
+
+    @property
+    def closed_form(self) -> bool:
+        """Whether one M-step on known states reaches the maximum."""
+        return self.transitions.closed_form and self.emission.closed_form
+
+    def states_are_alike(self) -> bool:
+        return all(part.states_are_alike() for part in self.parts)
+
     def parameters(self) -> tuple[Parameter, ...]:
         return self.transitions.parameters() + self.emission.parameters()
 
@@ -34,19 +51,22 @@ class Model(NamedTuple):
         return [name for name, value in self.values().items() if value is None]
 
     def with_values(self, values: Mapping[str, Any]) -> "Model":
-        transitions, emission = self.transitions, self.emission
-        return Model(self.n_states, transitions.with_values(values), emission.with_values(values))
+        return self.with_parts(part.with_values(values) for part in self.parts)
+
+    def with_chain(self, transmat: Array | None) -> "Model":
+        """A copy in which an unset start is flat, and unset transitions follow `transmat`."""
+        flat = np.full(self.n_states, 1 / self.n_states)
+        return self._replace(transitions=self.transitions.filled(flat, transmat))
 
     def structured(self) -> "Model":
         return Model(self.n_states, self.transitions.structured(self.n_states), self.emission)
 
     def checked(self) -> "Model":
-        n_states = self.n_states
-        return Model(n_states, self.transitions.checked(n_states), self.emission.checked(n_states))
+        return self.with_parts(part.checked(self.n_states) for part in self.parts)
 
     def take_states(self, states: Array) -> "Model":
-        transitions, emission = self.transitions, self.emission
-        return Model(len(states), transitions.take_states(states), emission.take_states(states))
+        model = self.with_parts(part.take_states(states) for part in self.parts)
+        return model._replace(n_states=len(states))
 
     def count_free(self, free: Set[str]) -> dict[str, int]:
         return self.transitions.count_free(free) | self.emission.count_free(free)

@@ -116,17 +116,15 @@ class Starts:
                 # Moves that the guess lacks get a share of those that it has.
                 leaving = _SOFTNESS * (1 - matrix.diagonal())[:, None]
                 matrix = (matrix + leaving / n_states) / (1 + leaving)
-        transitions = self.template.transitions.filled(np.full(n_states, 1 / n_states), matrix)
-        return Model(n_states, transitions, emission)
+        return self.template._replace(emission=emission).with_chain(matrix)
 
 
 def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
     """`model`, fit for other data: estimates from `n_rows` rows rule out whatever those lack."""
     values = model.values()
     shares = {name: min(_DOUBT * entries(values[name]).size / n_rows, _SOFTNESS) for name in free}
-    transitions = _drawn_towards(model.transitions, neutral.transitions, shares)
-    emission = _drawn_towards(model.emission, neutral.emission, shares)
-    return Model(model.n_states, transitions, emission)
+    pairs = zip(model.parts, neutral.parts, strict=True)
+    return model.with_parts(_drawn_towards(*pair, shares) for pair in pairs)
 
 
 def _count_moves(guess: Array, n_states: int) -> Array:
