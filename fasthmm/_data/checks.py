@@ -78,6 +78,15 @@ def require_room(n_entries: int, what: str, advice: str) -> None:
         )
 
 
+def require_result_fits(n_rows: int, n_columns: int, what: str) -> None:
+    """Refuse a result that is past the limit, before any work is done."""
+    if n_rows * n_columns > MOST_ENTRIES:
+        raise ValueError(
+            f"{what} would be {n_rows * n_columns:,} numbers, and the limit is "
+            f"{MOST_ENTRIES:,} ({8 * MOST_ENTRIES // 2**30} GiB). Ask for fewer"
+        )
+
+
 def require_between(
     array: Array, name: str, what: str, low: float = -math.inf, high: float = math.inf
 ) -> None:

@@ -9,17 +9,16 @@ from fasthmm import _engine as engine
 from fasthmm._data import checks
 from fasthmm._estimators.training import Training
 from fasthmm._inference import forecast, nbest, residuals, sampling
-from fasthmm._inference.course import Course
+from fasthmm._inference.filtering import ChunkedFilter
 from fasthmm._inference.forecast import LEVELS, Forecast
-from fasthmm._inference.limits import require_result_fits
 from fasthmm._inference.stream import Stream
 from fasthmm._typing import Array
 
 
 class Queries(Training):
-    def _course(self, X: Any, lengths: Any, covariates: Any) -> Course:
+    def _course(self, X: Any, lengths: Any, covariates: Any) -> ChunkedFilter:
         model = self._model()
-        return Course(model, self._observe(model, X, lengths, covariates))
+        return ChunkedFilter(model, self._observe(model, X, lengths, covariates))
 
     def _generator(self, random_state: Any) -> np.random.Generator:
         return checks.read_random_state(self.random_state if random_state is None else random_state)
@@ -38,7 +37,7 @@ class Queries(Training):
         """
         lag, frozen = checks.read_count(lag, "lag", 0), copy.deepcopy(self)
         model, n_jobs = frozen._model(), checks.read_n_jobs(self.n_jobs)
-        require_result_fits(
+        checks.require_result_fits(
             lag, 2 * model.n_states + 40, f"the memory of a stream with lag={lag:,}"
         )
         return Stream(model, frozen._input_schema(), frozen._read_covariates, lag, n_jobs)

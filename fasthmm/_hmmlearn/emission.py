@@ -10,7 +10,7 @@ import numpy as np
 from fasthmm._data import Dataset, Schema, checks
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._hmmlearn.tables import Replaced
-from fasthmm._model.emission import Emission
+from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
 
@@ -71,6 +71,17 @@ class Overridden(Emission):
 
     def n_columns(self) -> int | None:
         return self.family.n_columns()
+
+    def column_groups(self, data: Dataset | None = None) -> list[ColumnGroup]:
+        """Densities from a hook need not factor as the family's do."""
+        return (
+            self.family.column_groups(data)
+            if self.densities is None
+            else super().column_groups(data)
+        )
+
+    def unwrapped(self) -> Emission:
+        return self.family.unwrapped()
 
     def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         return self.family.read(X, lengths, schema, n_jobs)

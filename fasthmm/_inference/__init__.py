@@ -1,1 +1,1 @@
-"""Questions to a model beyond scoring and decoding, one to a file."""
+"""Inference beyond scoring and decoding: array functions, streams, forecasts, paths, residuals."""

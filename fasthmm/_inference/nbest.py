@@ -1,20 +1,20 @@
-"""The n likeliest paths: Viterbi forward, then a beam of n path endings backward.
+"""The n likeliest paths: Viterbi forward, then a beam of n path suffixes backward.
 
-Viterbi's table tells exactly how good the best completion of any ending is. So the endings of
-the n best paths are the n best endings at every row, and the beam never loses one.
+Viterbi's table tells exactly how good the best completion of any suffix is. So the suffixes of
+the n best paths are the n best suffixes at every row, and the beam never loses one.
 """
 
 import math
 
 import numpy as np
 
+from fasthmm._data.checks import require_result_fits
 from fasthmm._engine import Problem
 from fasthmm._engine.job import Job, PartialResult
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.sweep import sweep
-from fasthmm._inference.course import CONDITIONED_ON, CONTINUES, Course, Part
-from fasthmm._inference.limits import require_result_fits
-from fasthmm._inference.moves import Mover
+from fasthmm._inference.edges import TransitionEdges
+from fasthmm._inference.filtering import CONDITIONED_ON, CONTINUES, Chunk, ChunkedFilter
 from fasthmm._kernels.semirings import MAX_PLUS
 from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.vectors import load_integer
@@ -33,45 +33,47 @@ class _Viterbi(Job):
         lattice.window.scatter(lattice.alpha[1:], self.table)
 
 
-def best_paths(course: Course, n: int) -> tuple[Array, Array]:
-    n_rows, n_states = course.observed.n_rows, course.model.n_states
+def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
+    n_rows, n_states = chunked.observed.n_rows, chunked.model.n_states
     asked, n = n, min(n, n_states ** min(n_rows, 64))
     # The beam's own arrays are about as large as eight more rows.
     require_result_fits(n, n_rows + 8, f"the n={asked:,} best paths of {n_rows:,} rows")
-    best_of_parts = {}
+    best_of_chunks = {}
 
-    def tabulate(part: Part, carried: Array | None) -> Array:
-        job = _Viterbi(course.problem(part, carried))
-        log_probs, roles = sweep(job), course.roles(part)
-        course.require_possible(log_probs)
-        best_of_parts[part] = log_probs[roles[roles != CONTINUES] != CONDITIONED_ON].sum()
+    def tabulate(chunk: Chunk, carried: Array | None) -> Array:
+        job = _Viterbi(chunked.problem(chunk, carried))
+        log_probs, roles = sweep(job), chunked.roles(chunk)
+        chunked.require_possible(log_probs)
+        best_of_chunks[chunk] = log_probs[roles[roles != CONTINUES] != CONDITIONED_ON].sum()
         return job.table
 
-    mover = Mover(course.model, course.observed.covariates, in_logs=True)
+    transitions = TransitionEdges(chunked.model, chunked.observed.covariates, in_logs=True)
     paths, parents = np.empty((n, n_rows), np.int64), np.empty((n_rows, n), np.int32)
     losses, states = np.full((2, n), math.inf), np.zeros((2, n), np.int64)
     losses[0, 0] = 0.0
     beam = (losses, states, np.arange(n)[::-1].copy())
     scratch = (np.empty((2, n_states + 1), np.int64), np.empty((2, n_states + 1)))
-    work = n * (1 + mover.n_edges // n_states // 4)
-    for part, table in course.backward(tabulate):
-        roles = course.roles(part)
-        for begin, end in mover.stretches(part.begin, part.end - part.pauses, work, backward=True):
+    work = n * (1 + transitions.n_edges // n_states // 4)
+    for chunk, table in chunked.backward(tabulate):
+        roles = chunked.roles(chunk)
+        for begin, end in transitions.stretches(
+            chunk.begin, chunk.end - chunk.pauses, work, backward=True
+        ):
             rows, edges = (
-                slice(begin - part.begin, end - part.begin),
-                mover.into(begin + 1, end + 1),
+                slice(begin - chunk.begin, end - chunk.begin),
+                transitions.into(begin + 1, end + 1),
             )
             _extend_back(*edges, table[rows], roles[rows], *beam, *scratch, begin, paths, parents)
 
     slots = np.argsort(losses[0], kind="stable")[: np.count_nonzero(losses[0] < math.inf)]
-    log_probs = math.fsum(best_of_parts.values()) - losses[0, slots]
-    for begin, end in mover.stretches(0, n_rows, n):
-        _untangle(parents, begin, end, slots, states[0], paths)
+    log_probs = math.fsum(best_of_chunks.values()) - losses[0, slots]
+    for begin, end in transitions.stretches(0, n_rows, n):
+        _backtrack(parents, begin, end, slots, states[0], paths)
     return log_probs, paths if len(slots) == n else paths[: len(slots)].copy()
 
 
 @inline
-def _sink(heap: Array, losses: Array) -> None:
+def _sift_down(heap: Array, losses: Array) -> None:
     """Restore a heap of slots with the largest loss on top, after the top's loss fell."""
     slot, position = heap[0], 0
     while 2 * position + 1 < len(heap):
@@ -101,7 +103,7 @@ def _extend_back(
     paths: Array,
     parents: Array,
 ) -> None:
-    """Extend each ending by its best earlier state, and let other states displace worse endings.
+    """Extend each suffix by its best earlier state, and let other states displace worse suffixes.
 
     A slot's loss is how far it lies behind the best path, and infinite while it is empty. Row 1
     of `losses` and `states` is the beam before the step. For each later state, `choices` holds
@@ -143,11 +145,11 @@ def _extend_back(
                 if behind < losses[0, slot] and state != choices[1, later]:
                     paths[slot, row] = states[0, slot] = state
                     parents[row, slot], losses[0, slot] = parent, behind
-                    _sink(heap, losses)
+                    _sift_down(heap, losses)
 
 
 @kernel
-def _untangle(
+def _backtrack(
     parents: Array, begin: int, end: int, slots: Array, column: Array, paths: Array
 ) -> None:
     """Turn the states of each slot into those of each path, by following `slots` forward."""

@@ -1,5 +1,6 @@
 """Pseudo-residuals: where each value lies in its predictive distribution, on a normal scale."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,21 +10,23 @@ from fasthmm._data import Dataset
 from fasthmm._data.dataset import row_slices
 from fasthmm._engine.threads import Poll, run_tasks
 from fasthmm._inference.arrays import Arguments
-from fasthmm._inference.columns import families
-from fasthmm._inference.course import Course, bounds_within, log_predictions
-from fasthmm._inference.ranks import normal_scores
+from fasthmm._inference.filtering import ChunkedFilter, bounds_within, log_predictions
+from fasthmm._model.emission import Emission
+from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
-from fasthmm.emissions.categorical import Categorical
 
 KINDS = ("forecast", "ordinary")
 
+_LEAST, _MOST = np.finfo(float).tiny, 1 - 2.0**-53
+_FAR = 4.5  # Beyond this many deviations, a probability near 1 has lost too many digits.
 
-def pseudo_residuals(course: Course, kind: str) -> Array:
-    data, n_lags = course.observed.data, course.observed.n_lags
+
+def pseudo_residuals(chunked: ChunkedFilter, kind: str) -> Array:
+    data, n_lags = chunked.observed.data, chunked.observed.n_lags
     numeric = [
         (family, data.select_columns(own), own)
-        for family, own in families(course.model.emission, data)
-        if not isinstance(family, Categorical)
+        for family, own, _ in chunked.model.emission.column_groups(data)
+        if family.symbol_probabilities() is None
     ]
     if not numeric:
         raise ValueError("symbols have no distribution function, and so no pseudo-residuals")
@@ -41,9 +44,9 @@ def pseudo_residuals(course: Course, kind: str) -> Array:
             piece = _piece(columns, max(begin - family.n_lags, 0), end)
             residuals[begin:end, own] = normal_scores(family, piece, log_weights)
 
-    for first, table in _given_earlier(course) if kind == "forecast" else _given_others(course):
+    for first, table in _given_earlier(chunked) if kind == "forecast" else _given_others(chunked):
         slices = list(row_slices(len(table), table.shape[1] * data.n_columns))
-        run_tasks(partial(fill, first, table, slices), len(slices), course.whole.n_jobs)
+        run_tasks(partial(fill, first, table, slices), len(slices), chunked.whole.n_jobs)
     residuals[data.bounds[:-1, None] + np.arange(n_lags)] = np.nan
     return residuals
 
@@ -54,32 +57,78 @@ def _piece(data: Dataset, begin: int, end: int) -> Dataset:
     return Dataset(data.values[begin:end], bounds_within(data.bounds, begin, end), data.schema)
 
 
-def _given_earlier(course: Course) -> Iterator[tuple[int, Array]]:
+def _given_earlier(chunked: ChunkedFilter) -> Iterator[tuple[int, Array]]:
     """First rows, and from each a table of log p(state | the earlier rows)."""
     carried = None
-    for part in course.parts():
-        table = course.log_predictions(part, carried)
-        carried = course.log_filtered_at(part.end - 1, table[-1]) if part.pauses else None
-        yield part.begin + part.resumes, table[int(part.resumes) :]
+    for chunk in chunked.chunks():
+        table = chunked.log_predictions(chunk, carried)
+        carried = chunked.log_filtered_at(chunk.end - 1, table[-1]) if chunk.pauses else None
+        yield chunk.begin + chunk.resumes, table[int(chunk.resumes) :]
 
 
-def _given_others(course: Course) -> Iterator[tuple[int, Array]]:
+def _given_others(chunked: ChunkedFilter) -> Iterator[tuple[int, Array]]:
     """First rows, and from each a table of log p(state | all other rows), up to a constant."""
-    model, covariates = course.model, course.observed.covariates
-    parts = course.parts(0 if covariates is None else model.n_states**2)
-    carries = course.carries(parts, course.log_filtered)
-    shared = np.empty(0)  # log β at the row that a part shares with the next.
-    for part, carried in zip(parts[::-1], carries[::-1], strict=True):
-        table = course.log_predictions(part, carried)
-        densities = course.log_densities(part.begin, part.end)
-        if part.pauses:
-            densities[-1] = course.log_filtered_at(part.end - 1, shared)
-        rows = None if covariates is None else covariates[part.begin : part.end]
-        arrays = (course.whole.start, model.transitions.matrices(rows), densities)
-        arguments = Arguments(*arrays, course.bounds(part), course.whole.n_jobs)
+    model, covariates = chunked.model, chunked.observed.covariates
+    chunks = chunked.chunks(0 if covariates is None else model.n_states**2)
+    carries = chunked.carries(chunks, chunked.log_filtered)
+    shared = np.empty(0)  # log β at the row that a chunk shares with the next.
+    for chunk, carried in zip(chunks[::-1], carries[::-1], strict=True):
+        table = chunked.log_predictions(chunk, carried)
+        densities = chunked.log_densities(chunk.begin, chunk.end)
+        if chunk.pauses:
+            densities[-1] = chunked.log_filtered_at(chunk.end - 1, shared)
+        rows = None if covariates is None else covariates[chunk.begin : chunk.end]
+        arrays = (chunked.whole.start, model.transitions.matrices(rows), densities)
+        arguments = Arguments(*arrays, chunked.bounds(chunk), chunked.whole.n_jobs)
         log_beta = log_predictions(arguments.time_reversed().problem())[0][::-1]
-        if part.pauses:
+        if chunk.pauses:
             log_beta[-1] = shared
         shared = log_beta[0].copy()
         table += log_beta
-        yield part.begin + part.resumes, table[int(part.resumes) :]
+        yield chunk.begin + chunk.resumes, table[int(chunk.resumes) :]
+
+
+def normal_scores(family: Emission, data: Dataset, log_weights: Array) -> Array:
+    """Φ⁻¹(Σₖ wₖ Fₖ(x)) for the last rows of `data`, one for each row of weights.
+
+    Earlier rows serve as lags.
+    """
+    from scipy.special import ndtri
+
+    n_before = data.n_rows - len(log_weights)
+    _normalise(log_weights, weights := np.empty(log_weights.shape))
+    with np.errstate(all="ignore"):
+        by_state = family.row_cdf(data, weights)[n_before:]
+    scores = ndtri(np.einsum("nk,nkd->nd", weights, by_state).clip(_LEAST, _MOST))
+    if data.has_missing:
+        scores[np.isnan(data.values[n_before:])] = np.nan
+    if (is_far := abs(scores) > _FAR).any():
+        rows = np.flatnonzero(is_far.any(axis=1))
+        with np.errstate(over="ignore"):
+            z_scores = family.z_scores(data.values, rows + n_before)
+        if z_scores is not None:
+            far = _far_scores(z_scores, np.sign(scores[rows]), log_weights[rows])
+            scores[rows] = np.where(is_far[rows], far, scores[rows])
+    return scores
+
+
+def _far_scores(z_scores: Array, signs: Array, log_weights: Array) -> Array:
+    """From the mixture's tail on the side of `signs`, worked out in logs."""
+    from scipy.special import log_ndtr, log_softmax, logsumexp, ndtri_exp
+
+    log_tails = log_ndtr(-(signs[:, None] * z_scores).clip(-1e150, 1e150))
+    log_tail = logsumexp(log_softmax(log_weights, axis=1)[:, :, None] + log_tails, axis=1)
+    return -signs * ndtri_exp(log_tail)
+
+
+@kernel
+def _normalise(log_weights: Array, weights: Array) -> None:
+    for t in range(len(weights)):
+        largest, total = -math.inf, 0.0
+        for k in range(weights.shape[1]):
+            largest = max(largest, log_weights[t, k])
+        for k in range(weights.shape[1]):
+            weights[t, k] = math.exp(log_weights[t, k] - largest)
+            total += weights[t, k]
+        for k in range(weights.shape[1]):
+            weights[t, k] /= total

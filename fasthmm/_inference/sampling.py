@@ -4,34 +4,41 @@ import math
 
 import numpy as np
 
-from fasthmm._inference.course import CONTINUES, Course, Part
-from fasthmm._inference.limits import require_result_fits
-from fasthmm._inference.moves import Mover
+from fasthmm._data.checks import require_result_fits
+from fasthmm._inference.edges import TransitionEdges
+from fasthmm._inference.filtering import CONTINUES, Chunk, ChunkedFilter
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load_integer
 from fasthmm._typing import Array
 
 
-def sample_paths(course: Course, n_paths: int, rng: np.random.Generator) -> Array:
-    n_rows = course.observed.n_rows
+def sample_paths(chunked: ChunkedFilter, n_paths: int, rng: np.random.Generator) -> Array:
+    n_rows = chunked.observed.n_rows
     require_result_fits(n_paths, n_rows, f"n_paths={n_paths:,} paths of {n_rows:,} rows")
-    mover = Mover(course.model, course.observed.covariates, in_logs=True)
+    transitions = TransitionEdges(chunked.model, chunked.observed.covariates, in_logs=True)
     paths = np.empty((n_paths, n_rows), np.int64)
-    for part, table in course.backward(course.log_filtered):
-        draw_part(mover, part, table, course.roles(part), rng, paths)
+    for chunk, table in chunked.backward(chunked.log_filtered):
+        draw_chunk(transitions, chunk, table, chunked.roles(chunk), rng, paths)
     return paths
 
 
-def draw_part(
-    mover: Mover, part: Part, table: Array, roles: Array, rng: np.random.Generator, paths: Array
+def draw_chunk(
+    transitions: TransitionEdges,
+    chunk: Chunk,
+    table: Array,
+    roles: Array,
+    rng: np.random.Generator,
+    paths: Array,
 ) -> None:
-    """Fill a part's columns of `paths`, given its log filter and the columns after it."""
+    """Fill a chunk's columns of `paths`, given its log filter and the columns after it."""
     n_paths, n_states = len(paths), table.shape[1]
-    states = paths[:, part.end - 1].copy()  # Unset, and unused, unless the part pauses.
-    scratch = (np.empty(n_states + 1, np.int64), np.empty(mover.n_edges + n_states))
-    for begin, end in mover.stretches(part.begin, part.end - part.pauses, n_paths, backward=True):
-        rows = slice(begin - part.begin, end - part.begin)
-        uniforms, edges = rng.random((end - begin, n_paths)), mover.into(begin + 1, end + 1)
+    states = paths[:, chunk.end - 1].copy()  # Unset, and unused, unless the chunk pauses.
+    scratch = (np.empty(n_states + 1, np.int64), np.empty(transitions.n_edges + n_states))
+    for begin, end in transitions.stretches(
+        chunk.begin, chunk.end - chunk.pauses, n_paths, backward=True
+    ):
+        rows = slice(begin - chunk.begin, end - chunk.begin)
+        uniforms, edges = rng.random((end - begin, n_paths)), transitions.into(begin + 1, end + 1)
         _draw_back(*edges, table[rows], roles[rows], uniforms, *scratch, states, begin, paths)
 
 

@@ -10,16 +10,19 @@ import numpy as np
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
 from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
-from fasthmm._inference.course import Course, Part
-from fasthmm._inference.ending import filter_to_end
-from fasthmm._inference.moves import Moves, list_moves
-from fasthmm._inference.shortcuts import Shortcut, choose_shortcut
-from fasthmm._inference.step import LOGS, PROBABILITIES, step
+from fasthmm._inference.edges import EdgeList, list_edges
+from fasthmm._inference.filtering import Chunk, ChunkedFilter, filter_to_end
+from fasthmm._inference.single_rows import FastPath, choose_fast_path
+from fasthmm._kernels.forward import condition, predict
+from fasthmm._kernels.semirings import LOG, SAFE_MINIMUM, SCALED, one, to_log
+from fasthmm._kernels.transitions import INTO, incoming_edges, sum_over_edges
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 
-_NO_SHORTCUT = Shortcut()
+LOGS, PROBABILITIES, _JOINT = range(3)  # The rows of a stream's belief about its latest state.
+_NO_FAST_PATH = FastPath()
 
 
 class Stream:
@@ -44,20 +47,20 @@ class Stream:
         self._history: Array | None = None  # The last `n_lags` rows.
         # For each of the last rows: its log filter, its log-densities and its covariates.
         self._recent: deque[tuple[Array, Array, Any]] = deque(maxlen=lag + 1)
-        self._forget_shortcut()
+        self._forget_fast_path()
 
-    def _forget_shortcut(self) -> None:
-        self._shortcut, self._probabilities = _NO_SHORTCUT, self._belief[PROBABILITIES]
-        self._moves: Moves | None = None
-        self._arguments: tuple[Array, ...] = ()  # Of `step`, for a row that the shortcut finds.
+    def _forget_fast_path(self) -> None:
+        self._fast_path, self._probabilities = _NO_FAST_PATH, self._belief[PROBABILITIES]
+        self._edges: EdgeList | None = None
+        self._arguments: tuple[Array, ...] = ()  # Of `step`, for a row that the fast path finds.
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_shortcut", "_probabilities", "_moves", "_arguments")
+        derived = ("_fast_path", "_probabilities", "_edges", "_arguments")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _belief=state["_belief"].copy(), _recent=state["_recent"].copy())
-        self._forget_shortcut()
+        self._forget_fast_path()
 
     @property
     def probabilities(self) -> Array:
@@ -91,14 +94,14 @@ class Stream:
         A scalar or a 1-D input is one observation, and gives `(K,)`. A 2-D input is a block of
         n rows, and gives `(n, K)`. Input that is refused leaves the stream as it was.
         """
-        row = self._shortcut.find(observation)
+        row = self._fast_path.find(observation)
         if row is not None and covariates is None:
             evidence = step(*self._arguments, row)
             if evidence > -math.inf:
                 self.log_likelihood += evidence
                 self.n_steps += 1
                 if self.lag:
-                    densities = self._shortcut.table[row].copy()
+                    densities = self._fast_path.table[row].copy()
                     self._recent.append((self._belief[LOGS].copy(), densities, None))
                 return self._probabilities.copy()
         if is_block(observation):
@@ -119,13 +122,13 @@ class Stream:
             data, None if covariates is None else as_one_row(covariates, "covariates")
         )
         if densities is not None and covariates is None:
-            if self._shortcut is _NO_SHORTCUT:
-                self._shortcut = choose_shortcut(
+            if self._fast_path is _NO_FAST_PATH:
+                self._fast_path = choose_fast_path(
                     self._model, self._schema, self._read, data.n_columns
                 )
-                if hasattr(self._shortcut, "table"):
-                    self._arguments = (*self._moves_into(None), self._belief, self._shortcut.table)
-            self._shortcut.learn(observation, densities[0])
+                if hasattr(self._fast_path, "table"):
+                    self._arguments = (*self._edges_into(None), self._belief, self._fast_path.table)
+            self._fast_path.learn(observation, densities[0])
         return filtered[0]
 
     def _has_begun(self) -> bool:
@@ -139,12 +142,12 @@ class Stream:
         self._model.emission.check_streamed(data)
         return data
 
-    def _moves_into(self, covariates: Array | None) -> Moves:
+    def _edges_into(self, covariates: Array | None) -> EdgeList:
         if covariates is not None:
-            return list_moves(self._model.transitions.matrices(covariates))
-        if self._moves is None:
-            self._moves = list_moves(self._model.transitions.matrices(None))
-        return self._moves
+            return list_edges(self._model.transitions.matrices(covariates))
+        if self._edges is None:
+            self._edges = list_edges(self._model.transitions.matrices(None))
+        return self._edges
 
     def _take_in(self, data: Dataset, covariates: Any) -> tuple[Array, Array | None]:
         """The filtered rows, and the log-densities of the first row that is modelled."""
@@ -160,52 +163,58 @@ class Stream:
         filtered[:n_lags] = model.transitions.start()
         if data.n_rows > n_lags:
             observed = Observations(data, covariates=covariates, n_lags=n_lags, n_jobs=self._n_jobs)
-            densities = self._filter(Course(model, observed), filtered, data.n_rows - n_new)
+            densities = self._filter(ChunkedFilter(model, observed), filtered, data.n_rows - n_new)
         if n_lags:
             self._history = data.values[-n_lags:].astype(np.float64)
         self.n_steps += n_new
         return filtered[-n_new:], densities
 
-    def _filter(self, course: Course, filtered: Array, n_old: int) -> Array:
+    def _filter(self, chunked: ChunkedFilter, filtered: Array, n_old: int) -> Array:
         """The first row takes a single step, whose logs the engine carries on through the rest."""
-        first, end, covariates = course.observed.n_lags, len(filtered), course.observed.covariates
-        belief, densities = self._belief.copy(), course.log_densities(first, first + 1)
+        first, end, covariates = chunked.observed.n_lags, len(filtered), chunked.observed.covariates
+        belief, densities = self._belief.copy(), chunked.log_densities(first, first + 1)
         if self._has_begun():
-            moves = self._moves_into(None if covariates is None else covariates[first : first + 1])
+            edges = self._edges_into(None if covariates is None else covariates[first : first + 1])
         else:  # From one certain state, by the start probabilities.
             offsets, start = np.arange(len(belief[0]) + 1), belief[PROBABILITIES, None].copy()
-            moves, belief[PROBABILITIES] = Moves(offsets, np.zeros(start.size, np.uint32), start), 1
-        evidence = step(*moves, belief, densities, 0)
+            edges, belief[PROBABILITIES] = (
+                EdgeList(offsets, np.zeros(start.size, np.uint32), start),
+                1,
+            )
+        evidence = step(*edges, belief, densities, 0)
         if evidence == -math.inf:
             raise self._impossible(first - n_old)
         filtered[first] = belief[PROBABILITIES]
 
         oldest = max(end - 1 - self.lag, first)  # Of the rows that fixed-lag smoothing will need.
         evidence += self._carry(
-            course, Part(first, oldest + 1, True, True), belief, filtered, n_old
+            chunked, Chunk(first, oldest + 1, True, True), belief, filtered, n_old
         )
-        tail, entering = Part(oldest, end, True, False), belief[LOGS].copy()
-        evidence += self._carry(course, tail, belief, filtered, n_old)
+        tail, entering = Chunk(oldest, end, True, False), belief[LOGS].copy()
+        evidence += self._carry(chunked, tail, belief, filtered, n_old)
         if self.lag:
-            logs = course.log_filtered(tail, entering) if end - oldest > 1 else [entering]
+            logs = chunked.log_filtered(tail, entering) if end - oldest > 1 else [entering]
             rows = [None] * len(logs) if covariates is None else covariates[oldest:].copy()
-            self._recent.extend(zip(logs, course.log_densities(oldest, end), rows, strict=True))
+            self._recent.extend(zip(logs, chunked.log_densities(oldest, end), rows, strict=True))
         self._belief[LOGS] = belief[LOGS]
         self._belief[PROBABILITIES] = filtered[-1] = np.exp(belief[LOGS])
         self.log_likelihood += evidence
         return densities
 
     def _carry(
-        self, course: Course, part: Part, belief: Array, filtered: Array, n_old: int
+        self, chunked: ChunkedFilter, chunk: Chunk, belief: Array, filtered: Array, n_old: int
     ) -> float:
-        """Take the logs of `belief` from the part's first row to its last."""
-        if part.end - part.begin == 1:
+        """Take the logs of `belief` from the chunk's first row to its last."""
+        if chunk.end - chunk.begin == 1:
             return 0.0
-        problem, rows = course.problem(part, belief[LOGS].copy()), filtered[part.begin : part.end]
+        problem, rows = (
+            chunked.problem(chunk, belief[LOGS].copy()),
+            filtered[chunk.begin : chunk.end],
+        )
         log_likelihood, log_predicted = filter_to_end(problem, rows)
         if log_likelihood[0] == -math.inf:
-            raise self._impossible(part.begin + int(rows.any(axis=1).argmin()) - n_old)
-        belief[LOGS] = course.log_filtered_at(part.end - 1, log_predicted)
+            raise self._impossible(chunk.begin + int(rows.any(axis=1).argmin()) - n_old)
+        belief[LOGS] = chunked.log_filtered_at(chunk.end - 1, log_predicted)
         return log_likelihood.item()
 
     def _impossible(self, row: int) -> engine.ImpossibleSequence:
@@ -218,3 +227,41 @@ class Stream:
 
 def _is_empty(block: Any) -> bool:
     return isinstance(block, Sized) and len(block) == 0
+
+
+@kernel
+def step(
+    offsets: Array, sources: Array, weights: Array, belief: Array, log_densities: Array, row: int
+) -> float:
+    """Take the filter in `belief` one step on, and return log p(observation | earlier ones).
+
+    `offsets`, `sources` and `weights` are the fields of an `EdgeList`, and `log_densities[row]` is
+    log bₜ. If the result is -inf, the logs and the probabilities stay as they were.
+    """
+    edges, n_states = incoming_edges(offsets, sources, weights), belief.shape[1]
+    logs, probabilities, joint = belief[LOGS], belief[PROBABILITIES], belief[_JOINT]
+    predict(SCALED, edges, 0, 0, probabilities, joint, None)
+    shift = -math.inf
+    for k in range(n_states):
+        if joint[k] >= SAFE_MINIMUM:
+            joint[k] = math.log(joint[k])
+        else:  # Terms may have underflowed, which their logarithms have not.
+            joint[k] = to_log(sum_over_edges(LOG, edges, INTO, 0, 0, logs, k))
+        if joint[k] > -math.inf:
+            shift = max(shift, log_densities[row, k])
+    if shift == -math.inf:
+        return shift
+
+    # The shift goes first, or an outlier's huge log-density would round the prediction away.
+    for k in range(n_states):
+        logs[k] = min(log_densities[row, k] - shift, 0.0)
+    largest = to_log(condition(LOG, joint, one(LOG), logs, None, None, joint, 1.0)[0])
+    total = 0.0
+    for k in range(n_states):
+        probabilities[k] = math.exp(joint[k] - largest)
+        total += probabilities[k]
+    log_total = math.log(total)
+    for k in range(n_states):
+        probabilities[k] /= total
+        logs[k] = (joint[k] - largest) - log_total
+    return shift + (largest + log_total)

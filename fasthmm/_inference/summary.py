@@ -7,10 +7,9 @@ import numpy as np
 
 from fasthmm._data import Schema, checks
 from fasthmm._fit.monitor import ConvergenceMonitor
-from fasthmm._hmmlearn.emission import Overridden
+from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
-from fasthmm.emissions import Categorical, CustomEmission, Emission, GaussianMixture, Independent
 from fasthmm.transitions.constant import Transitions
 from fasthmm.transitions.logit import LogitTransitions
 
@@ -44,7 +43,7 @@ def describe_fit(
 def describe_transitions(
     chain: Transitions, covariates: Any, is_fitted: bool, unseen: Array | None
 ) -> Iterator[str]:
-    """`is_fitted` says whether `chain` is as a fit left it, which never saw the moves `unseen`."""
+    """`is_fitted` says whether a fit left `chain` so, without seeing the transitions `unseen`."""
     if not isinstance(chain, LogitTransitions):
         yield from _describe_chain(chain, unseen)
         return
@@ -52,9 +51,9 @@ def describe_transitions(
         yield "Transitions depend on covariates. The fit left transmat_ at their means:"
         yield from _describe_chain(chain, unseen)
         if chain.separated is not None and chain.separated.any():
-            moves = _listed([f"{i} to {j}" for i, j in np.argwhere(chain.separated)])
+            pairs = _listed([f"{i} to {j}" for i, j in np.argwhere(chain.separated)])
             yield (
-                f"Separation in the moves from {moves}.\n  For some or all covariates they always "
+                f"Separation in the moves from {pairs}.\n  For some or all covariates they always "
                 "or never happen, so the sizes of their log-odds mean nothing."
             )
     else:
@@ -85,41 +84,35 @@ def _describe_chain(chain: Transitions, unseen: Array | None) -> Iterator[str]:
         yield _likeliest("Likeliest next states", rows, n_states, range(n_states))
 
 
-def describe_emission(family: Emission, schema: Schema, of: str = "") -> Iterator[str]:
-    while isinstance(family, Overridden):
-        family = family.family
+def describe_emission(emission: Emission, schema: Schema) -> Iterator[str]:
+    emission = emission.unwrapped()
+    groups = emission.column_groups()
+    if groups[0].key is None:
+        yield from _describe_family(emission, schema, "")
+        return
+    names = getattr(emission, "columns", None) or schema.columns
+    for family, own, key in groups[:_MOST_COLUMNS]:
+        symbols = {at: schema.symbols[old] for at, old in enumerate(own) if old in schema.symbols}
+        shown = tuple(names[old] for old in own) if names else tuple(own)
+        yield from _describe_family(family, Schema(shown, symbols), f" of {_name(key)}")
+    if len(groups) > _MOST_COLUMNS:
+        yield f"... and {counted(len(groups) - _MOST_COLUMNS, 'more part')}"
+
+
+def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[str]:
     title = type(family).__name__ + of
-    if isinstance(family, Independent):
-        parts = list(zip(family.parts.items(), family.layout(), strict=True))
-        names = family.columns or schema.columns
-        for (key, part), own in parts[:_MOST_COLUMNS]:
-            symbols = {
-                at: schema.symbols[old] for at, old in enumerate(own) if old in schema.symbols
-            }
-            shown = tuple(names[old] for old in own) if names else tuple(own)
-            yield from describe_emission(part, Schema(shown, symbols), f" of {_name(key)}")
-        if len(parts) > _MOST_COLUMNS:
-            yield f"... and {counted(len(parts) - _MOST_COLUMNS, 'more part')}"
-    elif isinstance(family, Categorical):
-        table = family.emissionprob
-        n_named = table.shape[1] - (family.min_count is not None)
+    if (table := family.symbol_probabilities()) is not None:
+        n_named = table.shape[1] - (getattr(family, "min_count", None) is not None)
         labels = schema.symbols.get(0, range(n_named))
         yield _likeliest(
             f"{title}: likeliest of {table.shape[1]:,} symbols", table, len(table), labels
         )
-    else:
-        values, columns = family.values(), schema.columns or range(family.n_columns() or 0)
-        for parameter in family.parameters():
-            value = values[parameter.name]
-            named = _ends_in_columns(family, value)
-            yield _describe_parameter(title, parameter, value, columns if named else ())
-
-
-def _ends_in_columns(family: Emission, value: Array) -> bool:
-    """Whether its last axis is known to run over the data's columns, if it is as long."""
-    if isinstance(family, GaussianMixture):  # Weights and spherical variances end in components.
-        return value.ndim > 2
-    return not isinstance(family, CustomEmission)
+        return
+    values, columns = family.values(), schema.columns or range(family.n_columns() or 0)
+    for parameter in family.parameters():
+        value = values[parameter.name]
+        named = columns if family.ends_in_columns(value) else ()
+        yield _describe_parameter(title, parameter, value, named)
 
 
 def _describe_parameter(

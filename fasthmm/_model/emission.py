@@ -1,7 +1,8 @@
 """What an emission family provides."""
 
 from collections.abc import Set
-from typing import Any, Self
+from copy import deepcopy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from fasthmm._data.symbols import preview
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Part
 from fasthmm._typing import Array
+
+
+class ColumnGroup(NamedTuple):
+    """Columns that are independent of all others given the state, and their family."""
+
+    family: "Emission"
+    columns: list[int]
+    key: Any = None  # What the user calls the group, if it is one of several.
 
 
 class Emission(Part):
@@ -24,10 +33,27 @@ class Emission(Part):
     discrete = False  # Whether observations are whole numbers.
     takes_labels = False  # Whether strings and categories may stand for those numbers.
     n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
+    circular = False  # Whether observations are angles.
+    # A stream takes a single row past the input layer and `Likelihoods.read`, if these allow.
+    unbounded = False  # Whether `check_data` accepts all finite rows of the right width.
+    reads_plain_rows = False  # Whether its `Likelihoods.read` only gathers the values.
 
     def n_columns(self) -> int | None:
         """The width of the data, if the parameters that are set imply one."""
         raise NotImplementedError
+
+    def column_groups(self, data: Dataset | None = None) -> list[ColumnGroup]:
+        """The factors of its density, with their columns in `data` or else in samples."""
+        n_columns = (self.n_columns() or 0) if data is None else data.n_columns
+        return [ColumnGroup(self, list(range(n_columns)))]
+
+    def unwrapped(self) -> "Emission":
+        """The family that owns the parameters, if this one only adapts another."""
+        return self
+
+    def ends_in_columns(self, value: Array) -> bool:
+        """Whether a parameter's last axis runs over the data's columns, if it is as long."""
+        return True
 
     def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         """Read the user's data. Without a `schema` its columns and symbols are learned."""
@@ -78,9 +104,9 @@ class Emission(Part):
         """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
         return data.values.astype(np.float64)
 
-    def unimodal(self, data: Dataset) -> list[tuple["Emission", list[int]]]:
-        """The families within it and their columns, with a mixture's components as states."""
-        return [(self, list(range(data.n_columns)))]
+    def unimodal(self) -> "Emission":
+        """Itself, or for a mixture the family whose states are all its components."""
+        return self
 
     def continuous(self, data: Dataset) -> Array | None:
         """The values on which a state could collapse, on a scale on which rounding is uniform.
@@ -104,3 +130,44 @@ class Emission(Part):
     def cdf(self, values: Array) -> Array:
         """P(column ≤ value | state) as `(n, K, columns)`, for `(n, columns)` values."""
         raise ValueError(f"{type(self).__name__} emissions have no distribution function")
+
+    def symbol_probabilities(self) -> Array | None:
+        """p(symbol | state) as `(K, symbols)`, if observations are symbols without an order."""
+        return None
+
+    def mixture_mean(self, weights: Array) -> Array:
+        """The `(n, columns)` expected observations, if the states have `(n, K)` probabilities."""
+        return np.einsum("nk,kd->nd", weights, self.mean())
+
+    def row_cdf(self, data: Dataset, weights: Array) -> Array:
+        """`cdf` of each row given those before it, at the middle of any jump: `(T, K, columns)`.
+
+        `weights` are the predicted state probabilities, which tell where to cut a circle. The
+        result at a missing value has no meaning.
+        """
+        return self._mid_cdf(np.nan_to_num(data.values.astype(np.float64), copy=False))
+
+    def _mid_cdf(self, values: Array) -> Array:
+        if self.discrete and len(distinct := np.unique(values)) < len(values):  # Counts repeat.
+            table = self._mid_cdf(distinct[:, None].repeat(values.shape[1], axis=1))
+            return np.take_along_axis(table, distinct.searchsorted(values)[:, None], axis=0)
+        shares = self.cdf(values)
+        # Families of continuous values can have a mass at zero, and nowhere else.
+        rows = slice(None) if self.discrete else np.flatnonzero((values == 0).any(axis=1))
+        if len(own := values[rows]):
+            below = own - 1 if self.discrete else np.nextafter(own, -np.inf)
+            shares[rows] = 0.5 * (shares[rows] + self.cdf(below))
+        return shares
+
+    def z_scores(self, values: Array, rows: Array) -> Array | None:
+        """Φ⁻¹ of `row_cdf` at `values[rows]`, if a closed form gives it exactly in the tails."""
+        return None
+
+    def given(self, history: Array) -> "Emission":
+        """The family of the row after `history`, the last `n_lags` rows with the oldest first."""
+        return self.with_values(deepcopy(self.values()))
+
+    def simulate(self, states: Array, history: Array, rng: np.random.Generator) -> Array:
+        """`(n_paths, n_steps, D)` rows that follow `history`, along `(n_paths, n_steps)` states."""
+        rows = self.sample(states.ravel(), rng)
+        return rows.reshape(*states.shape, rows.shape[1])

@@ -174,7 +174,8 @@ class Autoregressive(AroundGaussian):
 
     def given(self, history: Array) -> Gaussian:
         """The family of the row after `history`, the last `order` rows with the oldest first."""
-        return self.as_normal().replace(means=self._predicted(self._read_history(history)))
+        means = self._predicted(self._read_history(history))
+        return self.as_normal().replace(means=means, covars=self.covars.copy())
 
     def _read_history(self, history: Array) -> Array:
         history = checks.as_floats(history, "history")
@@ -208,13 +209,17 @@ class Autoregressive(AroundGaussian):
     def cdf(self, values: Array) -> Array:
         raise ValueError("Autoregressive emissions depend on history: use given(history).cdf")
 
-    def row_cdf(self, data: Dataset) -> Array:
-        """`cdf` of each row given those before it, as `(T, K, D)`; NaN where there is none."""
+    def row_cdf(self, data: Dataset, weights: Array) -> Array:
         from scipy.special import ndtr
 
         rows = self._with_history(data)
         scales = np.sqrt(self.as_normal().variances())
         return ndtr((rows[:, -1:] - self._predicted(rows[:, :-1])) / scales)
+
+    def z_scores(self, values: Array, rows: Array) -> Array:
+        history = values[rows[:, None] + np.arange(-self.n_lags, 0)]
+        errors = values[rows, None] - self._predicted(history.astype(np.float64))
+        return errors / np.sqrt(self.as_normal().variances())
 
 
 def _nearby(values: Array) -> Array:

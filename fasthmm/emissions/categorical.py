@@ -123,5 +123,8 @@ class Categorical(Emission):
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return discrete.draw(self.emissionprob, states, rng)[:, None]
 
+    def symbol_probabilities(self) -> Array:
+        return self.emissionprob
+
     def mean(self) -> Array:
         return self.emissionprob @ np.arange(self.emissionprob.shape[1], dtype=float)[:, None]

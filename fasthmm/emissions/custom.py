@@ -61,6 +61,9 @@ class CustomEmission(Emission):
     def parameters(self) -> tuple[Parameter, ...]:
         return tuple(Parameter(name, "e", domain) for name, domain in self.domains.items())
 
+    def ends_in_columns(self, value: Array) -> bool:
+        return False  # Nothing declares what the axes mean.
+
     def n_columns(self) -> int | None:
         """The last axis of the first parameter, unless that has none but the states'."""
         first: Any = next(iter(self.values().values()), None)

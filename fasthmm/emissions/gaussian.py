@@ -44,6 +44,7 @@ class Gaussian(Emission):
     covars_prior: Any = None
     covars_weight: Any = 1
 
+    unbounded = reads_plain_rows = True
     _floor: Array = field(init=False, repr=False)
     _prior: Prior | None = field(init=False, repr=False)
 
@@ -136,7 +137,7 @@ class Gaussian(Emission):
 
     def variances(self) -> Array:
         covars = self.covars_by_state()
-        return covars.diagonal(0, 1, 2) if self.has_matrices else covars
+        return (covars.diagonal(0, 1, 2) if self.has_matrices else covars).copy()
 
     def likelihoods(self, data: Dataset) -> NormalLikelihoods:
         covars, factors = self._factorised()
@@ -192,6 +193,9 @@ class Gaussian(Emission):
         from scipy.special import ndtr
 
         return ndtr((values[:, None] - self.means) / np.sqrt(self.variances()))
+
+    def z_scores(self, values: Array, rows: Array) -> Array:
+        return (values[rows, None] - self.means) / np.sqrt(self.variances())
 
 
 def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthmm._data import Dataset, Schema, read_dataset
 from fasthmm._engine import Likelihoods, Statistics
-from fasthmm._model.emission import Emission
+from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter, derived
 from fasthmm._typing import Array
 from fasthmm.emissions._columns import Key, Layout, locate, only_named, read_keys, split
@@ -204,12 +204,15 @@ class Independent(Emission):
     def embed(self, data: Dataset) -> Array:
         return np.hstack([part.embed(own) for part, own in self._with_data(data)])
 
-    def unimodal(self, data: Dataset) -> list[tuple[Emission, list[int]]]:
-        return [
-            (family, [positions[column] for column in columns])
-            for (part, own), positions in zip(self._with_data(data), self.layout(data), strict=True)
-            for family, columns in part.unimodal(own)
-        ]
+    def column_groups(self, data: Dataset | None = None) -> list[ColumnGroup]:
+        groups = []
+        for (key, part), own in zip(self.parts.items(), self.layout(data), strict=True):
+            if isinstance(part, Independent):
+                for inner in part.column_groups():
+                    groups.append(inner._replace(columns=[own[at] for at in inner.columns]))
+            else:
+                groups.append(ColumnGroup(part, list(own), key))
+        return groups
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return self._joined(part.sample(states, rng) for part in self.parts.values())
@@ -221,29 +224,20 @@ class Independent(Emission):
         return self._joined(part.cdf(values[:, own]) for part, own in self._with_positions())
 
     def given(self, history: Array) -> Self:
-        """The family of the row after `history`, the last `n_lags` rows with the oldest first."""
         return self._with_parts(
-            part.given(history[-part.n_lags :, own]) if part.n_lags else part
-            for part, own in self._with_positions()
+            part.given(_last_rows(history, part, own)) for part, own in self._with_positions()
         )
 
     def simulate(self, states: Array, history: Array, rng: np.random.Generator) -> Array:
-        """`(n_paths, n_steps, D)` rows that follow `history`, along `(n_paths, n_steps)` states."""
         return self._joined(
-            part.simulate(states, history[..., -part.n_lags :, own], rng)
-            if part.n_lags
-            else part.sample(states.ravel(), rng).reshape(*states.shape, len(own))
+            part.simulate(states, _last_rows(history, part, own), rng)
             for part, own in self._with_positions()
         )
 
-    def row_cdf(self, data: Dataset) -> Array:
-        """`cdf` of each row given those before it, as `(T, K, D)`; NaN where there is none."""
-        shares = self._joined(
-            part.row_cdf(own) if part.n_lags else part.cdf(own.values.astype(np.float64))
-            for part, own in self._with_data(data)
-        )
-        shares[data.bounds[:-1, None] + np.arange(self.n_lags)] = np.nan
-        return np.where(np.isnan(data.values)[:, None], np.nan, shares)
+
+def _last_rows(history: Array, part: Emission, columns: list[int]) -> Array:
+    history = np.asarray(history)
+    return history[..., max(history.shape[-2] - part.n_lags, 0) :, columns]
 
 
 def _own(prefix: str, part: Emission, names: Mapping[str, Any] | Set[str]) -> set[str]:

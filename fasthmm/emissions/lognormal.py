@@ -75,6 +75,10 @@ class LogNormal(AroundGaussian):
         with np.errstate(divide="ignore"):
             return self.as_normal().cdf(np.log(np.maximum(values, 0), dtype=np.float64))
 
+    def z_scores(self, values: Array, rows: Array) -> Array:
+        logs = np.log(values[rows], dtype=np.float64)
+        return self.as_normal().z_scores(logs, np.arange(len(rows)))
+
 
 def _logs_of(values: Array, data: Dataset) -> Dataset:
     return Dataset(np.log(values, dtype=np.float64), np.array([0, len(values)]), data.schema)

@@ -53,7 +53,7 @@ class GaussianMixture(AroundGaussian):
     covars_prior: Any = None
     covars_weight: Any = None
 
-    closed_form = False
+    closed_form, unbounded = False, True
     _prior: Prior | None = field(default=None, init=False, repr=False)
     _weights_prior: Any = field(default=None, init=False, repr=False)
     _drawn: Any = field(default=None, init=False, repr=False)  # The means that `initialize` drew.
@@ -183,8 +183,11 @@ class GaussianMixture(AroundGaussian):
         chance = _standardised((drawn - drawn[:, :1]) / np.sqrt(_flat(drawn).var(axis=0) + 1e-300))
         return centres + _SPREAD * _standardised(lean + 0.1 * chance) * deviations[:, None]
 
-    def unimodal(self, data: Dataset) -> list[tuple[Emission, list[int]]]:
-        return self._components().unimodal(data)
+    def unimodal(self) -> Emission:
+        return self._components()
+
+    def ends_in_columns(self, value: Array) -> bool:
+        return value.ndim > 2  # Weights and spherical variances end in components.
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         components = states * self.weights.shape[1] + discrete.draw(self.weights, states, rng)

@@ -124,6 +124,16 @@ class Multinomial(columns.ByColumn):
         below = betaincc(counts + 1, n_trials - counts, np.minimum(self.emissionprob, 1))
         return columns.count_cdf(counts, np.where(counts < n_trials, below, 1.0))
 
+    def row_cdf(self, data: Dataset, weights: Array) -> Array:
+        if self.n_trials is not None and np.ptp(self.n_trials) == 0:
+            return super().row_cdf(data, weights)
+        values = np.nan_to_num(data.values.astype(np.float64), copy=False)
+        totals, shares = values.sum(axis=1), np.empty((len(values), *self.emissionprob.shape))
+        for total in np.unique(totals):  # Each row has as many trials as it shows.
+            rows = totals == total
+            shares[rows] = self.replace(n_trials=total)._mid_cdf(values[rows])
+        return shares
+
 
 def _misfit(data: Dataset, totals: Array) -> int:
     """The first row that does not agree with `totals`, or -1."""

@@ -40,7 +40,7 @@ class StudentT(AroundGaussian):
     covariance_type: str = "diag"
     min_covar: float | None = None
 
-    closed_form = False
+    closed_form, unbounded = False, True
 
     def parameters(self) -> tuple[Parameter, ...]:
         if self.covariance_type not in ("diag", "full"):

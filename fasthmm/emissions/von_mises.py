@@ -34,6 +34,7 @@ class VonMises(columns.ByColumn):
     concentrations: Any = None
 
     closed_form = False  # A very tight state gets its last digits from a second step.
+    circular = True
     _cap: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -98,9 +99,16 @@ class VonMises(columns.ByColumn):
         """The mass from -π up to each angle."""
         return self._mass_up_to(np.clip(values, -math.pi, math.pi), _wrapped(self.means))
 
-    def cdf_around(self, centres: Array, values: Array) -> Array:
-        """`cdf` on circles that are cut opposite `centres`, which has the shape of `values`."""
-        return self._mass_up_to(_wrapped(values - centres), _wrapped(self.means - centres[:, None]))
+    def mixture_mean(self, weights: Array) -> Array:
+        """The mean direction."""
+        lengths = i1e(self.concentrations) / i0e(self.concentrations)
+        return np.angle(np.einsum("nk,kd->nd", weights, lengths * np.exp(1j * self.means)))
+
+    def row_cdf(self, data: Dataset, weights: Array) -> Array:
+        """The tails of a circle lie opposite the predicted direction, so it is cut there."""
+        angles = np.nan_to_num(data.values.astype(np.float64), copy=False)
+        centres = self.mixture_mean(weights)
+        return self._mass_up_to(_wrapped(angles - centres), _wrapped(self.means - centres[:, None]))
 
     def _mass_up_to(self, angles: Array, means: Array) -> Array:
         from scipy.stats import vonmises

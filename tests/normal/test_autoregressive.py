@@ -176,7 +176,7 @@ def test_given_simulate_and_row_cdf_follow_the_recursion():
     paths = np.concatenate(
         [np.tile(history, (400, 1, 1)), family.simulate(states, history, rng)], 1
     )
-    shares = family.row_cdf(family.read(paths, None, None)).reshape(400, 8, 2, 2)
+    shares = family.row_cdf(family.read(paths, None, None), None).reshape(400, 8, 2, 2)
     assert_array_equal(np.isnan(shares).any(axis=(0, 2, 3)), np.arange(8) < 2)
     own = np.take_along_axis(shares[:, 2:], states[:, :, None, None], 2).reshape(-1, 2)
     assert stats.kstest(own, "uniform").pvalue.min() > 1e-3

@@ -104,9 +104,9 @@ def test_a_part_with_lags():
     assert_allclose(
         preset(family).score(X), oracles.textbook(START, TRANSMAT, table).log_likelihood
     )
-    shares = family.row_cdf(family.read(X, None, None))
-    assert np.isnan(shares[:2]).all()
-    assert_allclose(shares[-1:], family.given(X[-3:-1]).cdf(X[-1:]))
+    following = family.given(X[-3:-1])
+    assert_allclose(following.mean()[:, 1], centres[-1])
+    assert_allclose(following.mean()[:, 0], [-5, -2])
     paths = family.simulate(np.zeros((4000, 2), int), X[-3:-1], rng)
     assert_allclose(paths[:, 0].mean(axis=0), [-5, centres[-1, 0]], atol=0.06)
 

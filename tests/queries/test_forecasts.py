@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp, ndtri_exp
 
 import fasthmm
-from fasthmm._inference import course
+from fasthmm._inference import filtering
 from tests.queries.cases import (
     CASES,
     MIXING,
@@ -116,7 +116,7 @@ def test_residuals_against_all_paths(name, kind, parts):
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("name", ["onward", "plane"])
 def test_residuals_of_long_input(name, monkeypatch):
-    monkeypatch.setattr(course, "PART_ENTRIES", 7000)
+    monkeypatch.setattr(filtering, "CHUNK_ENTRIES", 7000)
     model, X, _ = case = long_case(name)
     reference = case.textbook()
     earlier = reference.log_alpha - log_emission(model, X)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 from scipy.special import softmax
 
-from fasthmm._inference import course
+from fasthmm._inference import filtering
 from tests import oracles
 from tests.queries.cases import CASES, LONG, ONWARD, categorical, gaussian, log_emission, long_case
 
@@ -53,7 +53,7 @@ def list_viterbi(start, transmat, densities, n):
 @pytest.mark.parametrize("name", LONG)
 @pytest.mark.parametrize("part_entries", [2**21, 9000])
 def test_long_input(name, part_entries, monkeypatch):
-    monkeypatch.setattr(course, "PART_ENTRIES", part_entries)
+    monkeypatch.setattr(filtering, "CHUNK_ENTRIES", part_entries)
     model, X, _ = case = long_case(name)
     arrays = (model.startprob_, model.transmat_, log_emission(model, X))
     log_probs, paths = model.decode_nbest(X, n=12)

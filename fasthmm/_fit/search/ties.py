@@ -64,7 +64,7 @@ class Ties:
     def columns(self) -> dict[int, Column]:
         """Those that vary, and whose family has a density."""
         found, data = {}, self.sample.data
-        for family, columns in self.model.emission.unimodal(data):
+        for family, columns, _ in self.model.emission.column_groups(data):
             if (values := family.continuous(data.select_columns(columns))) is not None:
                 found |= dict(zip(columns, map(_find_ties, values.T), strict=True))
         return {position: column for position, column in found.items() if column is not None}
@@ -81,7 +81,8 @@ class Ties:
 
     def _find_suspects(self, model: Model) -> Array:
         mask, data = self.nothing.copy(), self.sample.data
-        for family, positions in model.emission.unimodal(data):
+        for whole, positions, _ in model.emission.column_groups(data):
+            family = whole.unimodal()
             own = {i: self.columns[at] for i, at in enumerate(positions) if at in self.columns}
             if not own:
                 continue

@@ -13,7 +13,7 @@ from fasthmm._typing import Array
 _CALL_WORK = 2**21  # Edge visits in one kernel call, which also bounds a stack of matrices.
 
 
-class Moves(NamedTuple):
+class EdgeList(NamedTuple):
     """The transitions into state j are the edges `offsets[j]` to `offsets[j + 1]`.
 
     `weights[t, edge]` has a row for each step, or one row that serves them all.
@@ -23,20 +23,20 @@ class Moves(NamedTuple):
     sources: Array
     weights: Array
 
-    def in_logs(self) -> "Moves":
+    def in_logs(self) -> "EdgeList":
         with np.errstate(divide="ignore"):
             return self._replace(weights=np.log(self.weights))
 
 
-def list_moves(matrices: Any) -> Moves:
+def list_edges(matrices: Any) -> EdgeList:
     """From a dense or CSR `(K, K)` matrix, or an `(n, K, K)` stack."""
     n_states = matrices.shape[-1]
     if matrices.ndim == 3:
         offsets, sources, ids = _every_edge(n_states)
-        return Moves(offsets, sources, matrices.reshape(len(matrices), n_states**2).take(ids, 1))
+        return EdgeList(offsets, sources, matrices.reshape(len(matrices), n_states**2).take(ids, 1))
     sources, targets, probabilities = find_edges(matrices)
     offsets, ids = group_edges(n_states, targets)
-    return Moves(offsets, sources[ids].astype(np.uint32), probabilities[ids][None])
+    return EdgeList(offsets, sources[ids].astype(np.uint32), probabilities[ids][None])
 
 
 @lru_cache(maxsize=1)  # A stream with covariates asks at every row.
@@ -46,7 +46,7 @@ def _every_edge(n_states: int) -> tuple[Array, Array, Array]:
     return offsets, sources[ids].astype(np.uint32), ids
 
 
-class Mover:
+class TransitionEdges:
     """A model's transitions into each row of some data, a short stretch at a time."""
 
     def __init__(self, model: Model, covariates: Array | None, *, in_logs: bool = False) -> None:
@@ -54,11 +54,11 @@ class Mover:
         self._constant = self._list(None) if covariates is None else None
         self.n_edges = model.n_states**2 if self._constant is None else len(self._constant.sources)
 
-    def _list(self, covariates: Array | None) -> Moves:
-        edges = list_moves(self._transitions.matrices(covariates))
+    def _list(self, covariates: Array | None) -> EdgeList:
+        edges = list_edges(self._transitions.matrices(covariates))
         return edges.in_logs() if self._in_logs else edges
 
-    def into(self, begin: int, end: int) -> Moves:
+    def into(self, begin: int, end: int) -> EdgeList:
         """The transitions into the rows `begin:end`. A row past the data repeats the last."""
         if self._covariates is None:
             assert self._constant is not None

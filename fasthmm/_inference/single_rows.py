@@ -1,6 +1,6 @@
 """The log-densities of one plain observation, without the general input layer.
 
-A shortcut declines whatever it is unsure of. The stream then reads and checks that in full.
+This fast path declines whatever it is unsure of. The stream then reads and checks that in full.
 """
 
 import math
@@ -17,19 +17,15 @@ from fasthmm._engine.workspace import Workspace
 from fasthmm._model.model import Model
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
-from fasthmm.emissions.categorical import Categorical
-from fasthmm.emissions.gaussian import Gaussian
-from fasthmm.emissions.mixture import GaussianMixture
-from fasthmm.emissions.student import StudentT
 
 _NUMBERS = frozenset({float, np.float64, np.float32, np.int64, np.int32})
 _SCALARS = frozenset({int, float, bool, str, type(None), np.str_, np.bool_}).union(
     np.dtype(code).type for code in np.typecodes["AllInteger"] + "fd"
 )
-_REMEMBERED_ENTRIES = 2**16
+_MEMO_ENTRIES = 2**16
 
 
-class Shortcut:
+class FastPath:
     """By itself, it declines everything."""
 
     table: Array
@@ -42,31 +38,31 @@ class Shortcut:
         """Take note of an observation that was read in full."""
 
 
-def choose_shortcut(
+def choose_fast_path(
     model: Model, schema: Schema, read: Callable[[Any], Dataset], n_columns: int
-) -> Shortcut:
+) -> FastPath:
     emission = model.emission
-    if type(emission) in (Gaussian, GaussianMixture, StudentT) and not schema.symbols:
+    if emission.unbounded and not schema.symbols:
         return _OneRowWindow(model, schema, n_columns)
     if emission.n_lags or not np.all(emission.discrete):
-        return Shortcut()
-    if isinstance(emission, Categorical):
-        symbols = schema.symbols.get(0, np.arange(emission.emissionprob.shape[1]))
+        return FastPath()
+    if (emissionprob := emission.symbol_probabilities()) is not None:
+        symbols = schema.symbols.get(0, np.arange(emissionprob.shape[1]))
         if symbols.dtype != object:
             data = read(symbols[:, None])
             table = log_densities(
                 emission.likelihoods(data), model.n_states, data.bounds, 0, len(symbols)
             )
-            return _Remembered(symbols.tolist(), table, n_columns)
-    return _Remembered([], np.empty((0, model.n_states)), n_columns)
+            return _Memoised(symbols.tolist(), table, n_columns)
+    return _Memoised([], np.empty((0, model.n_states)), n_columns)
 
 
-class _Remembered(Shortcut):
+class _Memoised(FastPath):
     """Symbols and counts repeat, so a table of bounded size soon has nearly all that arrive."""
 
     def __init__(self, known: list[Any], table: Array, n_columns: int) -> None:
         n_states = table.shape[1]
-        n_spare = _REMEMBERED_ENTRIES // (n_states + 8 * n_columns) + 16
+        n_spare = _MEMO_ENTRIES // (n_states + 8 * n_columns) + 16
         self.table = np.concatenate([table, np.empty((n_spare, n_states))])
         self._rows = {symbol: row for row, symbol in enumerate(known)}
 
@@ -96,20 +92,20 @@ def _key(observation: Any) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-class _OneRowWindow(Shortcut):
+class _OneRowWindow(FastPath):
     """The family's own kernel on lasting buffers, for families that take any finite numbers."""
 
     def __init__(self, model: Model, schema: Schema, n_columns: int) -> None:
         values = np.zeros((1, n_columns))
         data = Dataset(values, np.array([0, 1]), schema)
-        self._frames, self._workspace = model.emission.likelihoods(data), Workspace()
+        self._likelihoods, self._workspace = model.emission.likelihoods(data), Workspace()
         self._window = Window(
             data.bounds, single_block_cuts(1), 1, 0, 0, self._workspace, keep_going
         )
         self._observed, self._out = (np.zeros((1, n, LANES)) for n in (n_columns, model.n_states))
         self.table, self._width = self._out[:, :, 0], n_columns
-        # A Gaussian's `read` only puts the row into a lane, where it can go at once.
-        self._reads = type(model.emission) is not Gaussian
+        # If `read` would only put the row into a lane, it can go there at once.
+        self._reads = not model.emission.reads_plain_rows
         self._row = values[0] if self._reads else self._observed[0, :, 0]
 
     def find(self, observation: Any) -> int | None:
@@ -131,6 +127,6 @@ class _OneRowWindow(Shortcut):
         else:
             self._row[:] = observation
         self._workspace.rewind()
-        observed = self._frames.read(self._window) if self._reads else self._observed
-        self._frames.log_density(self._window, observed, self._out)
+        observed = self._likelihoods.read(self._window) if self._reads else self._observed
+        self._likelihoods.log_density(self._window, observed, self._out)
         return 0

@@ -1,6 +1,6 @@
-"""The chunked filter: the forward pass in logs, taken in parts so that memory stays bounded.
+"""The chunked filter: the forward pass in logs, taken in chunks so that memory stays bounded.
 
-A part that continues a sequence repeats the last row of the part before. That row's densities
+A chunk that continues a sequence repeats the last row of the chunk before. That row's densities
 are replaced by the logs carried over, which no underflow can reach.
 """
 
@@ -12,22 +12,28 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._engine import Likelihoods, Problem, Window
+from fasthmm._engine.algorithms import Filtering
+from fasthmm._engine.job import PartialResult
+from fasthmm._engine.lattice import Lattice
+from fasthmm._engine.sweep import sweep
+from fasthmm._kernels import forward
+from fasthmm._kernels.likelihoods import NO_SHIFTS
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 
-PART_ENTRIES = 2**21  # Of a part's (rows, states) table.
+CHUNK_ENTRIES = 2**21  # Of a chunk's (rows, states) table.
 CONTINUES, ENDS, CONDITIONED_ON = range(3)  # What a row is to its sequence.
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
     """The rows `begin:end`: whole sequences, or a piece of one."""
 
     begin: int
     end: int
-    resumes: bool  # Whether its first row is also the last of the part before.
-    pauses: bool  # Whether its last row is also the first of the part after.
+    resumes: bool  # Whether its first row is also the last of the chunk before.
+    pauses: bool  # Whether its last row is also the first of the chunk after.
 
 
 class _Resumed(Likelihoods):
@@ -45,28 +51,28 @@ class _Resumed(Likelihoods):
         self.width, self.cost = likelihoods.width, likelihoods.cost
 
     def read(self, window: Window) -> tuple[Window, Any]:
-        moved = object.__new__(Window)
+        shifted = object.__new__(Window)
         for name in Window.__slots__:
-            setattr(moved, name, getattr(window, name))
-        moved.bounds, moved.cuts = self.bounds, window.cuts + self.offset
-        return moved, self.likelihoods.read(moved)
+            setattr(shifted, name, getattr(window, name))
+        shifted.bounds, shifted.cuts = self.bounds, window.cuts + self.offset
+        return shifted, self.likelihoods.read(shifted)
 
     def _shows_carried(self, window: Window) -> bool:
         return self.carried is not None and window.cuts[0] <= window.begin
 
     def probability(self, window: Window, observed: Any, out: Array) -> bool:
-        moved, seen = observed
-        return not self._shows_carried(window) and self.likelihoods.probability(moved, seen, out)
+        shifted, seen = observed
+        return not self._shows_carried(window) and self.likelihoods.probability(shifted, seen, out)
 
     def log_density(self, window: Window, observed: Any, out: Array) -> None:
-        moved, seen = observed
-        self.likelihoods.log_density(moved, seen, out)
+        shifted, seen = observed
+        self.likelihoods.log_density(shifted, seen, out)
         if self._shows_carried(window):
             lanes = np.flatnonzero(window.cuts[:-1] <= window.begin)
             out[window.begin - window.cuts[lanes], :, lanes] = self.carried
 
 
-class Course:
+class ChunkedFilter:
     """The chunked filter of a model and its data.
 
     Rows that are only conditioned on count as sequences of their own.
@@ -76,62 +82,65 @@ class Course:
         self.model, self.observed, self.whole = model, observed, observed.problem(model)
 
     def require_possible(self, log_likelihood: Array) -> None:
-        """Given the log-likelihoods of a part, refuse impossible data by sequence and step."""
+        """Given the log-likelihoods of a chunk, refuse impossible data by sequence and step."""
         if log_likelihood.min() == -math.inf:
             self.observed.possible(self.whole, engine.score(self.whole))
             raise engine.ImpossibleSequence("the log-likelihood is below the range of float64")
 
-    def parts(self, row_entries: int = 0) -> list[Part]:
+    def chunks(self, row_entries: int = 0) -> list[Chunk]:
         bounds, n_rows = self.whole.bounds, self.observed.n_rows
-        # At least √T rows, so that what is carried between parts takes no more room than one.
-        size = max(PART_ENTRIES // (row_entries or self.model.n_states), math.isqrt(n_rows), 2)
-        parts, begin, resumes = [], 0, False
+        # At least √T rows, so that what is carried between chunks takes no more room than one.
+        size = max(CHUNK_ENTRIES // (row_entries or self.model.n_states), math.isqrt(n_rows), 2)
+        chunks, begin, resumes = [], 0, False
         while begin < n_rows:
             following, farthest = bounds.searchsorted([begin, begin + size], "right")
             pauses = bool(following == farthest)
             end = begin + size if pauses else bounds.item(following if resumes else farthest - 1)
-            parts.append(Part(begin, end, resumes, pauses))
+            chunks.append(Chunk(begin, end, resumes, pauses))
             begin, resumes = end - pauses, pauses
-        return parts
+        return chunks
 
-    def bounds(self, part: Part) -> Array:
-        return bounds_within(self.whole.bounds, part.begin, part.end)
+    def bounds(self, chunk: Chunk) -> Array:
+        return bounds_within(self.whole.bounds, chunk.begin, chunk.end)
 
-    def roles(self, part: Part) -> Array:
-        """`CONTINUES`, `ENDS` or `CONDITIONED_ON` for each of the part's rows."""
-        roles, ends = np.full(part.end - part.begin, CONTINUES, np.int8), self.bounds(part)[1:] - 1
+    def roles(self, chunk: Chunk) -> Array:
+        """`CONTINUES`, `ENDS` or `CONDITIONED_ON` for each of the chunk's rows."""
+        roles, ends = (
+            np.full(chunk.end - chunk.begin, CONTINUES, np.int8),
+            self.bounds(chunk)[1:] - 1,
+        )
         roles[ends] = ENDS
         if len(weights := self.whole.weights):
-            first = self.whole.bounds.searchsorted(part.begin, "right") - 1
+            first = self.whole.bounds.searchsorted(chunk.begin, "right") - 1
             roles[ends[weights[first : first + len(ends)] == 0]] = CONDITIONED_ON
         return roles
 
-    def problem(self, part: Part, carried: Array | None) -> Problem:
+    def problem(self, chunk: Chunk, carried: Array | None) -> Problem:
         start, chain, likelihoods, _, _, n_jobs = self.whole
-        if carried is None and part.end - part.begin == self.observed.n_rows:
+        if carried is None and chunk.end - chunk.begin == self.observed.n_rows:
             return self.whole
         if (covariates := self.observed.covariates) is not None:
-            chain = self.model.transitions.chain(covariates[part.begin : part.end])
-        likelihoods = _Resumed(likelihoods, self.whole.bounds, part.begin, carried)
+            chain = self.model.transitions.chain(covariates[chunk.begin : chunk.end])
+        likelihoods = _Resumed(likelihoods, self.whole.bounds, chunk.begin, carried)
         start = start if carried is None else np.ones_like(start)
-        return Problem(start, chain, likelihoods, self.bounds(part), n_jobs=n_jobs)
+        return Problem(start, chain, likelihoods, self.bounds(chunk), n_jobs=n_jobs)
 
     def log_densities(self, begin: int, end: int) -> Array:
         """log p(row | state) for the rows `begin:end`."""
         _, _, likelihoods, bounds, _, _ = self.whole
         return engine.log_densities(likelihoods, self.model.n_states, bounds, begin, end)
 
-    def log_predictions(self, part: Part, carried: Array | None) -> Array:
+    def log_predictions(self, chunk: Chunk, carried: Array | None) -> Array:
         """log p(state | the earlier rows). A repeated first row is 0."""
-        problem = self.problem(part, carried)
+        problem = self.problem(chunk, carried)
         table, log_likelihood = log_predictions(problem)
         self.require_possible(log_likelihood)
         return table
 
-    def log_filtered(self, part: Part, carried: Array | None) -> Array:
+    def log_filtered(self, chunk: Chunk, carried: Array | None) -> Array:
         """log p(state | the rows so far), up to a constant in each row."""
-        table = self.log_predictions(part, carried)
-        add_densities(self.log_densities(part.begin, part.end), table)
+        table = self.log_predictions(chunk, carried)
+        add_densities(self.log_densities(chunk.begin, chunk.end), table)
         if carried is not None:
             table[0] = carried
         return table
@@ -144,21 +153,21 @@ class Course:
         return logs[0] - math.log(np.exp(logs).sum())
 
     def backward(
-        self, tabulate: Callable[[Part, Array | None], Array]
-    ) -> Iterator[tuple[Part, Array]]:
-        """Each part with its table of logs, last first. A table's last row is carried on."""
-        parts = self.parts()
-        for part, carried in zip(parts[::-1], self.carries(parts, tabulate)[::-1], strict=True):
-            yield part, tabulate(part, carried)
+        self, tabulate: Callable[[Chunk, Array | None], Array]
+    ) -> Iterator[tuple[Chunk, Array]]:
+        """Each chunk with its table of logs, last first. A table's last row is carried on."""
+        chunks = self.chunks()
+        for chunk, carried in zip(chunks[::-1], self.carries(chunks, tabulate)[::-1], strict=True):
+            yield chunk, tabulate(chunk, carried)
 
     @staticmethod
     def carries(
-        parts: list[Part], tabulate: Callable[[Part, Array | None], Array]
+        chunks: list[Chunk], tabulate: Callable[[Chunk, Array | None], Array]
     ) -> list[Array | None]:
-        """What enters each part."""
+        """What enters each chunk."""
         carries: list[Array | None] = [None]
-        for part in parts[:-1]:
-            last = tabulate(part, carries[-1])[-1] if part.pauses else None
+        for chunk in chunks[:-1]:
+            last = tabulate(chunk, carries[-1])[-1] if chunk.pauses else None
             carries.append(None if last is None else last - last.max())
         return carries
 
@@ -190,3 +199,43 @@ def add_densities(log_densities: Array, table: Array) -> None:
         for k in range(table.shape[1]):
             if table[t, k] > -math.inf:
                 table[t, k] += log_densities[t, k] - largest
+
+
+def filter_to_end(problem: Problem, filtered: Array | None = None) -> tuple[Array, Array]:
+    """Each sequence's log-likelihood, and log p(last state | the rows before it)."""
+    job = _FilterToEnd(problem, filtered)
+    log_likelihood = sweep(job)
+    if problem.bounds[-1] - problem.bounds[-2] > 1:
+        return log_likelihood, job.log_predicted
+    with np.errstate(divide="ignore"):
+        return log_likelihood, np.log(problem.start)
+
+
+class _FilterToEnd(Filtering):
+    """Also keeps the last row in logs, from which a stream or a forecast goes on."""
+
+    log_predicted: Array
+
+    def __init__(self, problem: Problem, filtered: Array | None) -> None:
+        super().__init__(problem, filtered, None)
+        self.last = problem.bounds.item(-1) - 1
+
+    def _owns_last(self, window: Window) -> bool:
+        return window.cuts.item(0) <= self.last < window.cuts.item(-1)
+
+    def make_room(self, lattice: Lattice) -> None:
+        if self._owns_last(lattice.window):
+            lattice.predicted = lattice.window.buffer(lattice.alpha.shape[1])
+
+    def collect(self, lattice: Lattice, block: int, partial: PartialResult) -> None:
+        super().collect(lattice, block, partial)
+        window = lattice.window
+        if self._owns_last(window):
+            lane = window.cuts.searchsorted(self.last, "right") - 1
+            step = window.begin + self.last - window.cuts[lane]
+            inputs = (lattice.predicted[step:], lattice.scales[step:], NO_SHIFTS)
+            values = window.buffer(lattice.n_states)[:1]
+            forward.log_predictions(
+                lattice.semiring, *inputs, lattice.restarts[step:], values, window.buffer(1)
+            )
+            self.log_predicted = values[0, :, lane].copy()
