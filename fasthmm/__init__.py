@@ -24,7 +24,7 @@ _HOMES = {
     "VariationalCategoricalHMM": "vhmm",
     "VariationalGaussianHMM": "vhmm",
     "from_hmmlearn": "_hmmlearn.conversion",
-    "left_to_right": "transitions._left_to_right",
+    "left_to_right": "_estimators.left_to_right",
     "load": "_io",
     "match_states": "_inference.paths",
     "segments": "_inference.paths",

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse, special
 
 import fasthmm
-from fasthmm.transitions._stationary import StationaryTransitions
+from fasthmm.transitions.constant import Constant
+from fasthmm.transitions.start import StationaryStart
 from tests import oracles
 
 
@@ -31,11 +32,11 @@ def best_nearby(matrix, counts, starts):
 
 
 def m_step(matrix, counts, starts, *priors):
-    chain = StationaryTransitions(None, matrix, *priors).checked(len(starts))
-    chain = chain.prepare(len(starts), None)
+    start = StationaryStart(*priors[:1]).prepare(len(starts), None)
+    chain = Constant(matrix, *priors[1:]).checked(len(starts)).prepare(len(starts), None)
     if sparse.issparse(matrix):
         counts = counts[chain.transmat.tocoo().coords]
-    return chain.m_step(starts, {"transitions": counts}, {"transmat"}).transmat
+    return chain.m_step(start.joined(starts, {"transitions": counts}), {"transmat"}).transmat
 
 
 def two_regimes(**settings):

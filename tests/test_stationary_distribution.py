@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from fasthmm.transitions._stationary_distribution import stationary_distribution
+from fasthmm.transitions._stationary import stationary_distribution
 
 LAYOUTS = pytest.mark.parametrize("layout", [np.array, sparse.csr_array])
 

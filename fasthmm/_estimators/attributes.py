@@ -14,12 +14,14 @@ from fasthmm._estimators.memo import checked_once
 from fasthmm._estimators.named_columns import by_name
 from fasthmm._fit.online import Running
 from fasthmm._fit.unseen import Masks
+from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
-from fasthmm.transitions._stationary import StationaryTransitions
-from fasthmm.transitions.constant import Transitions
+from fasthmm.transitions.constant import Constant
+from fasthmm.transitions.logit import Logit
+from fasthmm.transitions.start import FreeStart, StationaryStart
 
 _log = logging.getLogger("fasthmm")
 
@@ -66,36 +68,55 @@ class Attributes(BaseEstimator):
         """The family with this estimator's settings and parameters, unchecked."""
         raise NotImplementedError
 
-    def _transitions(self) -> Transitions:
-        start, matrix = getattr(self, "startprob_", None), getattr(self, "transmat_", None)
-        settings = self.startprob_prior, self.transmat_prior, self._max_jump
+    def _start(self) -> Start:
         if self.stationary not in (False, True):
             raise ValueError(f"stationary must be True or False, but is {self.stationary!r}")
         if self.stationary:
-            return StationaryTransitions(None, matrix, *settings)
-        return Transitions(start, matrix, *settings)
+            return StationaryStart(self.startprob_prior)
+        startprob = getattr(self, "startprob_", None)
+        return FreeStart(startprob, self.startprob_prior, self._max_jump is not None)
+
+    def _transitions(self) -> Transitions:
+        return Constant(getattr(self, "transmat_", None), self.transmat_prior, self._max_jump)
+
+    def _prepared(self, model: Model, data: Any, covariates: Array | None) -> Model:
+        if self.stationary and self._max_jump is not None:
+            raise ValueError(
+                "stationary=True does not suit a left-to-right model, which would start in its "
+                "last state and stay there"
+            )
+        if covariates is not None:
+            model = model._replace(transitions=Logit.of(model.transitions).checked(model.n_states))
+        return model.prepare(data, covariates)
+
+    def _long_run_shares(self, covariates: Array | None) -> Array:
+        n_states = checks.read_count(self.n_components, "n_components")
+        start, transitions = self._start().checked(n_states), self._transitions().checked(n_states)
+        if (values := transitions.values())["transmat"] is None:
+            self._model()  # Says what is missing.
+        return start.long_run_shares(transitions, self._unseen(values).get("transmat"), covariates)
 
     def _store(self, model: Model) -> None:
-        self._store_transitions(model.transitions)
+        self._store_chain(model)
         for name, value in model.emission.values().items():
             setattr(self, name + "_", value)
 
-    def _store_transitions(self, transitions: Transitions) -> None:
-        attributes = transitions.attributes()
+    def _store_chain(self, model: Model) -> None:
+        attributes = {"startprob": model.start_weights()} | model.transitions.attributes()
         for name, value in attributes.items():
             setattr(self, name + "_", value)
         if self.stationary:
             self._tied_start = attributes["startprob"].copy()
 
-    def _check_tied_start(self, transitions: Transitions, *, overwriting: bool = False) -> None:
+    def _check_tied_start(self, model: Model, *, overwriting: bool = False) -> None:
         """A stationary model has no use for a `startprob_` of the user's own, so it says so."""
         if (given := getattr(self, "startprob_", None)) is None:
             return
         given = checks.as_floats(given, "startprob_")
         if self._tied_start is not None and np.array_equal(given, self._tied_start):
             return
-        if transitions.transmat is not None:
-            tied = transitions.start()
+        if model.values()["transmat"] is not None:
+            tied = model.start_weights()
             if given.shape == tied.shape and np.allclose(given, tied, rtol=0, atol=1e-8):
                 return
         if not overwriting:
@@ -107,13 +128,13 @@ class Attributes(BaseEstimator):
 
     def _unchecked_model(self) -> Model:
         n_states = checks.read_count(self.n_components, "n_components")
-        return Model(n_states, self._transitions(), self._emission())
+        return Model(n_states, self._start(), self._transitions(), self._emission())
 
     def _model(self) -> Model:
         """The checked model, for inference."""
         model = checked_once(self, self._unchecked_model(), self._complete_and_checked)
         if self.stationary:
-            self._check_tied_start(model.transitions)
+            self._check_tied_start(model)
         return model
 
     def _complete_and_checked(self, model: Model) -> Model:
@@ -122,7 +143,7 @@ class Attributes(BaseEstimator):
             names = ", ".join(name + "_" for name in unset)
             raise NotFittedError(f"this {type(self).__name__} lacks {names}: call fit, or set them")
         emission = by_name(model.emission, self._schema)[0]
-        return Model(model.n_states, model.transitions, emission).checked()
+        return model._replace(emission=emission).checked()
 
     def _input_schema(self) -> Schema:
         """The columns and symbols of the last fit or, failing that, of frames among parameters."""
@@ -172,7 +193,7 @@ class Attributes(BaseEstimator):
         refuse_bag(X)
         emission = model.emission
         if learn and self.stationary:
-            self._check_tied_start(model.transitions, overwriting="s" in self.init_params)
+            self._check_tied_start(model, overwriting="s" in self.init_params)
         afresh = learn and not self._is_bound_to_schema(emission)
         n_jobs = checks.read_n_jobs(self.n_jobs)
         # Only a model of plain arrays lasts, and names say nothing of an array's numbers.

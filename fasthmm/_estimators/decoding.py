@@ -123,17 +123,12 @@ class Decoding(Attributes):
         states = np.empty(0, np.int64)
         if n_rows:
             covariates = self._read_covariates(covariates, np.array([0, n_rows]), learn=False)
-            states = model.transitions.sample(n_rows, currstate, covariates, rng)
+            states = model.sample_states(n_rows, currstate, covariates, rng)
         return self._as_labels(model.emission.sample(states, rng)), states
 
     def get_stationary_distribution(self) -> Array:
         """The long-run share of each state. Where that depends on the start, `startprob_` rules."""
-        transitions = self._transitions().checked(
-            checks.read_count(self.n_components, "n_components")
-        )
-        if transitions.transmat is None:
-            self._model()  # Says what is missing.
-        return transitions.long_run_shares(self._unseen(transitions.values()).get("transmat"))
+        return self._long_run_shares(None)
 
 
 def _new_result(shape: tuple[int, ...], dtype: type) -> Array:

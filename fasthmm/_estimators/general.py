@@ -1,20 +1,20 @@
 """`HMM`: any emission family."""
 
 from collections.abc import Set
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fasthmm._data import checks
+from fasthmm._data.covariates import read_covariates
+from fasthmm._data.tables import as_one_row, is_block
 from fasthmm._estimators.symbols import Symbols
 from fasthmm._estimators.training import N_ITER, TOL
+from fasthmm._model.chain import Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._typing import Array
 from fasthmm.base import BaseHMM
-from fasthmm.transitions._covariates import read_covariates
-from fasthmm.transitions.constant import Transitions
-from fasthmm.transitions.logit import LogitTransitions
+from fasthmm.transitions.logit import Logit
 
 _NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
 
@@ -55,6 +55,15 @@ class HMM(BaseHMM, Symbols):
     ) -> None:
         self._keep_settings(locals())
 
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn, but "emission__..." changes a copy of the family."""
+        family = params.get("emission", self.emission)
+        names = [name for name in params if name.startswith("emission__")]
+        if names and isinstance(family, Emission):
+            changes = {name.removeprefix("emission__"): params.pop(name) for name in names}
+            params["emission"] = family.replace().set_params(**changes)
+        return super().set_params(**params)
+
     def _emission(self) -> Emission:
         family = getattr(self, "emission_", self.emission)
         if not isinstance(family, Emission):
@@ -66,7 +75,15 @@ class HMM(BaseHMM, Symbols):
         if coefs is None or self.stationary:
             return chain
         rank, separated = getattr(self, "covariate_rank_", None), getattr(self, "separated_", None)
-        return LogitTransitions.of(chain, transition_coefs=coefs, rank=rank, separated=separated)
+        return Logit(
+            self.__dict__.get("transmat_"),
+            self.transmat_prior,
+            self._max_jump,
+            coefs,
+            None,
+            rank,
+            separated,
+        )
 
     def _model(self) -> Model:
         if self.stationary and getattr(self, "transition_coefs_", None) is not None:
@@ -79,7 +96,7 @@ class HMM(BaseHMM, Symbols):
     def _read_covariates(
         self, covariates: Any, bounds: Array, *, learn: bool, continuing: bool = False
     ) -> Array | None:
-        bound = self._keeps_coefs() if learn else isinstance(self._transitions(), LogitTransitions)
+        bound = self._keeps_coefs() if learn else self._transitions().log_odds() is not None
         if covariates is None:
             if bound:
                 raise ValueError("covariates are required, since this model has transition_coefs_")
@@ -98,14 +115,10 @@ class HMM(BaseHMM, Symbols):
         """The long-run share of each state, with any `covariates` held at one row of values."""
         if covariates is None and getattr(self, "transition_coefs_", None) is None:
             return super().get_stationary_distribution()
-        if hasattr(covariates, "to_frame") and hasattr(covariates, "index"):  # A frame's row.
-            covariates = covariates.to_frame().T
-        elif covariates is not None and np.ndim(covariates) < 2:
-            covariates = np.reshape(covariates, (1, -1))
+        if covariates is not None and not is_block(covariates):
+            covariates = as_one_row(covariates, "covariates")
         row = self._read_covariates(covariates, np.arange(2), learn=False, continuing=True)
-        n_states = checks.read_count(self.n_components, "n_components")
-        chain = self._transitions().checked(n_states)
-        return chain.long_run_shares(self._unseen(chain.values()).get("transmat"), row)
+        return self._long_run_shares(row)
 
     def _named(self, model: Model | Emission, setting: str) -> Set[str]:
         names, family = super()._named(model, setting), getattr(model, "emission", model)
@@ -129,16 +142,16 @@ class HMM(BaseHMM, Symbols):
             self._named(given, setting)  # Refuses what is no string of letters.
             _require_known_letters(getattr(self, setting), setting, given)
         blank = given.with_values(dict.fromkeys(given.values()))
-        chain = self._blanked(model._replace(emission=blank)).transitions
-        if isinstance(chain, LogitTransitions) and chain.transition_coefs is None:
+        _, start, chain, _ = self._blanked(model._replace(emission=blank))
+        if chain.values().get("transition_coefs") is None:
             # Whether the new fit has coefficients is up to its data.
             chain = super()._transitions().with_values(chain.values())
-        return Model(model.n_states, chain, given)
+        return Model(model.n_states, start, chain, given)
 
     def _store(self, model: Model) -> None:
         for name in ("transition_coefs_", "covariate_names_", "covariate_rank_", "separated_"):
             self.__dict__.pop(name, None)
-        self._store_transitions(model.transitions)
+        self._store_chain(model)
         # Copies, or an edit of a parameter that was held fixed would reach `emission` too.
         values = {name: value.copy() for name, value in model.emission.values().items()}
         self.emission_ = model.emission.with_values(values)

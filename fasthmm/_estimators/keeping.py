@@ -30,9 +30,7 @@ class Keeping(Training):
         is_fitted = running is not None and {"transmat", "transition_coefs"}.isdisjoint(edited)
         sections = [
             f"{type(self).__name__} with {size}\n{fit}",
-            *summary.describe_transitions(
-                model.transitions, names, is_fitted, unseen.get("transmat")
-            ),
+            *summary.describe_transitions(model, names, is_fitted, unseen.get("transmat")),
             *summary.describe_emission(model.emission, self._input_schema()),
         ]
         return summary.Summary("\n\n".join(sections))

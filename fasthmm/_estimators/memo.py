@@ -31,7 +31,10 @@ _memos: dict[int, _Memo] = {}
 
 def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -> Model:
     """`check(given)`, or the result of the last call if `given` is the same to the bit."""
-    memo, contents = _memos.get(id(owner)), given.transitions.contents() + given.emission.contents()
+    memo, contents = (
+        _memos.get(id(owner)),
+        given.start.contents() + given.transitions.contents() + given.emission.contents(),
+    )
     identities = list(map(id, contents))
     if memo is None:
         weakref.finalize(owner, _memos.pop, id(owner), None)
@@ -44,7 +47,7 @@ def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -
         return model
     model, arrays = check(given), [each for each in contents if not _is_unchanging(each)]
     if _can_watch(arrays, given):
-        model = Model(model.n_states, model.transitions.lasting(), model.emission.lasting())
+        model = model.with_parts(part.lasting() for part in model.parts)
         _memos[id(owner)] = _Memo(identities, contents, arrays, _snapshot(arrays), model)
     return model
 

@@ -62,9 +62,9 @@ class Training(Decoding):
     def _template_and_schema(self) -> tuple[Model, Schema]:
         if self.implementation not in ("log", "scaling"):
             raise ValueError(f"implementation must be 'log' or 'scaling': {self.implementation!r}")
-        n_states, transitions, emission = self._starting_model()
-        emission, schema = by_name(emission, self._schema)
-        return Model(n_states, transitions, emission).checked(), schema
+        model = self._starting_model()
+        emission, schema = by_name(model.emission, self._schema)
+        return model._replace(emission=emission).checked(), schema
 
     def _starting_model(self) -> Model:
         return self._blanked(self._unchecked_model())
@@ -102,10 +102,7 @@ class Training(Decoding):
             source, observed = distributed.read(reader, model, X, lengths, covariates, **known)
         else:
             source = observed = reader._observe(model, X, lengths, covariates, learn=True, **known)
-        transitions = model.transitions.prepare(model.n_states, observed.covariates)
-        model = Model(
-            model.n_states, transitions, model.emission.prepare(model.n_states, observed.data)
-        )
+        model = self._prepared(model, observed.data, observed.covariates)
         checks.read_number(self.tol, "tol")
         n_iter = min(checks.read_count(self.n_iter, "n_iter", 0), monitor.n_iter)
         n_init = None if self.n_init is None else checks.read_count(self.n_init, "n_init")

@@ -10,7 +10,7 @@ from fasthmm._estimators.named_columns import by_name
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._typing import Array
-from fasthmm._variational.dirichlet import Dirichlet, DirichletTransitions
+from fasthmm._variational.dirichlet import Dirichlet, DirichletStart, DirichletTransitions
 from fasthmm.base import BaseHMM
 from fasthmm.emissions.categorical import Categorical
 
@@ -48,11 +48,12 @@ class VariationalBaseHMM(BaseHMM):
         n_states = checks.read_count(self.n_components, "n_components")
         start, start_total = self._dirichlet("startprob", "s", (n_states,))
         matrix, matrix_total = self._dirichlet("transmat", "t", (n_states, n_states))
-        priors = self._prior("startprob", "s"), self._prior("transmat", "t")
-        transitions = DirichletTransitions(
-            start, matrix, *priors, startprob_total=start_total, transmat_total=matrix_total
+        return Model(
+            n_states,
+            DirichletStart(start, self._prior("startprob", "s"), startprob_total=start_total),
+            DirichletTransitions(matrix, self._prior("transmat", "t"), transmat_total=matrix_total),
+            self._believed_emission(n_states),
         )
-        return Model(n_states, transitions, self._believed_emission(n_states))
 
     def _preset(self, name: str, letter: str) -> Any:
         """The attribute, unless it is unset or to be initialised."""
@@ -90,7 +91,7 @@ class VariationalBaseHMM(BaseHMM):
         values = model.values()
         for name in self._unchecked_model().values():
             setattr(self, name + "_", values[name])
-        for part in model.transitions, model.emission:
+        for part in model.parts:
             for name, value in getattr(part, "beliefs", dict)().items():
                 setattr(self, name, value)
 

@@ -91,7 +91,7 @@ def task_checksum(model: Model, free: Set[str], observed: Observations, n_rows: 
     data = observed.data
     arrays: list[Any] = [[n_rows, data.low, data.high], data.bounds, observed.weights]
     arrays += [data.values, observed.labels, observed.covariates]
-    for part in model.transitions, *families(model.emission):
+    for part in model.start, model.transitions, *families(model.emission):
         settings = sorted(name for name in vars(part) if not name.startswith("_"))
         arrays += [getattr(part, name) for name in settings if name.endswith("_prior")]
     checksum = zlib.crc32(ascii(sorted(free)).encode())

@@ -13,8 +13,10 @@ from fasthmm._fit.fit import Fit
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._hmmlearn.emission import Opaque, rows_for_hooks
 from fasthmm._hmmlearn.steps import Steps
+from fasthmm._model.chain import Start
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._model.part import Parameter
 
 STEP_HOOKS = frozenset(
     {
@@ -37,8 +39,7 @@ def starting_model(fit: Fit) -> Model:
         matrix = None
         if "transmat" in template.unset():
             matrix = rng.dirichlet(np.full(n_states, _EVENNESS), n_states)
-        transitions = template.transitions.filled(np.full(n_states, 1 / n_states), matrix)
-        return template._replace(transitions=transitions)
+        return template.with_chain(matrix)
     if not template.unset():
         return template
     silent = ConvergenceMonitor(fit.monitor.tol, fit.n_iter, verbose=False)
@@ -69,8 +70,11 @@ class _StandIn(Opaque):
         return self
 
 
-class _Still(_StandIn):
-    def m_step(self, *sums_and_free: Any) -> Self:  # type: ignore[override]
+class _Still(Start):
+    def parameters(self) -> tuple[Parameter, ...]:
+        return ()
+
+    def m_step(self, statistics: Any, free: Set[str]) -> Self:
         return self
 
 
@@ -123,7 +127,7 @@ class HookedFit(Steps):
                 return fit.run()
             finally:
                 self.last_whole, self.best = _snapshot(estimator), fit.best
-        stand_in: Any = _Still(), _StandIn(fit=self)
+        stand_in: Any = _Still(), _Still(), _StandIn(fit=self)
         source: Any = self
         replace(self.plain, template=Model(start.n_states, *stand_in), source=source).run()
         return self.current()

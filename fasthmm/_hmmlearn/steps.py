@@ -43,8 +43,7 @@ class Steps:
         data = self.observed.data if self.observed else _blank_row(model)
         covariates = self.observed.covariates if self.observed else None
         model.emission.check_data(data)
-        transitions = model.transitions.prepare(model.n_states, covariates)
-        return Model(model.n_states, transitions, model.emission.prepare(model.n_states, data))
+        return self.estimator._prepared(model, data, covariates)
 
     def current(self) -> Model:
         """The model that the attributes describe now, ready for an M-step."""
@@ -135,7 +134,7 @@ class Steps:
         if observed.labels is not None:
             labels = observed.labels[:, None]
             table[(labels >= 0) & (labels != np.arange(model.n_states))] = -np.inf
-        start = model.transitions.start()
+        start = model.start_weights()
         arguments = inference.Arguments(start, matrix, table, data.bounds, observed.n_jobs)
         problem, posteriors = arguments.problem(), np.empty(table.shape)
         total = observed.total(observed.possible(problem, engine.smooth(problem, posteriors)))
@@ -193,7 +192,7 @@ def _matrix(model: Model) -> Array:
 
 def _stored(model: Model) -> Any:
     """The index of the entries that the transition matrix holds."""
-    matrix = model.transitions.transmat
+    matrix = model.values()["transmat"]
     return matrix.tocoo().coords if checks.is_sparse(matrix) else ...
 
 

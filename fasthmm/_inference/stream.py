@@ -43,7 +43,7 @@ class Stream:
         self._model, self._schema, self._n_jobs = model, schema, n_jobs
         self._read_covariates = read_covariates
         self._belief = np.zeros((3, model.n_states))
-        self._belief[PROBABILITIES] = model.transitions.start()
+        self._belief[PROBABILITIES] = model.start_weights()
         self._history: Array | None = None  # The last `n_lags` rows.
         # For each of the last rows: its log filter, its log-densities and its covariates.
         self._recent: deque[tuple[Array, Array, Any]] = deque(maxlen=lag + 1)
@@ -160,7 +160,7 @@ class Stream:
             if covariates is not None:  # Those of the history are never used.
                 covariates = np.pad(covariates, ((len(self._history), 0), (0, 0)), "edge")
         filtered, densities = np.empty((data.n_rows, model.n_states)), None
-        filtered[:n_lags] = model.transitions.start()
+        filtered[:n_lags] = model.start_weights()
         if data.n_rows > n_lags:
             observed = Observations(data, covariates=covariates, n_lags=n_lags, n_jobs=self._n_jobs)
             densities = self._filter(ChunkedFilter(model, observed), filtered, data.n_rows - n_new)

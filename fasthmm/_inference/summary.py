@@ -8,10 +8,9 @@ import numpy as np
 from fasthmm._data import Schema, checks
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._model.emission import Emission
+from fasthmm._model.model import Model
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
-from fasthmm.transitions.constant import Transitions
-from fasthmm.transitions.logit import LogitTransitions
 
 _MOST_STATES, _MOST_COLUMNS, _MOST_LIKELY, _LONGEST_NAME = 20, 8, 5, 20
 
@@ -41,25 +40,25 @@ def describe_fit(
 
 
 def describe_transitions(
-    chain: Transitions, covariates: Any, is_fitted: bool, unseen: Array | None
+    model: Model, covariates: Any, is_fitted: bool, unseen: Array | None
 ) -> Iterator[str]:
-    """`is_fitted` says whether a fit left `chain` so, without seeing the transitions `unseen`."""
-    if not isinstance(chain, LogitTransitions):
-        yield from _describe_chain(chain, unseen)
+    """`is_fitted` says whether a fit left `model` so, without seeing the transitions `unseen`."""
+    if (log_odds := model.transitions.log_odds()) is None:
+        yield from _describe_chain(model, unseen)
         return
+    coefs, separated = log_odds
     if is_fitted:
         yield "Transitions depend on covariates. The fit left transmat_ at their means:"
-        yield from _describe_chain(chain, unseen)
-        if chain.separated is not None and chain.separated.any():
-            pairs = _listed([f"{i} to {j}" for i, j in np.argwhere(chain.separated)])
+        yield from _describe_chain(model, unseen)
+        if separated is not None and separated.any():
+            pairs = _listed([f"{i} to {j}" for i, j in np.argwhere(separated)])
             yield (
                 f"Separation in the moves from {pairs}.\n  For some or all covariates they always "
                 "or never happen, so the sizes of their log-odds mean nothing."
             )
     else:
         yield "Transitions depend on covariates, and so do dwell times and stationary shares."
-        yield _table("States", ["start"], chain.start()[:, None])
-    coefs = chain.transition_coefs
+        yield _table("States", ["start"], model.start_weights()[:, None])
     names = range(coefs.shape[2] - 1) if covariates is None else covariates
     terms = ["intercept", *(f"slope of {_name(name)}" for name in names)]
     targets = [f"to {state}" for state in range(min(len(coefs), _MOST_COLUMNS))]
@@ -69,12 +68,12 @@ def describe_transitions(
         yield f"... and {counted(len(terms) - _MOST_COLUMNS, 'more covariate')}"
 
 
-def _describe_chain(chain: Transitions, unseen: Array | None) -> Iterator[str]:
-    start, matrix = chain.start(), chain.transmat
+def _describe_chain(model: Model, unseen: Array | None) -> Iterator[str]:
+    start, matrix = model.start_weights(), model.values()["transmat"]
     n_states, staying = len(start), matrix.diagonal()
     with np.errstate(divide="ignore"):
         dwell = 1 / np.maximum(1 - staying, 0)
-    columns = np.column_stack([start, dwell, chain.long_run_shares(unseen)])
+    columns = np.column_stack([start, dwell, model.long_run_shares(unseen)])
     yield _table("States", ["start", "expected dwell", "stationary share"], columns)
     rows = matrix[:_MOST_STATES]
     rows = rows.toarray() if checks.is_sparse(rows) else rows

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fasthmm._data import Dataset
 from fasthmm._engine import Statistics
+from fasthmm._model import discrete
+from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, Part
 from fasthmm._typing import Array
-from fasthmm.transitions.constant import Transitions
 
 
 class Sums(NamedTuple):
@@ -23,6 +25,7 @@ class Sums(NamedTuple):
 
 class Model(NamedTuple):
     n_states: int
+    start: Start
     transitions: Transitions
     emission: Emission
 
@@ -36,45 +39,72 @@ class Model(NamedTuple):
     @property
     def closed_form(self) -> bool:
         """Whether one M-step on known states reaches the maximum."""
-        return self.transitions.closed_form and self.emission.closed_form
+        return all(part.closed_form for part in self.parts)
 
     def states_are_alike(self) -> bool:
         return all(part.states_are_alike() for part in self.parts)
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return self.transitions.parameters() + self.emission.parameters()
+        return self.start.parameters() + self.transitions.parameters() + self.emission.parameters()
 
     def values(self) -> dict[str, Any]:
-        return self.transitions.values() | self.emission.values()
+        return {**self.start.values(), **self.transitions.values(), **self.emission.values()}
 
     def unset(self) -> list[str]:
         return [name for name, value in self.values().items() if value is None]
 
     def with_values(self, values: Mapping[str, Any]) -> "Model":
-        return self.with_parts(part.with_values(values) for part in self.parts)
+        return self.with_parts([part.with_values(values) for part in self.parts])
 
     def with_chain(self, transmat: Array | None) -> "Model":
-        """A copy in which an unset start is flat, and unset transitions follow `transmat`."""
-        flat = np.full(self.n_states, 1 / self.n_states)
-        return self._replace(transitions=self.transitions.filled(flat, transmat))
+        """A copy in which an unset start is uniform, and unset transitions follow `transmat`."""
+        start, transitions = self.start.filled(self.n_states), self.transitions.filled(transmat)
+        return Model(self.n_states, start, transitions, self.emission)
 
     def structured(self) -> "Model":
-        return Model(self.n_states, self.transitions.structured(self.n_states), self.emission)
+        return self.with_parts([part.structured(self.n_states) for part in self.parts])
 
     def checked(self) -> "Model":
-        return self.with_parts(part.checked(self.n_states) for part in self.parts)
+        return self.with_parts([part.checked(self.n_states) for part in self.parts])
+
+    def prepare(self, data: Dataset, covariates: Array | None) -> "Model":
+        """A copy that is ready to be fitted to this data."""
+        inputs = zip(self.parts, (covariates, covariates, data), strict=True)
+        return self.with_parts([part.prepare(self.n_states, own) for part, own in inputs])
 
     def take_states(self, states: Array) -> "Model":
-        model = self.with_parts(part.take_states(states) for part in self.parts)
+        model = self.with_parts([part.take_states(states) for part in self.parts])
         return model._replace(n_states=len(states))
 
     def count_free(self, free: Set[str]) -> dict[str, int]:
-        return self.transitions.count_free(free) | self.emission.count_free(free)
+        return {name: n for part in self.parts for name, n in part.count_free(free).items()}
 
     def objective(self, sums: Sums) -> float:
         """What the monitor sees: the log-likelihood, or a variational model's lower bound."""
-        return sums.log_likelihood - self.transitions.penalty() - self.emission.penalty()
+        return sums.log_likelihood - sum([part.penalty() for part in self.parts])
 
     def m_step(self, sums: Sums, free: Set[str]) -> "Model":
-        transitions = self.transitions.m_step(sums.starts, sums.transitions, free)
-        return Model(self.n_states, transitions, self.emission.m_step(sums.emission, free))
+        n_states, start, transitions, emission = self
+        return Model(
+            n_states,
+            start.m_step(sums.starts, free),
+            transitions.m_step(start.joined(sums.starts, sums.transitions), free),
+            emission.m_step(sums.emission, free),
+        )
+
+    def start_weights(self) -> Array:
+        """p(first state), or what takes its place in a variational E-step."""
+        return self.start.weights(self.transitions)
+
+    def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
+        """The stationary distribution. `unseen` marks the transitions that a fit never saw."""
+        return self.start.long_run_shares(self.transitions, unseen, covariates)
+
+    def sample_states(
+        self, n_rows: int, first: int | None, covariates: Array | None, rng: np.random.Generator
+    ) -> Array:
+        """A path of at least one step, from the state `first` if that is given."""
+        path = np.zeros(n_rows, np.int64)
+        path[0] = discrete.draw(self.start_weights(), path[:1], rng)[0] if first is None else first
+        self.transitions.walk(covariates, rng.random(n_rows), path)
+        return path

@@ -86,7 +86,7 @@ class Observations:
         if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
             start = np.full(model.n_states, 1 / model.n_states)
         else:
-            start = model.transitions.start()
+            start = model.start_weights()
         bounds, weights = self.engine_sequences()
         return engine.Problem(start, chain, likelihoods, bounds, weights, self.n_jobs)
 

@@ -1,7 +1,9 @@
 """Named parameters, which let fitting, counting and saving treat every part of a model alike."""
 
+import copy
+import inspect
 from collections.abc import Callable, Mapping, Set
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -62,7 +64,7 @@ class _Derived(dict[Any, Any]):
 
 
 def derived(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
-    """Let a `lasting` component keep the result of a method, which callers must not change."""
+    """Let a `lasting` part keep the result of a method, which callers must not change."""
 
     @wraps(method)
     def recall(self: "Part") -> Result:
@@ -76,32 +78,34 @@ def derived(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
 
 
 class Part:
-    """Half of a model: its transitions or its emission family.
+    """A model's start, its transition model or its emission family.
 
     It holds settings and parameters as attributes, with None for a parameter that a fit is to
-    initialise. Nothing changes it: methods return new components.
+    initialise. A fit never changes it: `checked`, `prepare` and `m_step` return new parts.
     """
 
+    closed_form = True  # Whether one M-step on known states reaches the maximum.
     _derived: _Derived | None = None
 
     def parameters(self) -> tuple[Parameter, ...]:
+        """The declaration, from which checking, counting and relabelling follow."""
         raise NotImplementedError
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name, _, _, _ in self.parameters()}
 
     def replace(self, **changes: Any) -> Self:
-        copy = object.__new__(type(self))
-        copy.__dict__ = self.__dict__ | changes
+        new = object.__new__(type(self))
+        new.__dict__ = self.__dict__ | changes
         if self._derived is not None:
-            del copy._derived
-        return copy
+            del new._derived
+        return new
 
     def lasting(self) -> Self:
         """A copy that will serve many calls, and so keeps what is `derived` from it."""
-        copy = self.replace()
-        copy._derived = _Derived()
-        return copy
+        new = self.replace()
+        new._derived = _Derived()
+        return new
 
     def contents(self) -> list[Any]:
         """Everything that decides what it does."""
@@ -113,11 +117,30 @@ class Part:
 
     def checked(self, n_states: int) -> Self:
         """A copy whose parameters, where set, are valid float64 arrays."""
-        copy = self.replace()
+        new = self.replace()
         for parameter in self.parameters():
             if (value := getattr(self, parameter.name)) is not None:
-                setattr(copy, parameter.name, parameter.checked(value, n_states))
-        return copy
+                setattr(new, parameter.name, parameter.checked(value, n_states))
+        return new
+
+    def structured(self, n_states: int) -> Self:
+        """A copy in which a structure, such as left-to-right, fills in what is unset."""
+        return self
+
+    def prepare(self, n_states: int, data: Any) -> Self:
+        """A copy that is ready to be fitted, with its priors checked.
+
+        `data` is what the part reads: observations for a family, and covariates for the others.
+        """
+        return self
+
+    def m_step(self, statistics: Any, free: Set[str]) -> Self:
+        """The M-step for the parameters named in `free`, from the E-step's `statistics`."""
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        """What an estimator keeps of a fit, by name without the trailing underscore."""
+        return self.values()
 
     def take_states(self, states: Array) -> Self:
         """A copy whose state k is `states[k]`. Repeats leave the transitions to be normalised."""
@@ -139,6 +162,88 @@ class Part:
     def penalty(self) -> float:
         """What a variational bound takes off the log-likelihood that the E-step finds."""
         return 0.0
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments, as scikit-learn asks for them.
+
+        Parameters
+        ----------
+        deep : bool, default True
+            Also give the families within this one, and their arguments as "key__argument".
+
+        Returns
+        -------
+        dict
+            The arguments by name.
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Gamma, Independent
+        >>> Independent({"step": Gamma()}).get_params()["step__zero_mass"]
+        False
+        """
+        params = {name: getattr(self, name) for name in _arguments(type(self))}
+        for prefix, (name, key) in _inner_parts(params).items() if deep else ():
+            part = params[name][key]
+            params.setdefault(prefix, part)
+            params |= {f"{prefix}__{own}": value for own, value in part.get_params().items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Change arguments in place. A family within this one is replaced by a changed copy.
+
+        Parameters
+        ----------
+        **params
+            New values, under the names that `get_params` gives.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Gaussian
+        >>> Gaussian().set_params(covariance_type="full").covariance_type
+        'full'
+        """
+        new = self.get_params(deep=False)
+        new |= {name: params.pop(name) for name in new.keys() & params.keys()}
+        # A column's name may hold "__" itself, so the longest prefix has the first claim.
+        for prefix, (name, key) in sorted(_inner_parts(new).items(), reverse=True):
+            part = params.pop(prefix, new[name][key])
+            own = [each for each in params if each.startswith(prefix + "__")]
+            if changes := {each[len(prefix) + 2 :]: params.pop(each) for each in own}:
+                part = part.replace().set_params(**changes)
+            if part is not new[name][key]:
+                new[name] = {**new[name], key: part}
+        if params:
+            raise ValueError(
+                f"{type(self).__name__} has no parameter {min(params)!r}. "
+                f"It has {', '.join(self.get_params())}"
+            )
+        vars(self).update(new)
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        return copy.deepcopy(self)  # Parameters that are set are starting values, so they stay.
+
+
+@cache
+def _arguments(kind: type) -> tuple[str, ...]:
+    arguments = inspect.signature(kind).parameters.values()
+    return tuple(a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD))
+
+
+def _inner_parts(arguments: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+    """For each part in a dict among `arguments`, its name in `get_params` and where it lies."""
+    return {
+        ",".join(map(str, key)) if isinstance(key, tuple) else str(key): (name, key)
+        for name, value in arguments.items()
+        if isinstance(value, Mapping)
+        for key, part in value.items()
+        if isinstance(part, Part)
+    }
 
 
 def _in_c_order(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Dirichlet posteriors over probability vectors: the transitions, and categorical emissions."""
+"""Dirichlet posteriors over probability vectors: start, transitions and symbols."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -9,11 +9,13 @@ from scipy.special import digamma, gammaln
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, checks
+from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
 from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
 from fasthmm.emissions.categorical import Categorical
-from fasthmm.transitions.constant import Transitions
+from fasthmm.transitions.constant import TRANSMAT, Constant
+from fasthmm.transitions.start import STARTPROB, FreeStart
 
 _STARTING_COUNT = 100.0  # For each outcome, so that a start is taken nearly at its word.
 _LEAST_COUNT = 1e-100
@@ -60,71 +62,85 @@ def _starting_total(mean: Array, total: Array | None) -> Array:
 
 
 @dataclass(eq=False)
-class DirichletTransitions(Transitions):
-    """The priors default to 1 / K."""
+class DirichletStart(FreeStart):
+    """The prior defaults to 1 / K."""
 
     startprob_total: Any = None
+
+    closed_form = False
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return STARTPROB, Parameter("startprob_total", "s", "positive", ())
+
+    @property
+    def _posterior(self) -> Dirichlet:
+        return Dirichlet(self.startprob, self.startprob_total)
+
+    def prepare(self, n_states: int, covariates: Array | None) -> Self:
+        prior = read_positive(self.startprob_prior, "startprob_prior", (n_states,), 1 / n_states)
+        return self.replace(startprob_prior=prior, _prior=prior)
+
+    def filled(self, n_states: int) -> Self:
+        new = super().filled(n_states)
+        return new.replace(startprob_total=_starting_total(new.startprob, self.startprob_total))
+
+    def weights(self, transitions: Transitions) -> Array:
+        return self._posterior.weights()
+
+    def penalty(self) -> float:
+        return self._posterior.divergence(self.startprob_prior)
+
+    def m_step(self, starts: Array, free: Set[str]) -> Self:
+        if "startprob" not in free:
+            return self
+        mean, total = Dirichlet.of(self.startprob_prior + starts)
+        return self.replace(startprob=mean, startprob_total=total)
+
+    def beliefs(self) -> dict[str, Any]:
+        counts = self._posterior.counts()
+        return {"startprob_prior_": self.startprob_prior, "startprob_posterior_": counts}
+
+
+@dataclass(eq=False)
+class DirichletTransitions(Constant):
+    """The prior defaults to 1 / K."""
+
     transmat_total: Any = None
 
     closed_form = False
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return (
-            *super().parameters(),
-            Parameter("startprob_total", "s", "positive", ()),
-            Parameter("transmat_total", "t", "positive"),
-        )
+        return TRANSMAT, Parameter("transmat_total", "t", "positive")
 
     @property
-    def _starts(self) -> Dirichlet:
-        return Dirichlet(self.startprob, self.startprob_total)
-
-    @property
-    def _moves(self) -> Dirichlet:
+    def _posterior(self) -> Dirichlet:
         return Dirichlet(self.transmat, self.transmat_total)
 
     def prepare(self, n_states: int, covariates: Array | None) -> Self:
-        shape, flat = (n_states, n_states), 1 / n_states
+        shape = (n_states, n_states)
         checks.require_room(n_states**2, f"transitions of {n_states:,} states", "Use fewer.")
-        start_prior = read_positive(self.startprob_prior, "startprob_prior", shape[:1], flat)
-        prior = read_positive(self.transmat_prior, "transmat_prior", shape, flat)
-        ready = self.replace(startprob_prior=start_prior, transmat_prior=prior)
-        return ready.replace(_priors=(start_prior, prior.ravel()))
+        prior = read_positive(self.transmat_prior, "transmat_prior", shape, 1 / n_states)
+        return self.replace(transmat_prior=prior, _prior=prior.ravel())
 
-    def filled(self, startprob: Array, transmat: Array | None) -> Self:
-        chain = super().filled(startprob, transmat)
-        return chain.replace(
-            startprob_total=_starting_total(chain.startprob, self.startprob_total),
-            transmat_total=_starting_total(chain.transmat, self.transmat_total),
-        )
-
-    def start(self) -> Array:
-        return self._starts.weights()
+    def filled(self, transmat: Array | None) -> Self:
+        new = super().filled(transmat)
+        return new.replace(transmat_total=_starting_total(new.transmat, self.transmat_total))
 
     def matrices(self, covariates: Array | None) -> Array:
-        return self._moves.weights()
+        return self._posterior.weights()
 
     def penalty(self) -> float:
-        starts, moves = self._starts, self._moves
-        return starts.divergence(self.startprob_prior) + moves.divergence(self.transmat_prior)
+        return self._posterior.divergence(self.transmat_prior)
 
-    def m_step(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
-        new = self.replace()
-        if "startprob" in free:
-            new.startprob, new.startprob_total = Dirichlet.of(self.startprob_prior + starts)
-        if "transmat" in free:
-            counts = self.transmat_prior + sums["transitions"]
-            new.transmat, new.transmat_total = Dirichlet.of(counts)
-        return new
+    def m_step(self, statistics: engine.Statistics, free: Set[str]) -> Self:
+        if "transmat" not in free:
+            return self
+        mean, total = Dirichlet.of(self.transmat_prior + statistics["transitions"])
+        return self.replace(transmat=mean, transmat_total=total)
 
     def beliefs(self) -> dict[str, Any]:
-        """The prior and the posterior, by the names of the estimator's attributes."""
-        return {
-            "startprob_prior_": self.startprob_prior,
-            "startprob_posterior_": self._starts.counts(),
-            "transmat_prior_": self.transmat_prior,
-            "transmat_posterior_": self._moves.counts(),
-        }
+        counts = self._posterior.counts()
+        return {"transmat_prior_": self.transmat_prior, "transmat_posterior_": counts}
 
 
 @dataclass(eq=False)

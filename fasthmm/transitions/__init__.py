@@ -1,5 +1,1 @@
-"""How the hidden state starts and moves."""
-
-from fasthmm.transitions.constant import Transitions
-
-__all__ = ["Transitions"]
+"""How the hidden chain starts, and how it passes from state to state."""

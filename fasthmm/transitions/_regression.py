@@ -48,14 +48,14 @@ class Basis(NamedTuple):
 
 
 class Information(NamedTuple):
-    """Each move's coefficients, and the curvature of Q in them, in the basis's coordinates."""
+    """Each transition's coefficients and the curvature of Q in them, in the basis's terms."""
 
     coefs: Array
     curvature: Array
-    known: Array  # The moves that have a curvature.
+    known: Array  # The transitions that have a curvature.
 
     def unbounded(self) -> Array:
-        """The moves whose standard error, in some direction, exceeds any log-odds that matter.
+        """Where the standard error, in some direction, exceeds any log-odds that matter.
 
         That is the mark of separation: a coefficient runs off, and its error grows still faster.
         """
@@ -91,12 +91,12 @@ class Regression:
         return value / self.size, (self.moments - expected.sum(axis=-1)) / self.size
 
     def _highest_logit(self, coefs: Array) -> float:
-        """A bound on the log-odds of any move against staying, over all rows."""
+        """A bound on the log-odds of any transition against staying, over all rows."""
         ends = [coefs[..., 1:] * end(end(self.covariates, 0), 1) for end in (np.min, np.max)]
         return float((coefs[..., 0] + np.maximum(*ends).sum(axis=-1)).max())
 
     def _information(self, coefs: Array, barriers: Array, curvature: Array) -> Information:
-        """The kernel leaves out staying, which matters if several moves may displace it at once."""
+        """The kernel leaves out staying, which matters if several states may displace it."""
         states, known = np.arange(len(coefs)), barriers[..., 0] == 0
         known[states, states] = False
         if len(coefs) > 2 and self._highest_logit(coefs) > _LARGE_LOGIT / 2:
@@ -109,7 +109,7 @@ class Regression:
         return Information(coefs[..., terms], curvature[..., terms, :][..., terms], known)
 
     def m_step(self, coefs: Array, barriers: Array, free: Array) -> Array:
-        """Coefficients that are no worse than `coefs`, changed only for the moves in `free`."""
+        """Coefficients that are no worse than `coefs`, changed only where `free` is set."""
         if not (self.size > 0 and free.any()):
             return coefs
         origin, (centre, whiten, restore) = coefs.copy(), self.basis
@@ -148,7 +148,7 @@ class Regression:
 
 
 def _whitening(curvature: Array, slope: Array) -> Array:
-    """For each move, axes along which the curvature is about one.
+    """For each transition, axes along which the curvature is about one.
 
     The ridge keeps a first step near one logit, and steps along what the data leave open small.
     """

@@ -1,4 +1,4 @@
-"""A start vector and one transition matrix, with Dirichlet priors."""
+"""One transition matrix for all rows, under a Dirichlet prior."""
 
 from collections.abc import Set
 from dataclasses import dataclass, field
@@ -10,106 +10,64 @@ from fasthmm import _engine as engine
 from fasthmm._data import checks
 from fasthmm._kernels import draws
 from fasthmm._model import discrete
-from fasthmm._model.part import Parameter, Part, derived
+from fasthmm._model.chain import Transitions
+from fasthmm._model.part import Parameter, derived
 from fasthmm._typing import Array
-from fasthmm.transitions._left_to_right import band, require_band
-from fasthmm.transitions._stationary_distribution import stationary_distribution
+from fasthmm.transitions._stationary import STARTS, stationary_distribution, stationary_m_step
 
-STARTPROB = Parameter("startprob", "s", "simplex")
 TRANSMAT = Parameter("transmat", "t", "simplex", (0, 1))
 _DENSE = np.empty(0, np.int64)
+_SPARSE_FROM = 257  # States of a left-to-right model.
+_STAYING = 0.9  # Near one, so that a fit's first steps gain little by racing to the last state.
 
 
 @dataclass(eq=False)
-class Transitions(Part):
+class Constant(Transitions):
     """`transmat` is an array, or a CSR array that is never made dense."""
 
-    startprob: Any = None
     transmat: Any = None
-    startprob_prior: Any = 1.0
     transmat_prior: Any = 1.0
     max_jump: int | None = None  # Set for a left-to-right model.
 
-    closed_form = True  # Whether one M-step on known states reaches the maximum.
-    _priors: tuple[Array, Array] = field(init=False, repr=False)
+    _prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return STARTPROB, TRANSMAT
+        return (TRANSMAT,)
 
     def checked(self, n_states: int) -> Self:
-        start, matrix = self.startprob, self.transmat
-        if start is not None:
-            start = checks.as_floats(start, "startprob_")
-            checks.require_shape(start, "startprob_", (n_states,), "(n_components,)")
-            checks.require_distributions(start, "startprob_")
-        if matrix is not None:
-            matrix = checks.read_transmat(matrix, "transmat_", n_states)
-            if self.max_jump is not None:
-                require_band(matrix, self.max_jump)
-        return self.replace(startprob=start, transmat=matrix).structured(n_states)
+        if self.transmat is None:
+            return self.structured(n_states)
+        matrix = checks.read_transmat(self.transmat, "transmat_", n_states)
+        if self.max_jump is not None:
+            _require_band(matrix, self.max_jump)
+        return self.replace(transmat=matrix)
 
     def structured(self, n_states: int) -> Self:
-        """A copy in which a structure, such as left-to-right, fills in what is unset."""
-        if self.max_jump is None:
-            return self
-        start, matrix = self.startprob, self.transmat
-        return self.replace(
-            startprob=np.eye(1, n_states)[0] if start is None else start,
-            transmat=band(n_states, self.max_jump) if matrix is None else matrix,
-        )
+        if self.max_jump is not None and self.transmat is None:
+            return self.replace(transmat=_band(n_states, self.max_jump))
+        return self
 
-    def prepare(self, n_states: int, covariates: Array | None) -> "Transitions":
-        """A copy that is ready to be fitted, of another class if there are covariates."""
-        if covariates is not None:
-            from fasthmm.transitions.logit import LogitTransitions
-
-            return LogitTransitions.of(self).checked(n_states).prepare(n_states, covariates)
-        return self._with_priors(n_states)
-
-    def _with_priors(self, n_states: int) -> Self:
+    def prepare(self, n_states: int, covariates: Array | None) -> Self:
         if self.transmat is None:
             what = f"a dense transition matrix for {n_states:,} states"
             checks.require_room(n_states**2, what, "Preset a scipy.sparse transmat_.")
-        start_prior = discrete.read_prior(self.startprob_prior, "startprob_prior", (n_states,))
-        shape = (n_states, n_states)
         if checks.is_sparse(self.transmat):
             prior = _read_sparse_prior(self.transmat_prior, self.transmat)
         else:
-            prior = discrete.read_prior(self.transmat_prior, "transmat_prior", shape)
-        return self.replace(_priors=(start_prior, prior))
+            prior = discrete.read_prior(self.transmat_prior, "transmat_prior", (n_states, n_states))
+        return self.replace(_prior=prior)
 
-    def filled(self, startprob: Array, transmat: Array | None) -> Self:
-        """A copy in which what is unset starts from the given probabilities."""
-        return self.replace(
-            startprob=startprob if self.startprob is None else self.startprob,
-            transmat=transmat if self.transmat is None else self.transmat,
-        )
-
-    def restarted(self, moves: Array) -> Self:
-        """A copy in which the chances of these moves are those in `transmat`."""
-        return self
-
-    def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
-        """The stationary distribution. `unseen` marks the moves that a fit never saw."""
-        return stationary_distribution(self.transmat, self.startprob, unseen)
+    def filled(self, transmat: Array | None) -> Self:
+        return self.replace(transmat=transmat if self.transmat is None else self.transmat)
 
     def states_are_alike(self) -> bool:
-        start_prior, prior = self._priors
+        prior = self._prior
         if prior.size > 1 and not checks.is_sparse(self.transmat):
             staying = np.eye(round(prior.size**0.5), dtype=bool).ravel()
-            return not (np.ptp(start_prior) or np.ptp(prior[staying]) or np.ptp(prior[~staying]))
-        return not (np.ptp(start_prior) or np.ptp(prior))
-
-    def start(self) -> Array:
-        """The weights of a sequence's first state."""
-        return self.startprob
-
-    def attributes(self) -> dict[str, Any]:
-        """What an estimator keeps of a fit, by name without the trailing underscore."""
-        return self.values()
+            return not (np.ptp(prior[staying]) or np.ptp(prior[~staying]))
+        return not np.ptp(prior)
 
     def matrices(self, covariates: Array | None) -> Any:
-        """The `(K, K)` matrix, dense or CSR, or the `(n, K, K)` moves into n rows of covariates."""
         if covariates is not None:
             raise ValueError("this model's transitions do not depend on covariates")
         return self.transmat
@@ -121,28 +79,29 @@ class Transitions(Part):
     def _constant_chain(self) -> engine.Chain:
         return engine.ConstantChain(self.matrices(None))
 
-    def m_step(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
-        start, matrix = self.startprob, self.transmat
-        start_prior, prior = self._priors
-        if "startprob" in free:
-            start = discrete.estimate(start, starts, start_prior)
-        if "transmat" in free and isinstance(matrix, np.ndarray):
-            matrix = discrete.estimate(matrix, sums["transitions"], prior)
-        elif "transmat" in free:
+    def m_step(self, statistics: engine.Statistics, free: Set[str]) -> Self:
+        if "transmat" not in free:
+            return self
+        matrix, counts = self.transmat, statistics["transitions"]
+        if STARTS in statistics:
+            matrix = stationary_m_step(matrix, counts, self._prior, statistics[STARTS])
+        elif isinstance(matrix, np.ndarray):
+            matrix = discrete.estimate(matrix, counts, self._prior)
+        else:
             matrix, offsets = matrix.copy(), matrix.indptr.astype(np.int64)
-            matrix.data = discrete.estimate(matrix.data, sums["transitions"], prior, offsets)
-        return self.replace(startprob=start, transmat=matrix)
+            matrix.data = discrete.estimate(matrix.data, counts, self._prior, offsets)
+        return self.replace(transmat=matrix)
 
-    def sample(
-        self, n_rows: int, first: int | None, covariates: Array | None, rng: np.random.Generator
+    @derived
+    def equilibrium(self) -> Array:
+        return stationary_distribution(self.transmat)
+
+    def long_run_shares(
+        self, startprob: Array | None, unseen: Array | None, covariates: Array | None
     ) -> Array:
-        """A path of at least one step, from the state `first` if that is given."""
-        path = np.zeros(n_rows, np.int64)
-        path[0] = discrete.draw(self.start(), path[:1], rng)[0] if first is None else first
-        self._walk(covariates, rng.random(n_rows), path)
-        return path
+        return stationary_distribution(self.transmat, startprob, unseen)
 
-    def _walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
+    def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
         matrix = self.matrices(covariates)
         if isinstance(matrix, np.ndarray):
             offsets, targets = discrete.dense_offsets(matrix.size, len(matrix)), _DENSE
@@ -153,7 +112,7 @@ class Transitions(Part):
 
 
 def _read_sparse_prior(value: Any, transmat: Any) -> Array:
-    """A prior with one entry, or one for each stored move. A row is never spread over all rows."""
+    """A prior with one entry, or one for each stored transition. It is never made dense."""
     prior = checks.as_floats(value, "transmat_prior")
     checks.require_non_negative(prior, "transmat_prior")
     if prior.size == 1:
@@ -163,3 +122,25 @@ def _read_sparse_prior(value: Any, transmat: Any) -> Array:
             f"transmat_prior has shape {prior.shape}, which does not fit {transmat.shape}"
         )
     return np.broadcast_to(prior, transmat.shape)[transmat.tocoo().coords]
+
+
+def _band(n_states: int, max_jump: int) -> Any:
+    """A matrix that mostly stays, and otherwise takes any of the allowed jumps."""
+    from scipy.sparse import diags_array
+
+    reach = np.minimum(np.arange(n_states)[::-1], max_jump)
+    jumps = range(reach[0] + 1)
+    checks.require_room(n_states * len(jumps), f"jumps of up to {max_jump:,}", "Lower max_jump.")
+    diagonals = [(1 - _STAYING) / reach[:-jump] for jump in jumps[1:]]
+    matrix = diags_array([np.where(reach, _STAYING, 1.0), *diagonals], offsets=jumps, format="csr")
+    return matrix if n_states >= _SPARSE_FROM else matrix.toarray()
+
+
+def _require_band(transmat: Any, max_jump: int) -> None:
+    sources, targets = transmat.nonzero()
+    if (outside := (targets < sources) | (targets - sources > max_jump)).any():
+        i, j = sources[outside.argmax()], targets[outside.argmax()]
+        raise ValueError(
+            f"a left-to-right model with max_jump={max_jump} cannot move from state {i} to {j}, "
+            f"but transmat_[{i}, {j}] is {transmat[i, j]}"
+        )

@@ -8,47 +8,48 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks
+from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._kernels import logit
+from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
-from fasthmm.transitions._logit_likelihoods import LogitLikelihoods
 from fasthmm.transitions._regression import Basis, Regression
-from fasthmm.transitions._stationary_distribution import stationary_distribution
-from fasthmm.transitions.constant import STARTPROB, TRANSMAT, Transitions
+from fasthmm.transitions._stationary import stationary_distribution
+from fasthmm.transitions.constant import TRANSMAT, Constant
 
 COEFS = Parameter("transition_coefs", "t", "real", (0, 1))
 MOST_STATES = 256  # Every step has a dense matrix of its own.
 _BLOCK_ENTRIES = 2**20  # Of the matrices that exist at once in a pass over many rows.
-_NEGLIGIBLE = 1e-4  # The most that the chance of an unseen move may be at other covariates.
+_NEGLIGIBLE = 1e-4  # The most that the chance of an unseen transition may be at other covariates.
 
 
 @dataclass(eq=False)
-class LogitTransitions(Transitions):
+class Logit(Constant):
     """P(j | i, x) ∝ exp(transition_coefs[i, j] · (1, x)), and zero where `transmat` is zero.
 
-    Otherwise `transmat` only gives unset coefficients a start, and a fit does not move it.
+    Otherwise `transmat` only gives unset coefficients a start, and a fit does not change it.
     """
 
     transition_coefs: Any = None
     names: tuple[str | int, ...] | None = None  # Of the covariates, if they came with any.
     rank: int | None = None  # How many of them were neither constant nor collinear in a fit.
-    separated: Array | None = None  # The moves whose coefficients a fit's data did not bound.
+    separated: Array | None = None  # The transitions whose coefficients a fit's data did not bound.
 
     closed_form = False
     _basis: Basis = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return STARTPROB, TRANSMAT, COEFS
+        return TRANSMAT, COEFS
 
     def checked(self, n_states: int) -> Self:
         if n_states > MOST_STATES:
             raise ValueError(
                 f"covariates allow up to {MOST_STATES} states, but n_components is {n_states}"
             )
-        chain = super().checked(n_states)
+        new = super().checked(n_states)
         if self.transition_coefs is None:
-            return chain
+            return new
         coefs = COEFS.checked(self.transition_coefs, n_states)
         if coefs.ndim != 3 or coefs.shape[2] < 2:
             raise ValueError(
@@ -62,56 +63,60 @@ class LogitTransitions(Transitions):
                 f"transition_coefs_[{state}, {state}, {term}] is {coefs[state, state, term]}"
             )
         is_current = self.separated is not None and self.separated.shape == coefs.shape[:2]
-        return chain.replace(
-            transition_coefs=coefs, separated=self.separated if is_current else None
-        )
+        return new.replace(transition_coefs=coefs, separated=self.separated if is_current else None)
 
     @classmethod
-    def of(cls, chain: Transitions, **more: Any) -> Self:
-        priors = chain.startprob_prior, chain.transmat_prior
-        return cls(chain.startprob, chain.transmat, *priors, chain.max_jump, **more)
+    def of(cls, transitions: Transitions) -> Self:
+        """With the settings and parameters of `transitions`, which may lack coefficients."""
+        return cls(**transitions.get_params(deep=False))
 
     def structured(self, n_states: int) -> Self:
-        chain = super().structured(n_states)
-        if chain.transmat is None and chain.transition_coefs is not None:
-            return chain.replace(transmat=np.full((n_states, n_states), 1 / n_states))
-        return chain
+        new = super().structured(n_states)
+        if new.transmat is None and new.transition_coefs is not None:
+            return new.replace(transmat=np.full((n_states, n_states), 1 / n_states))
+        return new
 
     def prepare(self, n_states: int, covariates: Array | None) -> Self:
         names = getattr(covariates, "names", None)
         covariates = np.asarray(self._required(covariates))
-        chain = self._with_priors(n_states)
-        if (least := chain._priors[1].min()) < 1:
+        new = super().prepare(n_states, covariates)
+        if (least := new._prior.min()) < 1:
             raise ValueError(f"with covariates transmat_prior must be 1 or more, but has {least}")
         basis = Basis.of(covariates)
-        return chain.replace(names=names, rank=int(basis.varying.sum()), _basis=basis)
+        return new.replace(names=names, rank=int(basis.varying.sum()), _basis=basis)
 
-    def filled(self, startprob: Array, transmat: Array | None) -> Self:
-        chain = super().filled(startprob, transmat)
-        if chain.transition_coefs is None:
-            matrix, states = _dense(chain.transmat), np.arange(len(startprob))
+    def filled(self, transmat: Array | None) -> Self:
+        new = super().filled(transmat)
+        if new.transition_coefs is None:
+            matrix = _dense(new.transmat)
+            states = np.arange(len(matrix))
             odds = matrix / matrix[states, _references(matrix > 0), None]
-            chain.transition_coefs = np.zeros((*matrix.shape, 1 + len(self._basis.centre)))
-            np.log(odds, out=chain.transition_coefs[..., 0], where=odds > 0)
-        return chain
+            new.transition_coefs = np.zeros((*matrix.shape, 1 + len(self._basis.centre)))
+            np.log(odds, out=new.transition_coefs[..., 0], where=odds > 0)
+        return new
 
-    def restarted(self, moves: Array) -> Self:
+    def restarted(self, entries: Array) -> Self:
         if self.transition_coefs is None:
             return self
-        moves, states = self._as_dense(moves), np.arange(len(self.transition_coefs))
-        moves = moves | moves[states, _references(self._possible()), None]
-        flat = self.replace(transition_coefs=None).filled(np.ones(len(states)), None)
-        coefs = np.where(moves[..., None], flat.transition_coefs, self.transition_coefs)
+        entries, states = self._as_dense(entries), np.arange(len(self.transition_coefs))
+        entries = entries | entries[states, _references(self._possible()), None]
+        flat = self.replace(transition_coefs=None).filled(None)
+        coefs = np.where(entries[..., None], flat.transition_coefs, self.transition_coefs)
         return self.replace(transition_coefs=coefs)
 
-    def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
+    def log_odds(self) -> tuple[Array, Array | None]:
+        return self.transition_coefs, self.separated
+
+    def long_run_shares(
+        self, startprob: Array | None, unseen: Array | None, covariates: Array | None
+    ) -> Array:
         """At one row of `covariates`, or else at their means in the fit."""
         if covariates is None:
-            return super().long_run_shares(unseen)
+            return super().long_run_shares(startprob, unseen, None)
         matrix = self.matrices(covariates)[0]
-        if unseen is not None:  # A move that was unseen at the means may be usual elsewhere.
+        if unseen is not None:  # A transition that was unseen at the means may be usual elsewhere.
             unseen = self._as_dense(unseen) & (matrix < _NEGLIGIBLE)
-        return stationary_distribution(matrix, self.startprob, unseen)
+        return stationary_distribution(matrix, startprob, unseen)
 
     def _as_dense(self, mask: Array) -> Array:
         """A mask of the entries that `transmat` stores, as `(K, K)`."""
@@ -122,18 +127,18 @@ class LogitTransitions(Transitions):
         return dense
 
     def take_states(self, states: Array) -> Self:
-        chain = super().take_states(states)
+        new = super().take_states(states)
         if self.separated is not None:
-            chain.separated = self.separated[np.ix_(states, states)]
-        return chain
+            new.separated = self.separated[np.ix_(states, states)]
+        return new
 
     def count_free(self, free: Set[str]) -> dict[str, int]:
         counts = super().count_free(free)
         if COEFS.name in counts:
-            n_moves = TRANSMAT.count_free(self.transmat)
+            n_possible = TRANSMAT.count_free(self.transmat)
             n_terms = self.transition_coefs.shape[2]
             n_terms = n_terms if self.rank is None else min(1 + self.rank, n_terms)
-            counts[COEFS.name] = n_moves * n_terms
+            counts[COEFS.name] = n_possible * n_terms
         return counts | {name: 0 for name in counts if name == TRANSMAT.name}
 
     def attributes(self) -> dict[str, Any]:
@@ -178,23 +183,25 @@ class LogitTransitions(Transitions):
         likelihoods = LogitLikelihoods(coefs, np.asarray(self._required(covariates)))
         return engine.VaryingChain(len(coefs), likelihoods)
 
-    def m_step(self, starts: Array, sums: engine.Statistics, free: Set[str]) -> Self:
-        chain = super().m_step(starts, sums, free - {TRANSMAT.name})
+    def m_step(self, statistics: Statistics, free: Set[str]) -> Self:
+        new = self.replace()
         if COEFS.name in free:
-            moments, blocks = self._with_prior(sums["moments"], sums["departures"].blocks)
-            movable = self._possible()
-            movable[np.arange(len(starts)), _references(movable)] = False
+            moments, blocks = self._with_prior(
+                statistics["moments"], statistics["departures"].blocks
+            )
+            estimated = self._possible()
+            estimated[np.arange(len(estimated)), _references(estimated)] = False
             regression = Regression(moments, blocks, self._basis)
-            chain.transition_coefs = regression.m_step(
-                self.transition_coefs, self._barriers(), movable
+            new.transition_coefs = regression.m_step(
+                self.transition_coefs, self._barriers(), estimated
             )
             if regression.information is not None:
-                chain.separated = _separated(regression.information.unbounded(), movable)
-        return chain
+                new.separated = _separated(regression.information.unbounded(), estimated)
+        return new
 
     def _with_prior(self, moments: Array, blocks: list[Any]) -> tuple[Array, list[Any]]:
-        """The prior counts as `transmat_prior` - 1 moves seen at the mean covariates."""
-        prior, possible, centre = self._priors[1], self._possible(), self._basis.centre
+        """The prior counts as `transmat_prior` - 1 transitions seen at the mean covariates."""
+        prior, possible, centre = self._prior, self._possible(), self._basis.centre
         if (prior == 1).all():
             return moments, blocks
         extra = np.zeros(possible.shape)
@@ -205,7 +212,7 @@ class LogitTransitions(Transitions):
         block = centre[:, None] * in_lanes, extra.sum(axis=1)[:, None] * in_lanes / LANES
         return moments + extra[..., None] * np.append(1.0, centre), [*blocks, block]
 
-    def _walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
+    def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
         covariates = self._required(covariates)
         stride = _BLOCK_ENTRIES // len(self.transition_coefs) ** 2
         for begin in range(1, len(path), stride):
@@ -213,11 +220,11 @@ class LogitTransitions(Transitions):
             logit.walk(matrices, uniforms[begin:], path[begin - 1 :])
 
 
-def _separated(unbounded: Array, movable: Array) -> Array:
-    """Where only a state's reference move is unbounded, its other moves run off together."""
-    own = unbounded & movable
+def _separated(unbounded: Array, estimated: Array) -> Array:
+    """Where only a state's reference transition is unbounded, its others run off together."""
+    own = unbounded & estimated
     together = unbounded.any(axis=1, keepdims=True) & ~own.any(axis=1, keepdims=True)
-    return np.asarray(own | (movable & together))
+    return np.asarray(own | (estimated & together))
 
 
 def _dense(matrix: Any) -> Array:
@@ -225,5 +232,58 @@ def _dense(matrix: Any) -> Array:
 
 
 def _references(possible: Array) -> Array:
-    """The move of each state that its others are measured against: staying, if it can."""
+    """The transition of each state that its others are measured against: staying, if it can."""
     return np.where(possible.diagonal(), np.arange(len(possible)), possible.argmax(axis=1))
+
+
+class Departures:
+    """For each row, its covariates and the expected transitions into it out of each state.
+
+    No sum of fixed size holds what a logistic regression needs, so the rows are kept, in blocks
+    of `[step, column, lane]`.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: list[tuple[Array, Array]] = []
+
+    def __iadd__(self, other: "Departures") -> Self:
+        self.blocks += other.blocks
+        return self
+
+    def __imul__(self, weight: float) -> Self:
+        self.blocks = [(covariates, leaving * weight) for covariates, leaving in self.blocks]
+        return self
+
+
+class LogitLikelihoods(Likelihoods):
+    """The matrices of a `VaryingChain`. Impossible transitions have an intercept of -inf."""
+
+    def __init__(self, coefs: Array, covariates: Array) -> None:
+        self.coefs, self.covariates = coefs, covariates
+        self.width = covariates.shape[1]
+        self.cost = len(coefs) ** 2 * (0.5 + 0.1 * self.width)
+        self.n_statistics = coefs.size
+
+    def read(self, window: Window) -> Array:
+        return window.gather(self.covariates)
+
+    def probability(self, window: Window, observed: Array, out: Array) -> bool:
+        self._fill(window, observed, False, out)
+        return True
+
+    def log_density(self, window: Window, observed: Array, out: Array) -> None:
+        self._fill(window, observed, True, out)
+
+    def _fill(self, window: Window, observed: Array, in_logs: bool, out: Array) -> None:
+        for begin, end in window.slices(self.cost, 0, window.n_steps):
+            logit.fill_moves(self.coefs, observed[begin:end], in_logs, out[begin:end])
+
+    def new_statistics(self) -> Statistics:
+        moments = np.zeros(self.coefs.shape)
+        return {"moments": moments, "departures": Departures()}
+
+    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
+        own = slice(window.begin, window.end)
+        leaving = np.empty((window.end - window.begin, len(self.coefs), LANES))
+        logit.add_moments(observed[own], weights[own], leaving, sums["moments"])
+        sums["departures"].blocks.append((observed[own].copy(), leaving))

@@ -25,7 +25,7 @@ def read_covariates(
 ) -> Covariates:
     """A copy, with columns in the order of `names` if both sides have names.
 
-    No move leads into a sequence's first row, which becomes the mean of the other rows. With
+    No transition leads into a sequence's first row, which becomes the mean of the other rows. With
     `continuing`, the rows follow earlier ones, so the first counts too.
     """
     n_rows, lengths = int(bounds[-1]), np.diff(bounds)

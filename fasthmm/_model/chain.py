@@ -1,0 +1,70 @@
+"""What the two parts of the hidden chain provide: its start, and its transition model."""
+
+from typing import Any, Self
+
+from fasthmm._engine import Chain, Statistics
+from fasthmm._model.part import Part
+from fasthmm._typing import Array
+
+
+class Transitions(Part):
+    """p(state at t | state at t - 1, covariates at t)."""
+
+    def filled(self, transmat: Array | None) -> Self:
+        """A copy whose unset parameters start from the probabilities `transmat`."""
+        raise NotImplementedError
+
+    def restarted(self, entries: Array) -> Self:
+        """A copy whose other parameters agree with `transmat` on the masked `entries`."""
+        return self
+
+    def matrices(self, covariates: Array | None) -> Any:
+        """The `(K, K)` matrix, dense or CSR, or the `(n, K, K)` ones into n rows of covariates."""
+        raise NotImplementedError
+
+    def chain(self, covariates: Array | None) -> Chain:
+        """The matrices as the engine takes them. It sums the statistics that `m_step` needs."""
+        raise NotImplementedError
+
+    def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
+        """Draw `path[1:]`, given `path[0]` and a uniform number for each row."""
+        raise NotImplementedError
+
+    def equilibrium(self) -> Array:
+        """The distribution that a stationary chain starts from."""
+        raise NotImplementedError
+
+    def long_run_shares(
+        self, startprob: Array | None, unseen: Array | None, covariates: Array | None
+    ) -> Array:
+        """The stationary distribution reached from `startprob`, at one row of `covariates`.
+
+        `unseen` marks the transitions that a fit never saw.
+        """
+        raise NotImplementedError
+
+    def log_odds(self) -> tuple[Array, Array | None] | None:
+        """With covariates: their coefficients, and a mask of those that the data did not bound."""
+        return None
+
+
+class Start(Part):
+    """p(first state). Its statistics are the expected number of sequences that begin in each."""
+
+    def filled(self, n_states: int) -> Self:
+        """A copy that is uniform where it was unset."""
+        return self
+
+    def weights(self, transitions: Transitions) -> Array:
+        """What the forward recursion begins with."""
+        raise NotImplementedError
+
+    def joined(self, starts: Array, statistics: Statistics) -> Statistics:
+        """The transitions' `statistics`, with whatever the first states say about them."""
+        return statistics
+
+    def long_run_shares(
+        self, transitions: Transitions, unseen: Array | None, covariates: Array | None
+    ) -> Array:
+        """The share of time that a chain which starts so spends in each state."""
+        raise NotImplementedError

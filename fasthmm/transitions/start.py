@@ -1,0 +1,105 @@
+"""The distribution of a sequence's first state: free, or the chain's stationary one."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm._data import checks
+from fasthmm._engine import Statistics
+from fasthmm._model import discrete
+from fasthmm._model.chain import Start, Transitions
+from fasthmm._model.part import Parameter
+from fasthmm._typing import Array
+from fasthmm.transitions._stationary import STARTS, with_prior
+
+STARTPROB = Parameter("startprob", "s", "simplex")
+
+
+class _WithPrior(Start):
+    """A start under the Dirichlet prior `startprob_prior`."""
+
+    startprob_prior: Any
+    _prior: Array
+
+    def prepare(self, n_states: int, covariates: Array | None) -> Self:
+        prior = discrete.read_prior(self.startprob_prior, "startprob_prior", (n_states,))
+        return self.replace(_prior=prior)
+
+    def states_are_alike(self) -> bool:
+        return self._prior.size == 1 or not np.ptp(self._prior)
+
+
+@dataclass(eq=False)
+class FreeStart(_WithPrior):
+    """`startprob` is a parameter of its own."""
+
+    startprob: Any = None
+    startprob_prior: Any = 1.0
+    left_to_right: bool = False  # Whether an unset start is in state 0.
+
+    _prior: Array = field(init=False, repr=False)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return (STARTPROB,)
+
+    def checked(self, n_states: int) -> Self:
+        if self.startprob is None:
+            return self.structured(n_states)
+        startprob = checks.as_floats(self.startprob, "startprob_")
+        checks.require_shape(startprob, "startprob_", (n_states,), "(n_components,)")
+        checks.require_distributions(startprob, "startprob_")
+        return self.replace(startprob=startprob)
+
+    def structured(self, n_states: int) -> Self:
+        if self.left_to_right and self.startprob is None:
+            return self.replace(startprob=np.eye(1, n_states)[0])
+        return self
+
+    def filled(self, n_states: int) -> Self:
+        if self.startprob is None:
+            return self.replace(startprob=np.full(n_states, 1 / n_states))
+        return self
+
+    def weights(self, transitions: Transitions) -> Array:
+        return self.startprob
+
+    def m_step(self, starts: Array, free: Set[str]) -> Self:
+        if "startprob" not in free:
+            return self
+        return self.replace(startprob=discrete.estimate(self.startprob, starts, self._prior))
+
+    def long_run_shares(
+        self, transitions: Transitions, unseen: Array | None, covariates: Array | None
+    ) -> Array:
+        return transitions.long_run_shares(self.startprob, unseen, covariates)
+
+
+@dataclass(eq=False)
+class StationaryStart(_WithPrior):
+    """The chain begins in equilibrium, so the first states are evidence about the transitions."""
+
+    startprob_prior: Any = 1.0
+
+    closed_form = False
+    _prior: Array = field(init=False, repr=False)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return ()
+
+    def weights(self, transitions: Transitions) -> Array:
+        return transitions.equilibrium()
+
+    def joined(self, starts: Array, statistics: Statistics) -> Statistics:
+        one_row = np.array([0, len(starts)])
+        return statistics | {STARTS: with_prior(starts, self._prior, one_row, True)}
+
+    def m_step(self, starts: Array, free: Set[str]) -> Self:
+        return self
+
+    def long_run_shares(
+        self, transitions: Transitions, unseen: Array | None, covariates: Array | None
+    ) -> Array:
+        """Unseen transitions count too, since the first rows have decided their ratios."""
+        return transitions.equilibrium().copy()
