@@ -161,6 +161,12 @@ GLOSSARY: dict[str, tuple[str, str]] = {
         "log p(row | state), which is finite or -inf. A missing row is all zeros.",
     ),
     # Plots
+    "index": (
+        "array-like of shape (T,), optional",
+        "Where the rows lie in time: rising numbers, dates, periods or durations. By default\n"
+        "it is the index of a pandas object, if that is one of those, or else the row number.",
+    ),
+    "labels": ("array-like of shape (K,), optional", "A name for each state."),
     "ax": ("matplotlib.axes.Axes, optional", "Where to draw. By default, in a new figure."),
 }
 

@@ -1,7 +1,5 @@
 """What the array functions accept and refuse. `kernels/test_recursions.py` checks their values."""
 
-import doctest
-import inspect
 import subprocess
 import sys
 
@@ -86,13 +84,3 @@ def test_they_load_no_scikit_learn():
         "import sys, fasthmm; fasthmm.viterbi([1], [[1]], [[0]]); print('sklearn' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
-
-
-@pytest.mark.parametrize("function", FUNCTIONS)
-def test_the_docstring_has_every_parameter_and_an_example_that_runs(function):
-    assert all(
-        f"\n{name} : " in function.__doc__ for name in inspect.signature(function).parameters
-    )
-    (example,) = doctest.DocTestFinder().find(function, globs={})
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed

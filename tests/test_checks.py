@@ -1,5 +1,6 @@
 """Parameters and settings as users hold them."""
 
+import dask.array
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -21,7 +22,9 @@ class Variable:
 HOLDERS = {
     "array": lambda table: table,
     "object": Variable,
+    "dask": dask.array.from_array,
     "rows": list,
+    "dask rows": lambda table: list(dask.array.from_array(table)),
     "rows of objects": lambda table: tuple(map(Variable, table)),
     "entries": lambda table: [list(row) for row in table],
 }

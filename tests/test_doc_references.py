@@ -1,7 +1,7 @@
 """The documentation points at things that exist, and the reference leaves nothing out."""
 
+import ast
 import inspect
-import pkgutil
 import re
 from pathlib import Path
 
@@ -51,15 +51,21 @@ def test_relative_links_resolve(page):
     assert not broken
 
 
+def is_defined(path, name):
+    """Whether the file defines the function, class or method, and does not just import it."""
+    if not (file := ROOT / "fasthmm" / f"{path}.py").exists():
+        return False
+    node = ast.parse(file.read_text("utf-8"))
+    for step in filter(None, name.split(".")):
+        if not (node := next((n for n in node.body if getattr(n, "name", None) == step), None)):
+            return False
+    return True
+
+
 def test_the_code_of_every_formula_exists():
     places = re.findall(r"`([\w/]+)\.py:?([^`]*)`", prose(DOCS / "formulas.md"))
     assert places
-    for path, name in places:
-        module = "fasthmm." + path.replace("/", ".")
-        found = pkgutil.resolve_name(f"{module}:{name}")
-        if name:
-            defined = inspect.unwrap(getattr(found, "fget", found))
-            assert defined.__module__ == module, f"{name} is only imported into {path}.py"
+    assert not [f"{path}.py:{name}" for path, name in places if not is_defined(path, name)]
 
 
 def test_the_reference_has_every_public_name_and_argument():

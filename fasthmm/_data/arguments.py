@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data.dataset import row_slices
+from fasthmm._data.symbols import read_values
 from fasthmm._data.tables import Column, array_of, as_plain, is_nested, join_arrays, lengths_of
-from fasthmm._data.values import read_values
 from fasthmm._kernels.checks import sum_lengths
 
 

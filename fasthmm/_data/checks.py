@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fasthmm._data.dataframes import computed
 from fasthmm._kernels import checks
 from fasthmm._typing import Array
 
@@ -25,7 +26,7 @@ def as_floats(value: Any, name: str) -> Array:
     if type(value) is float:
         return np.array(value)
     try:
-        given = value if isinstance(value, list | tuple) else np.asanyarray(value)
+        given = value if isinstance(value, list | tuple) else _as_any_array(value)
         if _has_masked(given):
             raise ValueError("it has masked entries")
         if np.iscomplexobj(given):
@@ -35,13 +36,18 @@ def as_floats(value: Any, name: str) -> Array:
         raise ValueError(f"{name} must be an array of real numbers: {error}") from error
 
 
+def _as_any_array(value: Any) -> Array:
+    """With its mask, which a Dask array would lose on its way through NumPy."""
+    return value if type(value) is np.ndarray else np.asanyarray(computed(value))
+
+
 def _has_masked(value: Any) -> bool:
     """NumPy drops the masks of an array's rows and entries as well as its own."""
     if isinstance(value, list | tuple):
         return not _NUMBERS.issuperset(map(type, value)) and any(map(_has_masked, value))
     if not hasattr(value, "__array__"):
         return False
-    array = np.asanyarray(value)
+    array = _as_any_array(value)
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         return True
     return array.dtype == object and any(item is np.ma.masked for item in array.flat)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from fasthmm._data.dataframes import row_names
 from fasthmm._data.dataset import ColumnNames, Origin
-from fasthmm._data.layout import read_layout
-from fasthmm._data.rows import row_names
-from fasthmm._data.values import read_values
+from fasthmm._data.reading import read_layout
+from fasthmm._data.symbols import read_values
 from fasthmm._typing import Array
 
 

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fasthmm._data.scans import find_range, has_fractions
+from fasthmm._engine.threads import run_tasks
+from fasthmm._kernels import checks
 
 # Small enough that a second pass over a block finds it in the cache.
 BLOCK_VALUES = 1 << 16
+_PIECE_BYTES = 3 << 20  # Up to this, a second thread would not pay.
+_FEW_COLUMNS = 4
 
 ColumnNames = tuple[str | int, ...]
 
@@ -185,3 +188,34 @@ class Dataset:
         if what is None:
             what = "whole numbers from 0" + (" up" if limit is None else f" to {limit - 1}")
         self.require(lambda block: (block >= 0) & (block < end) & (np.floor(block) == block), what)
+
+
+def _scan(kernel: Callable[[np.ndarray], Any], values: np.ndarray, n_jobs: int | None) -> list[Any]:
+    """The kernel's results for flat runs that hold each value once, with no large copy."""
+    if values.nbytes > _PIECE_BYTES and len(values) > 1:
+        n_pieces = 2 * -(-values.nbytes // (2 * _PIECE_BYTES))
+        step = -(-len(values) // n_pieces)
+        pieces = [values[first : first + step] for first in range(0, len(values), step)]
+        found = run_tasks(lambda index, _: _scan(kernel, pieces[index], 1), len(pieces), n_jobs)
+        return [result for results in found for result in results]
+    if values.flags.forc:
+        return [kernel(values.ravel("K"))]
+    if values.shape[1] <= _FEW_COLUMNS or values.strides[0] == values.itemsize:
+        return [kernel(column) for column in values.T]
+    copy = values.flatten()
+    copy.setflags(write=False)  # Or the kernel would compile once more.
+    return [kernel(copy)]
+
+
+def find_range(values: np.ndarray, n_jobs: int | None) -> tuple[bool, float, float]:
+    """Whether any value is not finite, and the smallest and largest of those that are not NaN."""
+    kernel = checks.float_range if values.dtype.kind == "f" else checks.integer_range
+    ranges = _scan(kernel, values, n_jobs)
+    if len(ranges) == 1:
+        return ranges[0]
+    gaps, lows, highs = zip(*ranges, strict=True)
+    return any(gaps), min(lows), max(highs)
+
+
+def has_fractions(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and any(_scan(checks.has_fractions, values, 1))

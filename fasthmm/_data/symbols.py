@@ -1,15 +1,127 @@
-"""Learn the labels of a column, and match later data against them by value."""
+"""Encode a column as numbers that kernels can read, learning or matching its symbols."""
 
+from collections import defaultdict
+from collections.abc import Callable
+from decimal import Decimal
+from itertools import count
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
+from fasthmm._data.dataframes import is_instance
 from fasthmm._data.dataset import row_slices
 from fasthmm._data.tables import NUMBER_KINDS, Column
-from fasthmm._data.values import Complaint, look_up
+
+KERNEL_DTYPES = frozenset(map(np.dtype, np.typecodes["AllInteger"] + "fd"))
 
 UnknownSymbols = Literal["error", "missing", "last"]
+
+# Makes the error for a value at a row; the last argument completes "X must hold ...".
+Complaint = Callable[[Any, int, str], ValueError]
+
+
+def kernel_numbers(array: np.ndarray) -> np.ndarray:
+    """Numbers in a dtype and alignment that kernels read, copied only if they must be."""
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    native = array.dtype.newbyteorder("=")
+    return array.astype(
+        native if native in KERNEL_DTYPES else np.float64, copy=not array.flags.aligned
+    )
+
+
+def read_values(column: Column, complain: Complaint) -> Column:
+    """Numbers with NaN for missing, or categories. Those of strings are sorted."""
+    values = column.values
+    if column.categories is not None:
+        return column
+    if values.dtype.kind in NUMBER_KINDS:
+        return Column(kernel_numbers(values))
+    if values.dtype in (np.dtype("S1"), np.dtype("U1")):
+        return _read_characters(values)
+    if values.dtype.kind in "SUT":
+        return _read_strings(values, complain)
+    if values.dtype.kind != "O":
+        raise complain(values[0], 0, "real numbers or strings")
+
+    examples = dict(zip(map(type, values), values, strict=True))
+    if any(issubclass(kind, np.ndarray) and not _is_marker(one) for kind, one in examples.items()):
+        values = np.fromiter(map(_scalar, values), object, len(values))
+        examples = dict(zip(map(type, values), values, strict=True))
+    markers = {kind for kind, example in examples.items() if _is_marker(example)}
+    if markers:
+        is_marker = np.fromiter(map(markers.__contains__, map(type, values)), bool, len(values))
+        values = np.where(is_marker, np.array(None), values)
+    kinds = examples.keys() - markers - {type(None)}
+    strange = {
+        kind
+        for kind in kinds
+        if not issubclass(kind, str | bytes | Real | Decimal | np.bool_) or kind is np.timedelta64
+    }
+    if strange:
+        row = next(row for row, value in enumerate(values) if type(value) in strange)
+        raise complain(values[row], row, "real numbers or strings")
+    if any(issubclass(kind, str | bytes) for kind in kinds):
+        return _read_strings(values, complain)
+    try:
+        return Column(values.astype(np.float64))
+    except OverflowError:
+        row = int(np.argmax([abs(value) if isinstance(value, int) else 0 for value in values]))
+        shown = f"{Decimal(values[row]):.3e}"
+        raise complain(Decimal(shown), row, "numbers within the range of float64") from None
+
+
+def _scalar(value: Any) -> Any:
+    """The value in an array of no dimensions, or the masked constant."""
+    return value[()] if isinstance(value, np.ndarray) else value
+
+
+def _is_marker(value: Any) -> bool:
+    """Whether this is pandas' missing value or NumPy's masked constant."""
+    return is_instance(value, "pandas.api.typing", "NAType") or is_instance(
+        value, "numpy.ma.core", "MaskedConstant"
+    )
+
+
+def _text(value: str | bytes) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return str.__str__(value)  # The text itself, even for a member of an enum of strings.
+
+
+def _read_strings(values: np.ndarray, complain: Complaint) -> Column:
+    seen: dict[Any, int] = defaultdict(count().__next__)
+    codes = np.empty(len(values), np.int32)
+    for rows in row_slices(len(values)):
+        codes[rows] = np.fromiter(map(seen.__getitem__, values[rows].tolist()), np.int32)
+    texts = [_text(value) if isinstance(value, str | bytes) else None for value in seen]
+    for code, (value, text) in enumerate(zip(seen, texts, strict=True)):
+        if text is None and not (value is None or _is_marker(value) or value != value):
+            row = int(np.argmax(codes == code))
+            raise complain(value, row, "either strings or numbers in a column")
+    categories = sorted({text for text in texts if text is not None})
+    rank: dict[str | None, int] = {text: index for index, text in enumerate(categories)}
+    return Column(look_up(np.array([rank.get(t, -1) for t in texts], np.int32), codes), categories)
+
+
+def _read_characters(values: np.ndarray) -> Column:
+    """Single characters, as in a genome, are counted by code point with no hashing."""
+    points = values.view(f"u{values.itemsize}")
+    present = np.zeros(int(points.max()) + 1, bool)
+    for rows in row_slices(len(points)):
+        present[points[rows]] = True
+    characters = np.flatnonzero(present).astype(points.dtype).view(values.dtype)
+    rank = (np.cumsum(present) - 1).astype(np.int8 if len(characters) < 128 else np.int32)
+    return Column(look_up(rank, points), [_text(one) for one in characters.tolist()])
+
+
+def look_up(table: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`table[positions]`, without widening all the positions at once."""
+    result = np.empty(len(positions), table.dtype)
+    for rows in row_slices(len(positions)):
+        result[rows] = table.take(positions[rows])
+    return result
 
 
 def label_array(categories: list[Any]) -> np.ndarray:

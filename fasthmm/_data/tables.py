@@ -8,9 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fasthmm._data.dataframes import (
+    align_rows,
+    computed,
+    frame_content,
+    frame_names,
+    is_instance,
+    is_record,
+    may_start_with_index,
+    row_names,
+    series_content,
+)
 from fasthmm._data.dataset import ColumnNames
-from fasthmm._data.frames import computed, frame_content, frame_names, is_instance, series_content
-from fasthmm._data.rows import align_rows, is_record, may_start_with_index, row_names
 
 NUMBER_KINDS = "biuf"
 _NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
@@ -297,7 +306,7 @@ def lengths_of(items: Sequence[Any], name: str) -> np.ndarray:
 
 
 def join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Concatenate, without turning numbers into text or copying a lone array."""
+    """Concatenate, without turning numbers into text or copying a single array."""
     if len(arrays) == 1:
         return arrays[0]
     kinds = {array.dtype.kind for array in arrays}

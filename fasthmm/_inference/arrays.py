@@ -1,73 +1,119 @@
 """The recursions as functions of arrays, for people who bring their own emission model."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks, read_lengths
+from fasthmm._docstrings import shared_parameters
 from fasthmm._kernels.checks import SUM_TOLERANCE
 from fasthmm._kernels.forward import add_earlier_evidence
 from fasthmm._kernels.semirings import HUGE_LOG
 from fasthmm._typing import Array
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_PARAMETERS = """\
-startprob : array of shape (K,)
-    The probability of each state at a sequence's first step.
-transmat : array of shape (K, K) or (T, K, K), or a sparse matrix
-    The transition probabilities. In a stack, entry t leads into step t.
-log_emission : array of shape (T, K)
-    log p(xₜ | zₜ = k), which is finite or -inf.
-lengths : array of int, optional
-    Divides the T rows into independent sequences.
-n_jobs : int, optional
-    The number of threads. The default is all usable cores."""
-
-
-def _with_parameters(function: Function) -> Function:
-    """Write the parameters that the four functions share into a docstring."""
-    # Python strips a docstring's indentation from 3.13 on, and all of it under -OO.
-    function.__doc__ = inspect.cleandoc(function.__doc__ or "").format(parameters=_PARAMETERS)
-    return function
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array, sparray, spmatrix
 
 
 class ForwardResult(NamedTuple):
+    """What `forward` returns, as a named tuple.
+
+    Attributes
+    ----------
+    log_likelihood : ndarray of shape (n_sequences,)
+        log p(x) of each sequence.
+    filtered : ndarray of shape (T, K)
+        p(zₜ | x up to t). Rows are zero from where a sequence becomes impossible.
+    log_alpha : ndarray of shape (T, K)
+        log p(zₜ, x up to t).
+
+    Examples
+    --------
+    >>> model = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    >>> result = fasthmm.forward(*model, np.log([[0.2, 0.6], [0.5, 0.1]]))
+    >>> result.filtered[0].round(2).tolist()
+    [0.25, 0.75]
+    """
+
     log_likelihood: Array
-    """log p(x) of each sequence."""
     filtered: Array
-    """p(zₜ | x up to t). Rows are zero from where a sequence becomes impossible."""
     log_alpha: Array
-    """log p(zₜ, x up to t)."""
 
 
 class BackwardResult(NamedTuple):
+    """What `backward` returns, as a named tuple.
+
+    Attributes
+    ----------
+    log_beta : ndarray of shape (T, K)
+        log p(x after t | zₜ).
+
+    Examples
+    --------
+    >>> model = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    >>> result = fasthmm.backward(*model, np.log([[0.2, 0.6], [0.5, 0.1]]))
+    >>> np.exp(result.log_beta).round(2).tolist()
+    [[0.46, 0.14], [1.0, 1.0]]
+    """
+
     log_beta: Array
-    """log p(x after t | zₜ)."""
 
 
 class ForwardBackwardResult(NamedTuple):
+    """What `forward_backward` returns, as a named tuple.
+
+    Attributes
+    ----------
+    log_likelihood : ndarray of shape (n_sequences,)
+        log p(x) of each sequence.
+    posteriors : ndarray of shape (T, K)
+        γₜ = p(zₜ | x).
+    start_counts : ndarray of shape (K,)
+        The sum of γ over the first steps.
+    transition_counts : ndarray or csr_array of shape (K, K)
+        The sum of ξ over all steps. It is sparse if `transmat` is.
+    pairwise : ndarray of shape (T, K, K), or None
+        ξₜ = p(zₜ₋₁, zₜ | x), which is zero at a first step. It is None unless asked for.
+
+    Examples
+    --------
+    >>> model = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    >>> result = fasthmm.forward_backward(*model, np.log([[0.2, 0.6], [0.5, 0.1]]))
+    >>> result.transition_counts.round(2).tolist()
+    [[0.51, 0.01], [0.17, 0.31]]
+    """
+
     log_likelihood: Array
-    """log p(x) of each sequence."""
     posteriors: Array
-    """γₜ = p(zₜ | x)."""
     start_counts: Array
-    """The sum of γ over the first steps."""
-    transition_counts: Any
-    """The sum of ξ over all steps; a CSR array if `transmat` is sparse."""
+    transition_counts: Array | csr_array
     pairwise: Array | None
-    """ξₜ = p(zₜ₋₁, zₜ | x), which is zero at a first step; None unless asked for."""
 
 
 class ViterbiResult(NamedTuple):
+    """What `viterbi` returns, as a named tuple.
+
+    Attributes
+    ----------
+    log_prob : ndarray of shape (n_sequences,)
+        log p(x, path) of each sequence.
+    path : ndarray of shape (T,)
+        The states of the likeliest path.
+
+    Examples
+    --------
+    >>> model = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    >>> result = fasthmm.viterbi(*model, np.log([[0.2, 0.6], [0.5, 0.1]]))
+    >>> result.path.tolist(), np.exp(result.log_prob).round(3).tolist()
+    ([0, 0], [0.045])
+    """
+
     log_prob: Array
-    """log p(x, path) of each sequence."""
     path: Array
-    """The likeliest states."""
 
 
 class Arguments(NamedTuple):
@@ -88,7 +134,7 @@ class Arguments(NamedTuple):
         likelihoods = engine.Table(self.log_emission)
         return engine.Problem(self.start, chain, likelihoods, self.bounds, n_jobs=self.n_jobs)
 
-    def time_reversed(self) -> "Arguments":
+    def time_reversed(self) -> Arguments:
         """The problem whose forward predictions are this one's β."""
         if self.transmat.ndim == 3:
             transmat = np.roll(self.transmat[::-1], 1, axis=0).transpose(0, 2, 1)
@@ -138,10 +184,10 @@ def log_predictions(arguments: Arguments, filtered: Array | None) -> tuple[Array
     return log_likelihood, table
 
 
-@_with_parameters
+@shared_parameters
 def forward(
     startprob: ArrayLike,
-    transmat: Any,
+    transmat: ArrayLike | sparray | spmatrix,
     log_emission: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
@@ -151,7 +197,7 @@ def forward(
 
     Parameters
     ----------
-    {parameters}
+    startprob, transmat, log_emission, lengths, n_jobs
 
     Returns
     -------
@@ -160,7 +206,6 @@ def forward(
 
     Examples
     --------
-    >>> import numpy as np, fasthmm
     >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
     >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
     >>> np.exp(fasthmm.forward(*model, log_emission).log_likelihood).round(5).tolist()
@@ -175,10 +220,10 @@ def forward(
     return ForwardResult(log_likelihood, filtered, log_alpha)
 
 
-@_with_parameters
+@shared_parameters
 def backward(
     startprob: ArrayLike,
-    transmat: Any,
+    transmat: ArrayLike | sparray | spmatrix,
     log_emission: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
@@ -192,7 +237,7 @@ def backward(
 
     Parameters
     ----------
-    {parameters}
+    startprob, transmat, log_emission, lengths, n_jobs
 
     Returns
     -------
@@ -201,7 +246,6 @@ def backward(
 
     Examples
     --------
-    >>> import numpy as np, fasthmm
     >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
     >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
     >>> np.exp(fasthmm.backward(*model, log_emission).log_beta[1]).round(2).tolist()
@@ -212,10 +256,10 @@ def backward(
     return BackwardResult(reversed_log_beta[::-1].copy())
 
 
-@_with_parameters
+@shared_parameters
 def forward_backward(
     startprob: ArrayLike,
-    transmat: Any,
+    transmat: ArrayLike | sparray | spmatrix,
     log_emission: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
@@ -226,9 +270,10 @@ def forward_backward(
 
     Parameters
     ----------
-    {parameters}
-    pairwise : bool, default False
+    startprob, transmat, log_emission, lengths
+    pairwise : bool
         Whether to return ξ for every step, as an array of shape (T, K, K).
+    n_jobs
 
     Returns
     -------
@@ -238,7 +283,6 @@ def forward_backward(
 
     Examples
     --------
-    >>> import numpy as np, fasthmm
     >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
     >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
     >>> fasthmm.forward_backward(*model, log_emission).posteriors[0].round(2).tolist()
@@ -262,10 +306,10 @@ def forward_backward(
     return ForwardBackwardResult(expected.log_likelihood, posteriors, expected.start, counts, xi)
 
 
-@_with_parameters
+@shared_parameters
 def viterbi(
     startprob: ArrayLike,
-    transmat: Any,
+    transmat: ArrayLike | sparray | spmatrix,
     log_emission: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
@@ -275,7 +319,7 @@ def viterbi(
 
     Parameters
     ----------
-    {parameters}
+    startprob, transmat, log_emission, lengths, n_jobs
 
     Returns
     -------
@@ -284,7 +328,6 @@ def viterbi(
 
     Examples
     --------
-    >>> import numpy as np, fasthmm
     >>> model = [0.6, 0.4], [[0.7, 0.3], [0.4, 0.6]]
     >>> log_emission = np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])
     >>> fasthmm.viterbi(*model, log_emission).path.tolist()

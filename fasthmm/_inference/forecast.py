@@ -25,16 +25,35 @@ _ROUNDING = 1e-13  # A level that a count's distribution function misses by less
 
 
 class Forecast(NamedTuple):
-    """Row i is i + 1 steps ahead. What the family does not define is None."""
+    """What a model's `forecast` returns, as a named tuple. Row i is i + 1 steps ahead.
+
+    Attributes
+    ----------
+    states : ndarray of shape (steps, K)
+        The probability of each state.
+    mean : ndarray of shape (steps, D), or None
+        The expected observation, if the emission family has one.
+    probabilities : ndarray of shape (steps, M), or None
+        The probability of each symbol, if exactly one column is categorical.
+    quantiles : ndarray of shape (steps, n_levels, D), or None
+        The quantiles of each column by itself, if the family has a distribution function.
+
+    Examples
+    --------
+    >>> model = fasthmm.GaussianHMM(2)
+    >>> model.startprob_, model.transmat_ = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    >>> model.means_, model.covars_ = [[0.0], [3.0]], [[1.0], [1.0]]
+    >>> ahead = model.forecast([[2.5], [3.5]], steps=2)
+    >>> ahead.states.round(2).tolist()
+    [[0.1, 0.9], [0.18, 0.82]]
+    >>> ahead.mean.round(1).tolist()
+    [[2.7], [2.5]]
+    """
 
     states: Array
-    """p(state), as `(steps, K)`."""
     mean: Array | None
-    """The expected observation, as `(steps, columns)`."""
     probabilities: Array | None
-    """p(symbol), as `(steps, symbols)`."""
     quantiles: Array | None
-    """Of each column by itself, as `(steps, levels, columns)`."""
 
 
 def read_levels(quantiles: Any) -> Array:

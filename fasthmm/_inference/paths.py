@@ -1,24 +1,61 @@
-"""Working with paths of states."""
+"""The runs in a path of states, and the matching of its labels with another's."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fasthmm._data import checks, read_lengths
 from fasthmm._data.tables import as_plain
+from fasthmm._docstrings import shared_parameters
 from fasthmm._typing import Array
 
 
 class Segments(NamedTuple):
-    """Run i covers the rows `start[i]:end[i]`, all in `state[i]`."""
+    """What `segments` returns, as a named tuple with an entry for each run.
+
+    Attributes
+    ----------
+    start : ndarray of shape (n_runs,)
+        The run's first row.
+    end : ndarray of shape (n_runs,)
+        The row after its last.
+    state : ndarray of shape (n_runs,)
+        Its state.
+
+    Examples
+    --------
+    >>> runs = fasthmm.segments([0, 0, 1, 1, 1, 0])
+    >>> (runs.end - runs.start)[runs.state == 0].tolist()
+    [2, 1]
+    """
 
     start: Array
     end: Array
     state: Array
 
 
-def segments(path: Any, lengths: Any = None) -> Segments:
-    """The runs of one state in `path`. None crosses from one sequence into the next."""
+@shared_parameters
+def segments(path: ArrayLike, lengths: ArrayLike | None = None) -> Segments:
+    """Cut a path into runs of one state. No run crosses from one sequence into the next.
+
+    Parameters
+    ----------
+    path : array-like of shape (T,)
+        A state for each row, as numbers or other labels.
+    lengths
+
+    Returns
+    -------
+    Segments
+        The `start`, `end` and `state` of each run.
+
+    Examples
+    --------
+    >>> start, end, state = fasthmm.segments([0, 0, 1, 1, 1, 0])
+    >>> start.tolist(), end.tolist(), state.tolist()
+    ([0, 2, 5], [2, 5, 6], [0, 1, 0])
+    """
     states = _read_path(path, "path")
     bounds = read_lengths(lengths, len(states))
     is_edge = np.empty(len(states) + 1, bool)
@@ -28,11 +65,28 @@ def segments(path: Any, lengths: Any = None) -> Segments:
     return Segments(edges[:-1].copy(), edges[1:], states[edges[:-1]])
 
 
-def match_states(true: Any, predicted: Any) -> Array:
-    """`predicted` in the labels of `true`, under the one-to-one matching that agrees most often.
+def match_states(true: ArrayLike, predicted: ArrayLike) -> Array:
+    """Rename predicted states to true labels, by the one-to-one matching that agrees most often.
 
     Predicted states left without a partner get labels that `true` lacks: the next whole numbers,
     or "unmatched 0", "unmatched 1" and so on if its labels are not numbers.
+
+    Parameters
+    ----------
+    true : array-like of shape (T,)
+        The true label of each row, such as a number or a string.
+    predicted : array-like of shape (T,)
+        The predicted state of each row.
+
+    Returns
+    -------
+    ndarray of shape (T,)
+        `predicted`, in the labels of `true`.
+
+    Examples
+    --------
+    >>> fasthmm.match_states(["calm", "calm", "calm", "wild"], [1, 1, 0, 0]).tolist()
+    ['calm', 'calm', 'wild', 'wild']
     """
     from scipy.optimize import linear_sum_assignment
 

@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
@@ -21,14 +22,39 @@ from fasthmm._model.observations import Observations
 from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 
+Rows = ArrayLike | Mapping[str, object]
+
 LOGS, PROBABILITIES, _JOINT = range(3)  # The rows of a stream's belief about its latest state.
 _NO_FAST_PATH = FastPath()
 
 
 class Stream:
-    """The running state of one sequence, made by a model's `stream` method.
+    """The filter of one sequence whose rows arrive over time, made by a model's `stream`.
 
-    `log_likelihood` and `n_steps` cover all observations so far.
+    It takes constant memory, holds its own copy of the model, and can be pickled. Use it from one
+    thread at a time.
+
+    Attributes
+    ----------
+    log_likelihood : float
+        The log-likelihood of all observations so far.
+    n_steps : int
+        How many observations it has taken in.
+    lag : int
+        How many steps back `smoothed` looks.
+
+    Examples
+    --------
+    >>> model = fasthmm.GaussianHMM(2)
+    >>> model.startprob_, model.transmat_ = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    >>> model.means_, model.covars_ = [[0.0], [3.0]], [[1.0], [1.0]]
+    >>> stream = model.stream(lag=1)
+    >>> stream.update(1.5).round(2).tolist()
+    [0.5, 0.5]
+    >>> stream.update(3.0).round(2).tolist()
+    [0.01, 0.99]
+    >>> stream.smoothed.round(2).tolist()
+    [0.11, 0.89]
     """
 
     def __init__(
@@ -88,11 +114,31 @@ class Stream:
         engine.smooth(problem, posteriors := np.empty(table.shape))
         return posteriors
 
-    def update(self, observation: Any, covariates: Any = None) -> Array:
-        """Take in data, and return p(state | all observations up to it).
+    def update(self, observation: Rows | None, covariates: Rows | None = None) -> Array:
+        """Take in one observation or a block of them, and return the filtered probabilities.
 
-        A scalar or a 1-D input is one observation, and gives `(K,)`. A 2-D input is a block of
-        n rows, and gives `(n, K)`. Input that is refused leaves the stream as it was.
+        Input that is refused leaves the stream as it was.
+
+        Parameters
+        ----------
+        observation : scalar, array-like, dict or data frame
+            A scalar, a 1-D input or a dict is one observation, and a 2-D input is a block of n
+            rows. None or NaN is a missing value.
+        covariates : array-like, dict or data frame, optional
+            The covariates of that row or those rows, if the model has any.
+
+        Returns
+        -------
+        ndarray of shape (K,), or (n, K) for a block
+            p(state | all observations up to that row).
+
+        Examples
+        --------
+        >>> model = fasthmm.GaussianHMM(2)
+        >>> model.startprob_, model.transmat_ = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+        >>> model.means_, model.covars_ = [[0.0], [3.0]], [[1.0], [1.0]]
+        >>> model.stream().update([[1.5], [3.0]]).round(2).tolist()
+        [[0.5, 0.5], [0.01, 0.99]]
         """
         row = self._fast_path.find(observation)
         if row is not None and covariates is None:
@@ -105,11 +151,12 @@ class Stream:
                     self._recent.append((self._belief[LOGS].copy(), densities, None))
                 return self._probabilities.copy()
         if is_block(observation):
+            rows: Any = observation
             if column_names(observation) is not None:  # A lazy table has no length yet.
-                observation = as_table(observation, "X")
-            if _is_empty(observation):
+                rows = as_table(observation, "X")
+            if _is_empty(rows):
                 return np.empty((0, self._model.n_states))
-            return self._take_in(self._read(observation), covariates)[0]
+            return self._take_in(self._read(rows), covariates)[0]
         block = as_one_row(observation, "X")
         width = 1 if isinstance(block, Table) else len(block[0])
         if width > 1 and self._model.emission.n_columns() == 1:

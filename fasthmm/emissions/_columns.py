@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data import Dataset
-from fasthmm._data.layout import as_list
+from fasthmm._data.reading import as_list
 from fasthmm._data.tables import as_table, column_names
 
 Key = tuple[str | int, ...]

@@ -1,33 +1,65 @@
 """What a fit found, how it went, and how well it suits the data."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from scipy.sparse import coo_array
+from numpy.typing import ArrayLike
+from scipy.sparse import coo_array, sparray, spmatrix
 from scipy.special import ndtr, ndtri
 
 from fasthmm._data import checks, read_dataset
+from fasthmm._docstrings import shared_parameters
 from fasthmm._typing import Array
 from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, Timeline, axes, legend, state_names
 from fasthmm.plot._series import WIDE, draw_line
+
+if TYPE_CHECKING:  # They would load scikit-learn.
+    from fasthmm._estimators.selection import Selection
+    from fasthmm.base import BaseHMM
 
 _MOST_WRITTEN, _MOST_CELLS = 10, 200  # States whose entries are written out, and drawn singly.
 _TAIL, _BODY = 500, 1000  # Points of a quantile plot.
 
 
-def transitions(model: Any, *, labels: Any = None, ax: Axes | None = None) -> Axes:
-    """The transition matrix of a model, or a dense or sparse matrix itself.
+@shared_parameters
+def transitions(
+    model: BaseHMM | ArrayLike | sparray | spmatrix,
+    *,
+    labels: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a transition matrix as a heat map.
 
     Of very many states, a cell shows the largest entry of a block.
+
+    Parameters
+    ----------
+    model : estimator, or array-like or sparse matrix of shape (K, K)
+        A model that has `transmat_`, or the matrix itself.
+    labels, ax
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> ax = fasthmm.plot.transitions([[0.9, 0.1], [0.2, 0.8]], labels=["calm", "wild"])
+    >>> [text.get_text() for text in ax.texts]
+    ['0.900', '0.100', '0.200', '0.800']
     """
+    given: Any = model
     if hasattr(model, "get_params"):
         if not hasattr(model, "transmat_"):
             raise ValueError("model has no transmat_: fit it, or pass a transition matrix")
-        model = model.transmat_
-    n_states = max(np.shape(model), default=1)
-    matrix = checks.read_transmat(model, "transmat_", n_states)
+        given = model.transmat_
+    n_states = max(np.shape(given), default=1)
+    matrix = checks.read_transmat(given, "transmat_", n_states)
     names = state_names(labels, n_states)
     block = -(-n_states // _MOST_CELLS)
     cells = _block_maxima(matrix, block)
@@ -59,8 +91,28 @@ def _block_maxima(matrix: Any, block: int) -> Array:
     return cells
 
 
-def convergence(model: Any, *, ax: Axes | None = None) -> Axes:
-    """The log-likelihood, or the lower bound, before each iteration of the last fit."""
+@shared_parameters
+def convergence(model: BaseHMM, *, ax: Axes | None = None) -> Axes:
+    """Draw the log-likelihood, or the lower bound, before each iteration of the last fit.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted model.
+    ax
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=100) + np.repeat([0, 5], 50)
+    >>> ax = fasthmm.plot.convergence(fasthmm.GaussianHMM(2, random_state=0).fit(X))
+    >>> ax.get_ylabel()
+    'log-likelihood'
+    """
     history = np.array(model.monitor_.history)
     if not len(history):
         raise ValueError("model has no iterations to show: call fit first")
@@ -72,8 +124,29 @@ def convergence(model: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def selection(result: Any, *, ax: Axes | None = None) -> Axes:
-    """The criterion of `select_n_components` for each number of states, with the choice ringed."""
+@shared_parameters
+def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
+    """Draw the criterion for each number of states, with a ring around the one chosen.
+
+    Parameters
+    ----------
+    result : Selection
+        What `select_n_components` returned.
+    ax
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=100) + np.repeat([0, 5], 50)
+    >>> model = fasthmm.GaussianHMM(random_state=0)
+    >>> ax = fasthmm.plot.selection(fasthmm.select_n_components(model, X, candidates=[1, 2]))
+    >>> ax.get_ylabel()
+    'bic'
+    """
     order = np.argsort(result.table["n_components"])
     counts, values = result.table["n_components"][order], result.table[result.criterion][order]
     ax, chosen = axes(ax), counts == result.model.n_components
@@ -86,12 +159,36 @@ def selection(result: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@shared_parameters
 def residuals(
-    residuals: Any, *, kind: str = "quantiles", index: Any = None, ax: Axes | None = None
+    residuals: ArrayLike,
+    *,
+    kind: Literal["quantiles", "time"] = "quantiles",
+    index: ArrayLike | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The result of `pseudo_residuals`, against normal "quantiles" or against "time".
+    """Draw pseudo-residuals against normal quantiles, or against time.
 
     Under a good model they follow the diagonal, and 95% lie between the dashed lines.
+
+    Parameters
+    ----------
+    residuals : array-like of shape (T, D)
+        The result of `pseudo_residuals`.
+    kind : {"quantiles", "time"}
+        What to draw them against.
+    index, ax
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> ax = fasthmm.plot.residuals(np.random.default_rng(0).normal(size=100))
+    >>> ax.get_xlabel()
+    'normal quantile'
     """
     if kind not in ("quantiles", "time"):
         raise ValueError(f"kind must be 'quantiles' or 'time', but is {kind!r}")

@@ -1,4 +1,4 @@
-"""States along time."""
+"""Plots of states and their probabilities over time."""
 
 from typing import Any
 
@@ -11,8 +11,10 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from fasthmm._data import Dataset, read_dataset
+from fasthmm._docstrings import shared_parameters
 from fasthmm._inference.paths import segments
 from fasthmm._typing import Array
 from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, Timeline, axes, bins, legend, state_names
@@ -23,13 +25,38 @@ _SHADE = 0.45  # Of a state's colour, so that the data stands out.
 _INKS = ("black", "navy", "darkred", "darkgreen", "indigo", "saddlebrown")
 
 
+@shared_parameters
 def states(
-    X: Any, path: Any, *, index: Any = None, labels: Any = None, ax: Axes | None = None
+    X: ArrayLike | None,
+    path: ArrayLike,
+    *,
+    index: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The columns of `X` as lines, over a band in the colour of each row's state in `path`.
+    """Draw the data as lines, over a band in the colour of each row's state.
 
-    With `X=None` there is only the band. Where states change too often to be drawn one by one,
-    each stretch of it is split from bottom to top by their shares.
+    Where states change too often to be drawn one by one, each stretch of the band is split from
+    bottom to top by their shares.
+
+    Parameters
+    ----------
+    X : array-like of shape (T, D), data frame, or None
+        The data, with a line for each column. With None there is only the band.
+    path : array-like of shape (T,)
+        The state of each row, as from `predict`.
+    index, labels, ax
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> ax = fasthmm.plot.states([0.1, 0.3, 2.9, 3.2], [0, 0, 1, 1], labels=["low", "high"])
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['low', 'high']
     """
     visits = read_dataset(path, one_column=True, name="path")
     if visits.has_missing:
@@ -70,12 +97,34 @@ def states(
     return ax
 
 
+@shared_parameters
 def probabilities(
-    probabilities: Any, *, index: Any = None, labels: Any = None, ax: Axes | None = None
+    probabilities: ArrayLike,
+    *,
+    index: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The `(T, K)` result of `filter` or `predict_proba`: stacked, or as a map for many states.
+    """Draw the probabilities of the states over time: stacked, or as a map for many states.
 
     More rows than a picture can show are averaged in stretches.
+
+    Parameters
+    ----------
+    probabilities : array-like of shape (T, K)
+        The result of `filter` or `predict_proba`.
+    index, labels, ax
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> ax = fasthmm.plot.probabilities([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]])
+    >>> ax.get_ylabel()
+    'probability'
     """
     data = read_dataset(probabilities, name="probabilities")
     if data.low < 0 or data.high > 1 + 1e-6:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fasthmm._data import scans
+from fasthmm._data import dataset
 
 LAYOUTS = {
     "rows": lambda table: table,
@@ -28,9 +28,9 @@ def tables(layout, dtype, odd):
         table.flat[place] = kept
 
 
-@pytest.fixture(params=[200, scans._PIECE_BYTES], autouse=True)
+@pytest.fixture(params=[200, dataset._PIECE_BYTES], autouse=True)
 def _piece_bytes(request, monkeypatch):
-    monkeypatch.setattr(scans, "_PIECE_BYTES", request.param)
+    monkeypatch.setattr(dataset, "_PIECE_BYTES", request.param)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -38,11 +38,11 @@ def _piece_bytes(request, monkeypatch):
 def test_ranges(layout, odd):
     for table in tables(layout, type(odd), odd):
         expected = (not np.isfinite(table).all(), np.nanmin(table), np.nanmax(table))
-        assert scans.find_range(table, 2) == expected
+        assert dataset.find_range(table, 2) == expected
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("odd", [7.0, 7.5, -0.25, 1e300, np.nan])
 def test_fractions(layout, odd):
     for table in tables(layout, float, odd):
-        assert scans.has_fractions(table) == (odd % 1 > 0)
+        assert dataset.has_fractions(table) == (odd % 1 > 0)
