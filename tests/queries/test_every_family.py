@@ -71,6 +71,29 @@ def test_streams(name, varying, size):
     assert_allclose(stream.recent, posteriors[-3:], atol=1e-12)
 
 
+def arrays_in(value):
+    if isinstance(value, e.Emission):
+        value = tuple(value.values().values())
+    if isinstance(value, tuple):
+        return [array for each in value for array in arrays_in(each)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "diag"])
+def test_no_result_shares_memory_with_a_parameter(name):
+    family = FAMILIES.get(name, e.Gaussian(column(0, 1), column(1, 2))).checked(2)
+    model = hmm(family)
+    model.startprob_ = np.array(START)
+    X, stream = model.sample(4, 0)[0].astype(float), model.stream(lag=1)
+    results = [model.forecast(X, steps=1), model.get_stationary_distribution(), family.given(X[2:])]
+    results += [stream.probabilities, stream.update(X), stream.update(X[0]), stream.recent]
+    for method in ("mean", "variances", "shapes", "sizes"):
+        results.append(getattr(family, method, tuple)())
+    parameters = (model.startprob_, model.transmat_, family, *stream._model.values().values())
+    for result in arrays_in(tuple(results)):
+        assert not any(np.shares_memory(result, each) for each in arrays_in(parameters))
+
+
 @every_model
 def test_all_paths_add_up(name, varying, parts):
     model, X, covariates = draw(name, varying, 9)
