@@ -34,8 +34,10 @@ the [shared parameters](#shared-parameters). `help` shows each entry with an exa
 INTRODUCTIONS = {
     "Estimators": "See [Input](input.md), [Fitting](fitting.md), [Transitions](transitions.md), "
     "[Queries](queries.md), [Scale](scale.md) and [Saving](saving.md). All estimators also have "
-    "scikit-learn's `get_params` and `set_params`.",
-    "Families": "See [Emissions](emissions.md), [Normal families](normal-families.md) and "
+    "scikit-learn's `get_params` and `set_params`. Only `HMM` takes `covariates`.",
+    "Families": "Parameters default to `None`, which a fit fills in, and are attributes of the "
+    "family. Its methods need them as arrays, as they are in `emission_` after a fit or from "
+    "`checked`. See [Emissions](emissions.md), [Normal families](normal-families.md) and "
     "[Symbols](symbols.md).",
     "Functions": "See [Array functions](arrays.md) and [Plots](plots.md).",
     "Other objects": "See [Queries](queries.md) and [Fitting](fitting.md).",
@@ -64,6 +66,8 @@ def members(owner: Any) -> dict[str, Any]:
             code = getattr(value, "fget", value)
             is_own = inspect.isfunction(code) and code.__module__.startswith("fasthmm")
             is_for_users = name in FAMILY_MEMBERS or not issubclass(owner, Emission)
+            # An override of scikit-learn's method needs no entry, unless it has a docstring.
+            is_own &= bool(value.__doc__) or not hasattr(BaseEstimator, name)
             if is_own and is_for_users and not name.startswith("_"):
                 found[name] = value
     return found
@@ -136,7 +140,8 @@ def _body(text: str, known: list[Entry]) -> Iterator[str]:
             yield "\n".join(items)
         elif title in ("Returns", "Raises"):
             for name, kind, description in entries(section):
-                yield f"{title} " + (f"`{name}` ({kind})" if kind else name) + f": {description}"
+                what = f"`{name}` ({kind})" if kind else name
+                yield f"{title} {what}" + (f": {description}" if description else ".")
         elif title in ("", "Notes"):
             yield section
 
@@ -158,11 +163,15 @@ def _section(title: str, objects: dict[str, tuple[Any, list[str]]]) -> Iterator[
             attributes[entry].append(name)
     common = [entry for entry, names in attributes.items() if len(names) > len(objects) / 2]
 
+    own_entries = defaultdict(list)
+    for (member, _), names in methods.items():
+        own_entries[member] += names * (len(names) == 1)
+
     def among(names: list[str]) -> str:
         """Which classes have something, in few words."""
         others = [name for name in objects if name not in names]
         listed = ", ".join(f"`{name}`" for name in min(names, others, key=len))
-        return (others and f"{'Only' if len(names) <= len(others) else 'Not'} in {listed}.") or ""
+        return f"{'Only' if len(names) <= len(others) else 'Not'} in {listed}." if others else ""
 
     yield from (f"## {title}", INTRODUCTIONS[title])
     for name, (value, modules) in objects.items():
@@ -171,8 +180,9 @@ def _section(title: str, objects: dict[str, tuple[Any, list[str]]]) -> Iterator[
             yield f"`{modules[0]}.{name}` holds {', '.join(f'`{each}`' for each in sorted(value))}."
             continue
         if modules:
-            also = f" Also in {', '.join(f'`{each}`' for each in modules[1:])}." * bool(modules[1:])
-            yield f"`{_call(f'{modules[0]}.{name}', value)}`{also and '.' + also}"
+            yield f"`{_call(f'{modules[0]}.{name}', value)}`"
+        if modules[1:]:
+            yield f"It is also in {', '.join(f'`{each}`' for each in modules[1:])}."
         yield from _body(docstring(value), known + common)
         for (member, _), names in methods.items():
             if names == [name]:
@@ -184,7 +194,8 @@ def _section(title: str, objects: dict[str, tuple[Any, list[str]]]) -> Iterator[
         yield f"### Methods of {title.lower()}"
         for member, names in shared:
             yield from _member(objects[names[0]][0], member, "", known)
-            yield among(names)
+            # A class with an entry of its own for the method does not lack it.
+            yield among(names + own_entries[member])
 
 
 def _title(value: Any) -> str:

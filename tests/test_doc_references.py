@@ -1,23 +1,16 @@
 """The documentation points at things that exist, and the reference leaves nothing out."""
 
 import ast
-import inspect
 import re
 from pathlib import Path
 
 import pytest
 
-import fasthmm
-from fasthmm import base, emissions, hmm, plot, utils, vhmm
+from docs import build_reference
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
-PUBLIC = {
-    name: getattr(module, name)
-    for module in (fasthmm, base, emissions, hmm, plot, utils, vhmm)
-    for name in module.__all__
-}
 
 
 def prose(page):
@@ -28,14 +21,6 @@ def anchors(page):
     """As GitHub makes them from headings."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def names_in_reference():
-    return set(re.findall(r"\w+", " ".join(prose(DOCS / "reference.md").split("`")[1::2])))
-
-
-def arguments(function):
-    return set(inspect.signature(function).parameters) - {"self"}
 
 
 @pytest.mark.parametrize(
@@ -68,19 +53,17 @@ def test_the_code_of_every_formula_exists():
     assert not [f"{path}.py:{name}" for path, name in places if not is_defined(path, name)]
 
 
+def test_the_reference_follows_the_docstrings():
+    is_current = build_reference.PAGE.read_text("utf-8") == build_reference.build()
+    assert is_current, "run python docs/build_reference.py"
+
+
 def test_the_reference_has_every_public_name_and_argument():
-    wanted = set(PUBLIC).union(*(arguments(each) for each in PUBLIC.values() if callable(each)))
-    assert not wanted - names_in_reference()
-
-
-def test_the_reference_has_every_member_of_the_estimators():
     wanted = set()
-    for each in PUBLIC.values():
-        if inspect.isclass(each) and issubclass(each, base.BaseHMM):
-            own = [parent for parent in each.__mro__ if parent.__module__.startswith("fasthmm")]
-            for name, member in (item for parent in own for item in vars(parent).items()):
-                # scikit-learn adds a set_..._request for each method with keyword arguments.
-                if not name.startswith("_") and not name.endswith("_request"):
-                    wanted |= {name, *(arguments(member) if inspect.isfunction(member) else ())}
-    assert "fit" in wanted
-    assert not wanted - names_in_reference()
+    for name, (value, _) in build_reference.exports().items():
+        members = build_reference.members(value)
+        wanted |= {name, *members}
+        for function in filter(callable, [value, *members.values()]):
+            wanted |= {each.name for each in build_reference.arguments(function)}
+    assert {"GaussianHMM", "fit", "lengths"} <= wanted
+    assert not wanted - set(re.findall(r"\w+", build_reference.build()))

@@ -112,7 +112,7 @@ def test_a_summary_flags_separation(cause, seed, tmp_path):
     model = reloaded(HMM(2, Gaussian(), random_state=seed).fit(x, covariates=covariate), tmp_path)
     is_separated = cause != "a steep slope"
     assert_array_equal(model.separated_, [[False, is_separated], [False, False]])
-    assert ("Separation in the moves from 0 to 1." in model.summary()) == is_separated
+    assert ("Separation in the transitions from 0 to 1." in model.summary()) == is_separated
 
 
 def test_separation_of_staying_from_all_other_moves():

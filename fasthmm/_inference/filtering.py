@@ -42,12 +42,8 @@ class _Resumed(Likelihoods):
     def __init__(
         self, likelihoods: Likelihoods, bounds: Array, offset: int, carried: Array | None
     ) -> None:
-        self.likelihoods, self.bounds, self.offset, self.carried = (
-            likelihoods,
-            bounds,
-            offset,
-            carried,
-        )
+        self.likelihoods, self.bounds = likelihoods, bounds
+        self.offset, self.carried = offset, carried
         self.width, self.cost = likelihoods.width, likelihoods.cost
 
     def read(self, window: Window) -> tuple[Window, Any]:
@@ -73,9 +69,11 @@ class _Resumed(Likelihoods):
 
 
 class ChunkedFilter:
-    """The chunked filter of a model and its data.
+    """The forward pass of a model over its data, a chunk of rows at a time.
 
-    Rows that are only conditioned on count as sequences of their own.
+    `whole` is the problem of all rows. `carried` is always the log filter at a chunk's first row,
+    or None if a sequence begins there. Rows that are only conditioned on count as sequences of
+    their own.
     """
 
     def __init__(self, model: Model, observed: Observations) -> None:
@@ -88,6 +86,7 @@ class ChunkedFilter:
             raise engine.ImpossibleSequence("the log-likelihood is below the range of float64")
 
     def chunks(self, row_entries: int = 0) -> list[Chunk]:
+        """Cut the rows, each of which takes `row_entries` numbers, or else K."""
         bounds, n_rows = self.whole.bounds, self.observed.n_rows
         # At least √T rows, so that what is carried between chunks takes no more room than one.
         size = max(CHUNK_ENTRIES // (row_entries or self.model.n_states), math.isqrt(n_rows), 2)
@@ -105,10 +104,8 @@ class ChunkedFilter:
 
     def roles(self, chunk: Chunk) -> Array:
         """`CONTINUES`, `ENDS` or `CONDITIONED_ON` for each of the chunk's rows."""
-        roles, ends = (
-            np.full(chunk.end - chunk.begin, CONTINUES, np.int8),
-            self.bounds(chunk)[1:] - 1,
-        )
+        roles = np.full(chunk.end - chunk.begin, CONTINUES, np.int8)
+        ends = self.bounds(chunk)[1:] - 1
         roles[ends] = ENDS
         if len(weights := self.whole.weights):
             first = self.whole.bounds.searchsorted(chunk.begin, "right") - 1
@@ -116,6 +113,7 @@ class ChunkedFilter:
         return roles
 
     def problem(self, chunk: Chunk, carried: Array | None) -> Problem:
+        """The chunk by itself, as the engine takes it."""
         start, chain, likelihoods, _, _, n_jobs = self.whole
         if carried is None and chunk.end - chunk.begin == self.observed.n_rows:
             return self.whole

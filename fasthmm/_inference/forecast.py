@@ -84,6 +84,7 @@ def forecast(
     n_simulations: int,
     rng: Any,
 ) -> Forecast:
+    """Propagate the last filtered distribution, and mix the states' emissions by the result."""
     data, states = chunked.observed.data, _forecast_states(chunked, steps, future)
     mean = np.full((steps, data.n_columns), np.nan)
     quantiles = np.full((steps, len(levels), data.n_columns), np.nan)

@@ -34,6 +34,7 @@ class _Viterbi(Job):
 
 
 def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
+    """log p(x, path) and the `(n, T)` paths, best first; fewer if fewer are possible."""
     n_rows, n_states = chunked.observed.n_rows, chunked.model.n_states
     asked, n = n, min(n, n_states ** min(n_rows, 64))
     # The beam's own arrays are about as large as eight more rows.

@@ -13,6 +13,7 @@ from fasthmm._typing import Array
 
 
 def sample_paths(chunked: ChunkedFilter, n_paths: int, rng: np.random.Generator) -> Array:
+    """`(n_paths, T)` independent draws from p(path | x)."""
     n_rows = chunked.observed.n_rows
     require_result_fits(n_paths, n_rows, f"n_paths={n_paths:,} paths of {n_rows:,} rows")
     transitions = TransitionEdges(chunked.model, chunked.observed.covariates, in_logs=True)

@@ -53,8 +53,8 @@ def describe_transitions(
         if separated is not None and separated.any():
             pairs = _listed([f"{i} to {j}" for i, j in np.argwhere(separated)])
             yield (
-                f"Separation in the moves from {pairs}.\n  For some or all covariates they always "
-                "or never happen, so the sizes of their log-odds mean nothing."
+                f"Separation in the transitions from {pairs}.\n  For some or all covariates they "
+                "always or never happen, so the sizes of their log-odds mean nothing."
             )
     else:
         yield "Transitions depend on covariates, and so do dwell times and stationary shares."

@@ -53,6 +53,7 @@ class Gamma(columns.ByColumn):
         return super(Gamma, self.with_values(self.values())).checked(n_states)
 
     def shapes(self) -> Array:
+        """The `(K, D)` shape parameters, (mean / sd)²."""
         with np.errstate(over="ignore"):
             return np.minimum(np.maximum((self.means / self.sds) ** 2, 1e-300), 1e300)
 

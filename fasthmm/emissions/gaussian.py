@@ -136,6 +136,7 @@ class Gaussian(Emission):
         return shapes.by_state(self.covars, self.covariance_type, *self.means.shape)
 
     def variances(self) -> Array:
+        """The `(K, D)` variances, for any `covariance_type`."""
         covars = self.covars_by_state()
         return (covars.diagonal(0, 1, 2) if self.has_matrices else covars).copy()
 

@@ -57,7 +57,7 @@ def transitions(
     if hasattr(model, "get_params"):
         if not hasattr(model, "transmat_"):
             raise ValueError("model has no transmat_: fit it, or pass a transition matrix")
-        given = model.transmat_
+        given = given.transmat_
     n_states = max(np.shape(given), default=1)
     matrix = checks.read_transmat(given, "transmat_", n_states)
     names = state_names(labels, n_states)

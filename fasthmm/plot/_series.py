@@ -62,10 +62,9 @@ def states(
     if visits.has_missing:
         raise ValueError("path must give a state for every row, but has missing values")
     visits.require_counts()
-    if visits.schema.symbols and labels is None:
-        labels = visits.schema.symbols[0]
-    n_states = max(int(visits.high) + 1, 0 if labels is None else len(labels))
-    names = state_names(labels, n_states)
+    given: Any = visits.schema.symbols.get(0) if labels is None else labels
+    n_states = max(int(visits.high) + 1, 0 if given is None else len(given))
+    names = state_names(given, n_states)
     data = None if X is None else read_dataset(X)
     if data is not None and data.n_rows != visits.n_rows:
         raise ValueError(f"X has {data.n_rows} rows, but path has {visits.n_rows}")
@@ -82,7 +81,7 @@ def states(
     handles: list[Any] = []
     if n_states <= MOST_NAMED:
         handles = [Patch(color=shade) for shade in _faded(colours.to_rgba(np.arange(n_states)))]
-        names = [f"state {name}" for name in names] if labels is None else names
+        names = [f"state {name}" for name in names] if given is None else names
     else:
         ax.figure.colorbar(colours, ax=ax, label="state", alpha=_SHADE)
         names = []
