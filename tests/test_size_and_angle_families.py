@@ -92,7 +92,7 @@ def test_a_state_on_ties_is_known_to_have_collapsed():
     x = np.append(np.full(50, 2.0), np.random.default_rng(0).uniform(0.1, 1, 50))
     for family in (Gamma(), VonMises()):
         fitted = HMM(2, family).fit(x, states=np.repeat([0, 1], 50)).emission_
-        assert fitted.collapsed().tolist() == [True, False]
+        assert fitted.collapsed().tolist() == [[True], [False]]
 
 
 @pytest.mark.parametrize("unit", [1e-60, 1e-6, 1e6, 1e60])

@@ -101,12 +101,17 @@ class Fit:
     def _finish_search(self, search: Search) -> None:
         is_large = search.starts.sample is not self.source
         run = self._finish_winner(search.best_run(), is_large)
-        if (rival := search.without_ties(run.model)) is not None:
-            run = self._finish_winner(search.better_of(run, rival), is_large)
-            if search.ties.overrules(rival, run.model, is_refitted=True):
+        if rivals := search.without_ties(run.model):
+            run = self._finish_winner(search.best_of(run, rivals), is_large)
+            best = run.model
+            for rival in rivals:
+                best = rival if search.ties.overrules(rival, best, always_untied=True) else best
+            if best is not run.model:
                 self.monitor._reset()  # No maximum of the likelihood has the right states.
-                self._settle(rival.objective(self.source.expect(rival)), rival)
+                self._settle(best.objective(self.source.expect(best)), best)
                 return
+        if (unfloored := search.unfloored(run.model)) is not None:
+            self._finish_winner(unfloored, is_large)
         self.has_spare_state = self.monitor.converged and search.has_spare_state(run.model)
 
     def _finish_winner(self, run: Run, is_large: bool) -> Run:

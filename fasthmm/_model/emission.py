@@ -109,11 +109,15 @@ class Emission(Part):
         return self
 
     def continuous(self, data: Dataset) -> Array | None:
-        """The values on which a state could collapse, on a scale on which rounding is uniform.
+        """The values on which a state could collapse, on the scale on which it has a spread.
 
         Those with a probability of their own are NaN. None if the likelihood is bounded.
         """
         return None
+
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        """A copy whose variances stay above `variances`, by column; itself if it cannot do that."""
+        return self
 
     def collapsed(self) -> Array:
         """For a family with `continuous` values: which `(K, columns)` only a floor holds up."""

@@ -106,7 +106,8 @@ class Autoregressive(AroundGaussian):
             raise ValueError(
                 f"gaps leave only {counts[0]} of {counts.sum()} rows with a value and all "
                 f"{self.n_lags} lags, but {n_states} states of this autoregression need at least "
-                f"{n_needed}. Lower the order, or drop the rows that are missing by design"
+                f"{n_needed}. Lower the order, or drop the rows that are missing by design and "
+                "any column that is always missing"
             )
 
     def _slopes(self) -> Array:

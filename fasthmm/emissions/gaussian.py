@@ -163,6 +163,9 @@ class Gaussian(Emission):
     def continuous(self, data: Dataset) -> Array | None:
         return None if self.min_covar else data.values.astype(np.float64)
 
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        return self.replace(_floor=np.maximum(self._floor, variances))
+
     def collapsed(self) -> Array:
         floor = floors.floor_at(self.means, self._floor)
         if self.covariance_type == "spherical":

@@ -214,6 +214,12 @@ class Independent(Emission):
                 groups.append(ColumnGroup(part, list(own), key))
         return groups
 
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        return self._with_parts(
+            part.floored(floors, own) if (floors := variances[list(positions)]).any() else part
+            for (part, own), positions in zip(self._with_data(data), self.layout(data), strict=True)
+        )
+
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return self._joined(part.sample(states, rng) for part in self.parts.values())
 

@@ -65,6 +65,9 @@ class LogNormal(AroundGaussian):
     def continuous(self, data: Dataset) -> Array | None:
         return None if self.min_covar else self.embed(data)
 
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        return self  # A grid is uneven on the scale of logarithms.
+
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return np.exp(self.as_normal().sample(states, rng))
 

@@ -84,6 +84,9 @@ class VonMises(columns.ByColumn):
     def continuous(self, data: Dataset) -> Array:
         return data.values.astype(np.float64)
 
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        return self.replace(_cap=1 / np.maximum(1 / self._cap, variances))
+
     def collapsed(self) -> Array:
         return spread.at_cap(self.concentrations, self._cap)
 

@@ -94,7 +94,9 @@ def test_ten_mixture_steps_match_hmmlearn(kind, priors):
     theirs = given(hmmlearn.hmm.GMMHMM, values, n_iter=1, **settings | extra)
     theirs._init = lambda *_: None  # It would run k-means at every step, and discard the result.
     for letters in ["stmw", "stcw"] * 5:
-        stepped(ours.set_params(params=letters), X, 1, [250, 350])
+        # A new model, since a refit with other letters reopens the zeros of the last fit.
+        current = {name: getattr(ours, name + "_") for name in values}
+        ours = stepped(given(GMMHMM, current, params=letters, **settings), X, 1, [250, 350])
         theirs.params = letters
         theirs.fit(X, [250, 350])
     for name in values:
@@ -211,7 +213,12 @@ def awkward(name):
 )
 def test_awkward_data_gives_a_valid_model(family, name):
     X = abs(awkward(name)) + 1 if isinstance(family, LogNormal) else awkward(name)
-    model = fasthmm.HMM(3, family, random_state=0, n_init=1, n_iter=25).fit(X)
+    model = fasthmm.HMM(3, family, random_state=0, n_init=1, n_iter=25)
+    if isinstance(family, Autoregressive) and name == "blank column":  # No row has all its lags.
+        with pytest.raises(ValueError, match="any column that is always missing"):
+            model.fit(X)
+        return
+    model.fit(X)
     assert np.isfinite(model.score(X))  # Which checks every parameter.
     assert model.score(X) >= model.monitor_.history[0] - 1e-3
 

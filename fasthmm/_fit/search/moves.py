@@ -1,4 +1,4 @@
-"""Ways out of a local optimum, where two states share one job and another state has two."""
+"""Split-merge moves out of a local optimum, where two states do the job of one."""
 
 import itertools
 from collections.abc import Iterator
@@ -161,8 +161,8 @@ class Moves:
         pairs = _top_pairs(likeness)
         if not self.model.emission.closed_form:
             # Two modes of one mixture are never confused, but they lead to the same places.
-            moves = products(self.posteriors[:-1], self.posteriors[1:])
-            roots = np.sqrt(np.hstack([moves, moves.T]) / (usage[:, None] + 1e-9))
+            counts = products(self.posteriors[:-1], self.posteriors[1:])
+            roots = np.sqrt(np.hstack([counts, counts.T]) / (usage[:, None] + 1e-9))
             alternating = zip(_top_pairs(products(roots.T, roots.T)), pairs, strict=True)
             pairs = list(dict.fromkeys(itertools.chain(*alternating)))
         rarest = int(usage.argmin())

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from fasthmm._fit.search.features import Features, moving_average, project
+from fasthmm._fit.search.ties import LEAST_TIES
 from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
-_LEAST_TIES, _CELLS_OF_A_SPLIT = 5, 6
+_CELLS_OF_A_SPLIT = 6
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CELLS, _LLOYD_STEPS = 64, 8
 _MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
@@ -62,9 +63,13 @@ def halved_by_role(features: Features, path: Array, rows: Array, rng: np.random.
 def _roles(cells: Array) -> Array:
     """For each row, how often its cell leads to each other cell, and follows it."""
     n_cells = cells.max() + 1
-    moves = np.bincount(cells[:-1] * n_cells + cells[1:], minlength=n_cells**2)
-    moves, sizes = moves.reshape(n_cells, n_cells), np.bincount(cells) + 1
-    return (np.hstack([moves / np.sqrt(sizes), moves.T / np.sqrt(sizes)]) / sizes[:, None])[cells]
+    counts, sizes = count_transitions(cells, n_cells), np.bincount(cells) + 1
+    return (np.hstack([counts / np.sqrt(sizes), counts.T / np.sqrt(sizes)]) / sizes[:, None])[cells]
+
+
+def count_transitions(path: Array, n_states: int) -> Array:
+    counts = np.bincount(path[:-1] * n_states + path[1:], minlength=n_states**2)
+    return counts.reshape(n_states, n_states)
 
 
 def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:
@@ -75,7 +80,7 @@ def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> 
 
 def by_spread(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states that differ only in variance."""
-    # The widest state can pull the mean further than the tight ones spread.
+    # The widest state can shift the mean further than the tight ones spread.
     offsets = features.plain - np.median(features.plain, axis=0)
     sizes = np.einsum("td,td->t", offsets, offsets)
     return _sliced(moving_average(sizes, int(rng.integers(1, 8))), n_states, rng)
@@ -115,7 +120,7 @@ def by_ties(features: Features, n_states: int, rng: np.random.Generator) -> Iter
     values, counts = np.unique(scores, return_counts=True)
     labels = np.full(len(points), -1)
     for state, rank in enumerate(np.argsort(-counts, kind="stable")[: min(n_states - 1, 2)]):
-        if counts[rank] < _LEAST_TIES:
+        if counts[rank] < LEAST_TIES:
             return
         labels[scores == values[rank]] = state
         guess, rest = labels.copy(), labels < 0

@@ -51,7 +51,9 @@ class Race:
         """Rank a run that has ended."""
         if not self.finished or self._takes_lead(run):
             self.leader = run
-            self._bar = -np.inf if self.ties.suspects(run.model).any() else run.objective
+            audit = self.ties.audit(run.model)
+            self.ties.have_mattered |= audit.holds_outcome
+            self._bar = -np.inf if audit.is_suspect else run.objective
         self.n_passes += run.n_passes
         self.objectives.append(run.objective)
         self.finished = sorted([*self.finished, run], key=lambda run: -run.objective)[:_MOST_KEPT]

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from fasthmm._fit.em import Run
+from fasthmm._fit.em import Run, em_step
 from fasthmm._fit.order import is_symmetric
 from fasthmm._fit.search.assigned import assigned_statistics, posteriors
 from fasthmm._fit.search.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
@@ -15,7 +15,7 @@ from fasthmm._fit.search.moves import Moves
 from fasthmm._fit.search.partitions import KINDS
 from fasthmm._fit.search.race import FIRST_STEPS, Race
 from fasthmm._fit.search.starts import LARGEST_TABLE, OPEN_FORM_STEPS, Starts, hedged
-from fasthmm._fit.search.ties import Ties, Untied
+from fasthmm._fit.search.ties import Ties
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
@@ -27,6 +27,7 @@ _MOST_FINALISTS, _MOST_CHECKS = 3, 8
 _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
 _MOST_STARTS, _ENOUGH_AGREEING = 27, 6
 _MOST_MOVED_STATES = 100
+_SAME_STATE = 0.1  # The share of its rows that a state may lose, and count as the same.
 _BUDGET = 4e9  # In the engine's rough nanoseconds. No candidate is begun once it is spent.
 _PASS_OVERHEAD = 1e5
 _SPARSE_SLOWDOWN = 8  # Such chains forget slowly and underflow, so the engine takes dearer routes.
@@ -57,9 +58,14 @@ class Search:
         self._may_move = self.starts.sets_emission and not self.source.all_labelled
         self._may_move &= 1 < n_states <= _MOST_MOVED_STATES
         self._moves: Moves | None = None
+        self._unfloored = self.template.emission
 
     def best_run(self) -> Run:
         """The winner's run on all the data, which may not have converged yet."""
+        if self._may_move and self.ties.floors.any():
+            emission = self.template.emission.floored(self.ties.floors, self.starts.sample.data)
+            self.template = self.template._replace(emission=emission)
+            self.starts = Starts(self.template, self.starts.sample, self.rng)
         race = self._race(self.starts.sample)
         self._try_starts(race)
         self._try_moves(race, self.starts)
@@ -93,6 +99,10 @@ class Search:
 
     def _watch(self, run: Run, is_highest: bool) -> None:
         self.watch(run, self._carried(run) if is_highest else None)
+
+    def _watch_aside(self, run: Run, _: object) -> None:
+        """For runs that an interrupt must not leave as the result."""
+        self.watch(run, None)
 
     def _carried(self, run: Run) -> Model:
         if run.source is self.source:
@@ -172,38 +182,58 @@ class Search:
             return False
         return self._merging_loss(race.leader.model, race.leader.objective, race.source) < 3
 
-    def without_ties(self, model: Model) -> Model | None:
-        """A model with the states of a fit to untied data, if ties have a part in `model`'s win.
-
-        Its emissions are fitted to all the values of each state's rows, tied or not.
-        """
-        ties = self.ties
-        if not (self._may_move and ties.are_heavy(ties.suspects(model) | ties.contested())):
-            return None
+    def without_ties(self, model: Model) -> list[Model]:
+        """Models with the states of a fit to untied data, if ties may have decided the search."""
+        if not (self._may_move and self.ties.have_mattered):
+            return []
         if self.starts.sample is not self.source:
             n_rows = max(min(self._most_rows, LARGEST_TABLE // model.n_states) // 4, self._n_rows)
-            self.ties = ties.of(self._with_misfits(model, n_rows))
-        untied = Untied(self.ties, self.ties.suspects(model) | self.ties.contested())
+            self.ties = self.ties.of(self._with_misfits(model, n_rows))
+        sample, untied = self.ties.sample, self.ties.untied
         template = untied.joined(self.template)
         search = replace(self, template=template, source=untied.sample, free=untied.free)
-        search.watch = lambda run, _: self.watch(run, None)
+        search.watch = self._watch_aside
         fitted = search.best_run().model
-        shares, (rival, _) = posteriors(fitted, untied.sample), untied.parted(fitted)
-        emission = rival.emission
+        shares, (bare, _) = posteriors(fitted, untied.sample), untied.parted(fitted)
+        emission = bare.emission
         for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
-            sums = assigned_statistics(emission, untied.dequantised, shares, model.n_states)
+            sums = assigned_statistics(emission, sample, shares, model.n_states)
             emission = emission.m_step(sums, self.free)
-        rival = rival._replace(emission=emission)
-        if self.ties.sample is self.source:
-            return rival
-        return hedged(rival, self.starts.neutral, self.free, self.ties.sample.n_rows)
+        # Tied values go to the states in which they came, or to those that lie nearest to them.
+        bare = hedged(bare, self.starts.neutral, self.free, sample.n_rows)
+        rivals = [bare._replace(emission=emission), em_step(bare, sample, self.free)[1]]
+        if sample is self.source:
+            return rivals
+        return [hedged(each, self.starts.neutral, self.free, sample.n_rows) for each in rivals]
 
-    def better_of(self, run: Run, model: Model) -> Run:
-        """`run`, unless EM from `model` beats it."""
+    def best_of(self, run: Run, models: list[Model]) -> Run:
+        """`run`, unless EM from one of `models` beats it."""
         race = Race(self.source, self.ties, self.n_iter, self._watch)
         race.admit(run)
-        race.enter([model])
+        race.enter(models)
         return race.leader
+
+    def unfloored(self, model: Model) -> Run | None:
+        """EM from `model` without the floors of rounded columns, if that keeps its states."""
+        data = self.starts.sample.data
+
+        def is_on_floor(model: Model) -> bool:
+            return any(
+                family.continuous(data.select_columns(columns)) is not None
+                and family.unimodal().collapsed().any()
+                for family, columns, _ in model.emission.column_groups(data)
+            )
+
+        if self.template.emission is self._unfloored or not is_on_floor(model):
+            return None
+        race = Race(self.source, self.ties, self.n_iter, self._watch_aside)
+        race.enter([model._replace(emission=self._unfloored.with_values(model.emission.values()))])
+        freed = race.leader.model
+        if not freed.emission.closed_form and is_on_floor(freed):
+            return None  # A mixture or heavy tails can hide a collapse within a state.
+        before, after = (posteriors(m, self.ties.sample).argmax(axis=1) for m in (model, freed))
+        n_lost = np.bincount(before, before != after)
+        return race.leader if (n_lost <= _SAME_STATE * np.bincount(before)).all() else None
 
     def has_spare_state(self, model: Model) -> bool:
         """Whether a model with one state less is better by Akaike's criterion."""

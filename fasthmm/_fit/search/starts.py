@@ -56,7 +56,10 @@ class Starts:
         n_states, known = self.n_states, self.known
         if known is not None and len(np.unique(known[known >= 0])) == n_states:
             yield partitions.by_example(self.features, known, n_states)
-        for turn, kind in enumerate(itertools.cycle(partitions.KINDS)):
+        kinds = partitions.KINDS
+        if self.neutral.emission.symbol_probabilities() is not None:
+            kinds = kinds[1:] + kinds[:1]  # Symbols have no levels: all lie equally far apart.
+        for turn, kind in enumerate(itertools.cycle(kinds)):
             if self.progress is not None:
                 yield partitions.by_progress(self.progress, n_states, self.rng if turn else None)
             yield kind(self.features, n_states, self.rng)
@@ -111,9 +114,9 @@ class Starts:
         if "transmat" in self.unset:
             matrix = np.full((n_states, n_states), 1 / n_states)
             if guess is not None:
-                matrix += _count_moves(guess, n_states)
+                matrix += _count_transitions(guess, n_states)
                 matrix /= matrix.sum(axis=1, keepdims=True)
-                # Moves that the guess lacks get a share of those that it has.
+                # Transitions that the guess lacks get a share of those that it has.
                 leaving = _SOFTNESS * (1 - matrix.diagonal())[:, None]
                 matrix = (matrix + leaving / n_states) / (1 + leaving)
         return self.template._replace(emission=emission).with_chain(matrix)
@@ -127,11 +130,10 @@ def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
     return model.with_parts(_drawn_towards(*pair, shares) for pair in pairs)
 
 
-def _count_moves(guess: Array, n_states: int) -> Array:
+def _count_transitions(guess: Array, n_states: int) -> Array:
     if guess.ndim == 2:
         return products(guess[:-1], guess[1:])
-    moves = np.bincount(guess[:-1] * n_states + guess[1:], minlength=n_states**2)
-    return moves.reshape(n_states, n_states)
+    return partitions.count_transitions(guess, n_states)
 
 
 def _is_left_to_right(transmat: Any) -> bool:
@@ -147,10 +149,10 @@ def _drawn_towards(part: SomePart, neutral: SomePart, shares: Mapping[str, float
     for name, _, domain, _ in part.parameters():
         if name not in shares or domain not in ("simplex", "probability", "non-negative"):
             continue
-        pull = shares[name] ** (4 if domain == "non-negative" else 1)  # Rates may lie orders apart.
+        share = shares[name] ** (4 if domain == "non-negative" else 1)  # Rates lie orders apart.
         if checks.is_sparse(values[name]):
             values[name] = values[name].copy()
-            values[name].data += pull * (targets[name].data - values[name].data)
+            values[name].data += share * (targets[name].data - values[name].data)
         else:
-            values[name] = values[name] + pull * (targets[name] - values[name])
+            values[name] = values[name] + share * (targets[name] - values[name])
     return part.with_values(values)

@@ -1,16 +1,17 @@
-"""Tied values, on which a state of a continuous family can gain any likelihood that it likes.
+"""Tied values and tiny states, on which a continuous family can gain any likelihood that it likes.
 
-One principle deals with them. Where a model may owe something to ties, it is compared with others
-on data that has none. A value that rounding has tied is spread over the interval that rounds to it.
-Any other becomes a discrete outcome, whose chance may differ by state. A state then gains from
-ties only as far as it predicts when they come.
+One principle deals with them: no model is credited with more precision than the data has.
+
+- A rounded column gets a floor on its variances, at which a grid point has probability one.
+- Any other tied value is a discrete outcome, whose chance may differ by state. A state then gains
+  from ties only as far as it predicts when they come.
+- The rows that it takes to determine a tiny state are no evidence for that state.
 """
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Iterator, Set
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -27,12 +28,11 @@ from fasthmm._typing import Array
 from fasthmm.emissions.bernoulli import Bernoulli
 from fasthmm.emissions.independent import Independent
 
+LEAST_TIES = 5
 _ROUNDING = 1.5e-8  # Of a column's range. Values that agree to half the digits are tied.
-_LEAST_TIES, _NEARLY_ALL = 5, 0.9
-_NEIGHBOURS = 8  # Distinct values on either side, which show how often rounding repeats one.
-_FEW_VALUES = 4  # A column with no more is a set of outcomes, and no rounded measurement.
-_MOST_REMEMBERED = 8
-_MOST_OUTCOMES = 16  # In a column. Rarer ones share the last.
+_NEARLY_ALL = 0.9  # Of a state's rows. A stray row may keep a collapsed state off its floor.
+_MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
+_SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it.
 
 
 class Column(NamedTuple):
@@ -40,24 +40,26 @@ class Column(NamedTuple):
 
     groups: Array  # Of each row.
     is_continuous: Array  # Of each row: neither missing nor with a probability of its own.
-    in_excess: Array  # Of each group: whether it is larger than rounding can explain.
-    is_rounded: Array  # Of each group: whether it is an ordinary point of a grid.
+    is_outcome: Array  # Of each group: rounding cannot explain its size.
+    is_remote: Array  # Of each group: it needs a state, lest it stretch another. So does a code.
+    step: float  # Of the grid that the column is rounded to, or 0.
 
 
 class Ties:
-    """The ties of a sample. A mask in the sample's shape picks some of its values."""
+    """The ties of a sample, and what they do to the comparison of models."""
 
     def __init__(self, sample: Observations, model: Model, free: Set[str]) -> None:
         """Of `model`, only the family counts."""
         self.sample, self.model, self.free = sample, model, free
-        self.nothing = np.zeros(sample.data.values.shape, bool)
-        self._overruled: deque[Model] = deque(maxlen=_MOST_REMEMBERED)
-        self._latest: tuple[Model | None, Array] = None, self.nothing
+        self.have_mattered = False  # Whether a model has led by collapsing onto outcomes.
+        self._audits: list[Audit] = []
 
     def of(self, sample: Observations) -> "Ties":
         """Those of another sample of the same data."""
+        if sample is self.sample:
+            return self
         ties = Ties(sample, self.model, self.free)
-        ties._overruled = self._overruled
+        ties.have_mattered = self.have_mattered
         return ties
 
     @cached_property
@@ -69,93 +71,120 @@ class Ties:
                 found |= dict(zip(columns, map(_find_ties, values.T), strict=True))
         return {position: column for position, column in found.items() if column is not None}
 
-    def suspects(self, model: Model) -> Array:
-        """The values that are tied in excess, and those that `model` has collapsed on."""
-        if self._latest[0] is not model:
-            self._latest = model, self._find_suspects(model)
-        return self._latest[1]
+    @cached_property
+    def floors(self) -> Array:
+        """For each column, the variance at which a normal density is 1 / step at its peak."""
+        floors = np.zeros(self.sample.data.n_columns)
+        for position, column in self.columns.items():
+            floors[position] = column.step**2 / (2 * math.pi)
+        return floors
 
-    def contested(self) -> Array:
-        """The suspects of the latest models that were overruled."""
-        return reduce(np.logical_or, map(self._find_suspects, self._overruled), self.nothing)
+    @cached_property
+    def untied(self) -> "Untied":
+        return Untied(self)
 
-    def _find_suspects(self, model: Model) -> Array:
-        mask, data = self.nothing.copy(), self.sample.data
-        for whole, positions, _ in model.emission.column_groups(data):
-            family = whole.unimodal()
-            own = {i: self.columns[at] for i, at in enumerate(positions) if at in self.columns}
-            if not own:
-                continue
-            on_floor, part = family.collapsed(), data.select_columns(positions)
-            n_states, likelihoods = len(on_floor), family.likelihoods(part)
-            densities = engine.log_densities(likelihoods, n_states, part.bounds, 0, part.n_rows)
-            states = densities.argmax(axis=1)
-            # A few rows can be fitted all too well without any tie.
-            n_parameters = sum(family.count_free(family.values().keys()).values()) / n_states
-            has_few = np.bincount(states, minlength=n_states) * len(positions) < 2 * n_parameters
-            for i, column in own.items():
-                chosen = column.in_excess | _holds_a_state(column, states, densities)
-                collapsed = (on_floor[:, i] | has_few & ~column.is_rounded.any())[states]
-                mask[:, positions[i]] = (chosen[column.groups] | collapsed) & column.is_continuous
-        return mask
+    def audit(self, model: Model) -> "Audit":
+        found = next((each for each in self._audits if each.model is model), None)
+        found = found or Audit(self, model)
+        self._audits = [found, *(each for each in self._audits[:2] if each is not found)]
+        return found
 
-    def _hit(self, mask: Array) -> Iterator[tuple[Column, Array]]:
-        return ((column, column.groups[mask[:, at]]) for at, column in self.columns.items())
-
-    def are_heavy(self, mask: Array) -> bool:
-        """Whether `mask` holds real ties, and not just the few rows of some state."""
-        return any(groups.any() for _, groups in self._hit(mask))
-
-    def _are_rounded(self, mask: Array) -> bool:
-        return any(column.is_rounded[groups].any() for column, groups in self._hit(mask))
-
-    def overrules(self, rival: Model, favourite: Model, *, is_refitted: bool = False) -> bool:
-        """Whether `favourite`, which has the higher likelihood, has only ties to thank for that.
-
-        `is_refitted` says that the rival's states come from a fit to the untied data.
-        """
-        own = self.suspects(favourite) | (is_refitted and self.contested())
-        if not own.any():
+    def overrules(self, rival: Model, favourite: Model, *, always_untied: bool = False) -> bool:
+        """Whether `favourite` owes its higher likelihood to precision that the data lacks."""
+        theirs = self.audit(favourite)
+        if not (theirs.is_suspect or always_untied):
             return False
-        # A state on one point of a grid claims more precision than the data has.
-        is_too_precise = self._are_rounded(self.suspects(favourite))
-        others = self.suspects(rival)
-        if is_too_precise != self._are_rounded(others):
-            overruled = is_too_precise
-        else:
-            untied = Untied(self, own | others)
-            (before, by_row), (to_beat, by_its_row) = map(untied.scores, (rival, favourite))
-            # Two standard errors (Vuong, 1989), unless the few tied rows could not sway it so far.
-            gains, n_tied = by_row - by_its_row, np.count_nonzero(own.any(axis=1))
-            variance = min(4 * len(gains) * gains.var(), n_tied * self.sample.mean_weight**2)
-            overruled = gains.sum() > math.sqrt(variance)
-            # Adjusting would forgive a rival that has stretched a state to reach far values.
-            if is_refitted or not self.are_heavy(own):
-                overruled &= before > to_beat
-        if overruled and self.are_heavy(own):
-            self._overruled.append(favourite)
-        return bool(overruled)
+        ours, unit = self.audit(rival), self.sample.mean_weight
+        counted = ~(ours.memorised | theirs.memorised)
+        if not (always_untied or ours.holds_outcome or theirs.holds_outcome):
+            return bool((ours.by_row - theirs.by_row)[counted].sum() > 0)
+        self.have_mattered = True
+        as_they_are, adjusted = (ours.untied_by_row - theirs.untied_by_row)[:, counted]
+        # Adjusting forgives a state that ties have distorted. If that costs a rival more than it
+        # gains, it must win by two standard errors (Vuong, 1989).
+        is_distorted = as_they_are.sum() < -adjusted.sum()
+        error = math.sqrt(adjusted.size * adjusted.var()) if is_distorted else 0.0
+        return bool(adjusted.sum() > unit + 2 * error)
+
+
+class Audit:
+    """What one model owes to the ties of a sample, and to rows that it has merely memorised."""
+
+    def __init__(self, ties: Ties, model: Model) -> None:
+        self.ties, self.model = ties, model
+        self.holds_outcome = False  # Whether a state has collapsed onto one.
+        self.memorised = np.zeros(ties.sample.n_rows, bool)
+        if ties.columns:
+            for family, positions, _ in model.emission.column_groups(ties.sample.data):
+                if not ties.columns.keys().isdisjoint(positions):
+                    self._inspect(family.unimodal(), positions)
+        self.is_suspect = self.holds_outcome or bool(self.memorised.any())
+
+    @cached_property
+    def posteriors(self) -> Array:
+        return posteriors(self.model, self.ties.sample)
+
+    @cached_property
+    def by_row(self) -> Array:
+        return _log_likelihood_by_row(self.model, self.ties.sample)
+
+    @cached_property
+    def untied_by_row(self) -> Array:
+        return self.ties.untied.scores(self.model, self.posteriors)
+
+    def _inspect(self, family: Emission, positions: list[int]) -> None:
+        """The states of `family` are those of the model, or the components of its mixtures."""
+        ties, on_floor = self.ties, family.collapsed()
+        columns = {i: ties.columns[at] for i, at in enumerate(positions) if at in ties.columns}
+        n_states, data = len(on_floor), ties.sample.data.select_columns(positions)
+        n_parameters = sum(family.count_free(family.values().keys()).values()) / n_states
+        n_needed = math.ceil(2 * n_parameters / len(positions))
+
+        def log_densities() -> Array:
+            likelihoods = family.likelihoods(data)
+            return engine.log_densities(likelihoods, n_states, data.bounds, 0, data.n_rows)
+
+        states = self.posteriors.argmax(axis=1)
+        if (n_mix := n_states // self.model.n_states) > 1:
+            by_state = log_densities().reshape(len(states), -1, n_mix)
+            states = states * n_mix + by_state[np.arange(len(states)), states].argmax(axis=1)
+        is_seen = np.logical_or.reduce([column.is_continuous for column in columns.values()])
+        sizes = np.bincount(states, is_seen, n_states)
+        is_tiny = (sizes > 0) & (sizes <= n_needed + _SPARE_ROWS)
+        if is_tiny.any():
+            densities = log_densities()
+            for state in np.flatnonzero(is_tiny):
+                rows = np.flatnonzero((states == state) & is_seen)
+                self.memorised[rows[np.argsort(-densities[rows, state])[:n_needed]]] = True
+
+        floors = ties.floors[positions]
+        is_floored = floors.any() and family.floored(floors, data) is not family
+        for i, column in columns.items():
+            is_collapsed = on_floor[:, i] & (not is_floored)
+            if len(column.is_outcome) > 1:
+                groups, shares = _commonest_by_state(column, states, n_states)
+                is_harmless = is_floored and column.step > 0
+                is_collapsed |= (shares > _NEARLY_ALL) & (
+                    column.is_outcome[groups] | (not is_harmless)
+                )
+                is_collapsed &= ~column.is_remote[groups]
+                self.holds_outcome |= bool((is_collapsed & column.is_outcome[groups]).any())
+                is_collapsed &= ~column.is_outcome[groups]
+            if is_collapsed.any():
+                self.memorised |= is_collapsed[states]
 
 
 class Untied:
-    """The sample of `ties`, and its models, rid of the values in `mask` and of their like."""
+    """The sample of `ties` and its models, with each outcome moved to 0/1 columns of its own."""
 
-    def __init__(self, ties: Ties, mask: Array) -> None:
-        self.plain, data = ties.sample, ties.sample.data
-        values, outcomes = data.values.astype(np.float64), np.zeros(mask.shape, np.int64)
-        is_heavy = ties.are_heavy(mask)
-        for at, (groups, seen, in_excess, is_rounded) in ties.columns.items():
-            is_outcome, is_on_grid = mask[:, at], is_rounded[groups]
-            if is_heavy:  # A state would fall on the other tied values next.
-                is_outcome = (is_outcome | (groups > 0)) & ~is_on_grid
-            if is_heavy and is_on_grid.any():
-                spread = _dequantised(values[seen, at], is_on_grid[seen], at)
-                values[seen, at] = np.where(in_excess[groups[seen]], values[seen, at], spread)
-            outcomes[:, at] = (1 + groups) * is_outcome
-        self.dequantised = self.plain.with_data(Dataset(values, data.bounds, data.schema))
+    def __init__(self, ties: Ties) -> None:
+        data = ties.sample.data
+        values, outcomes = data.values.astype(np.float64), np.zeros(data.values.shape, np.int64)
+        for position, column in ties.columns.items():
+            outcomes[:, position] = column.groups * column.is_outcome[column.groups]
         untied = np.where(outcomes > 0, np.nan, values)
         untied = np.column_stack([untied, *_indicators(outcomes, values == values)])
-        self.sample = self.plain.with_data(Dataset(untied, data.bounds, Schema(None, {})))
+        self.sample = ties.sample.with_data(Dataset(untied, data.bounds, Schema(None, {})))
         columns = tuple(range(untied.shape[1]))
         self._keys = columns[: data.n_columns], columns[data.n_columns :]
         are_free = [*(name in ties.free for name in ties.model.values()), True]
@@ -173,26 +202,32 @@ class Untied:
             parts[self._keys[1]] = Bernoulli(chances)
         return model._replace(emission=Independent(parts))
 
-    def scores(self, model: Model) -> tuple[float, Array]:
-        """The log-likelihood of `model` as it is, and that of each row once it has adjusted."""
-        n_states, shares = model.n_states, posteriors(model, self.plain)
+    def scores(self, model: Model, shares: Array) -> Array:
+        """The log-likelihood of each row under `model` as it is, and once it has adjusted.
+
+        `shares` are its posteriors on the data with ties.
+        """
+        n_states = model.n_states
         even = self.joined(model, np.full((n_states, len(self._keys[1])), 0.5))
         sums = assigned_statistics(even.emission, self.sample, shares, n_states)
         starts = [even._replace(emission=even.emission.m_step(sums, self.free))]
         refitted, chances = self.parted(starts[0])
-        if (
-            chances is not None
-        ):  # Its states may tell when ties come, or just have had to take them.
+        # Its states may tell when ties come, or just have had to take them.
+        if chances is not None:
             starts.append(self.joined(refitted, np.tile(chances.mean(axis=0), (n_states, 1))))
-        adjusted = (em_step(start, self.sample, self.free)[1] for start in starts)
-        as_it_is = self._by_row(self.joined(model, chances)).sum()
-        return as_it_is, max(map(self._by_row, adjusted), key=np.sum)
+        adjusted = [em_step(start, self.sample, self.free)[1] for start in starts]
+        as_it_is, *by_row = (
+            _log_likelihood_by_row(each, self.sample)
+            for each in (self.joined(model, chances), *adjusted)
+        )
+        return np.array([as_it_is, max(by_row, key=np.sum)])
 
-    def _by_row(self, model: Model) -> Array:
-        n_rows = self.sample.n_rows
-        predictions = np.empty((n_rows, model.n_states)), np.empty((n_rows, 1))
-        engine.filter_states(self.sample.problem(model), None, predictions)
-        return predictions[1][:, 0] * self.sample.row_weights()
+
+def _log_likelihood_by_row(model: Model, sample: Observations) -> Array:
+    """Of each row given the earlier ones."""
+    predictions = np.empty((sample.n_rows, model.n_states)), np.empty((sample.n_rows, 1))
+    engine.filter_states(sample.problem(model), None, predictions)
+    return predictions[1][:, 0] * sample.row_weights()
 
 
 def _find_ties(values: Array) -> Column | None:
@@ -201,51 +236,54 @@ def _find_ties(values: Array) -> Column | None:
     ordered = np.sort(values[seen])
     if not len(ordered):
         return None
-    tail = len(ordered) // 20
-    is_first = np.diff(ordered, prepend=-np.inf) > _ROUNDING * (ordered[-1 - tail] - ordered[tail])
-    firsts = np.flatnonzero(is_first)
-    repeats = np.diff(firsts, append=len(ordered)) - 1.0
-    is_tied = repeats >= _LEAST_TIES - 1
-    if len(firsts) == 1:
+    tail, n_repeats = len(ordered) // 20, LEAST_TIES - 1
+    tolerance = _ROUNDING * (ordered[-1 - tail] - ordered[tail])
+    if ordered[-1] - ordered[0] <= tolerance:
         return None
-    if not is_tied.any():
-        return Column(np.zeros(len(values), np.int64), seen, np.zeros(1, bool), np.zeros(1, bool))
-    size, padded = 2 * _NEIGHBOURS + 1, np.pad(repeats, 1)
+    if not (ordered[n_repeats:] - ordered[:-n_repeats] <= tolerance).any():
+        return Column(np.zeros(len(values), np.int64), seen, *np.zeros((2, 1), bool), 0.0)
+    firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > tolerance)
+    distinct, repeats = ordered[firsts], np.diff(firsts, append=len(ordered)) - 1.0
+    is_tied, is_remote, gaps = repeats >= n_repeats, _lie_apart(distinct), np.diff(distinct)
+    is_outcome, is_near = _are_in_excess(repeats * ~is_remote), is_tied & ~is_remote
+    step = float(gaps.min(initial=np.inf, where=is_near[1:] & is_near[:-1]))
+    if not len(gaps) or step > np.median(gaps) + tolerance:
+        step = 0.0
+    elif ordered[-1 - tail] - ordered[tail] <= _MOST_OUTCOMES * step:
+        # On so coarse a grid a narrow state looks like a value in excess. A flag is no grid.
+        is_outcome[:] = len(distinct) == 2
+    groups = (is_tied.cumsum() * is_tied)[distinct.searchsorted(values, "right") - 1] * seen
+    is_outcome, is_remote = (np.append(False, each[is_tied]) for each in (is_outcome, is_remote))
+    return Column(groups, seen, is_outcome, is_remote, step)
+
+
+def _are_in_excess(repeats: Array) -> Array:
+    """Which distinct values recur far more often than their neighbours, as rounding has them do."""
+    size, padded = _MOST_OUTCOMES + 1, np.pad(repeats, 1)
     nearby = (size * uniform_filter1d(repeats, size, mode="constant") - repeats) / (size - 1)
     usual = np.maximum(nearby, np.maximum(padded[:-2], padded[2:]))
-    in_excess = (repeats > 4 * usual + _LEAST_TIES - 1.5)[is_tied]
-    numbers = is_tied.cumsum() * is_tied
-    groups = numbers[ordered[firsts].searchsorted(values, "right") - 1] * seen
-    is_rounded = ~in_excess & (len(firsts) > _FEW_VALUES)
-    return Column(groups, seen, np.append(False, in_excess), np.append(False, is_rounded))
+    return repeats > 4 * usual + LEAST_TIES - 1.5
 
 
-def _holds_a_state(column: Column, states: Array, densities: Array) -> Array:
-    """Which groups of ties make up nearly all of a state. A stray row may keep it off its floor."""
-    groups, n_groups = column.groups, len(column.in_excess)
-    holds = np.zeros(n_groups, bool)
-    if n_groups == 1:
-        return holds
-    rows, tied = np.bincount(states, column.is_continuous), groups > 0
-    pairs, counts = np.unique(states[tied] * n_groups + groups[tied], return_counts=True)
-    for pair in pairs[counts > _NEARLY_ALL * rows[pairs // n_groups]].tolist():
-        state, group = divmod(pair, n_groups)
-        # It may be likeliest at one value only, and yet have a share in others.
-        likeliest = np.take_along_axis(densities, states[:, None], 1)[:, 0]
-        shares = np.exp(densities[:, state] - likeliest) * column.is_continuous
-        holds[group] |= shares[groups == group].sum() > _NEARLY_ALL * shares.sum()
-    return holds
+def _lie_apart(distinct: Array) -> Array:
+    """Which sorted values a gap of twice their interquartile range parts from their median."""
+    quarter = len(distinct) // 4
+    is_wide = np.diff(distinct, prepend=distinct[0]) > 2 * (
+        distinct[-1 - quarter] - distinct[quarter]
+    )
+    clusters = is_wide.cumsum()
+    return clusters != clusters[len(distinct) // 2]
 
 
-def _dequantised(values: Array, is_on_grid: Array, seed: int) -> Array:
-    """Each value moved at random within the interval that rounds to it, keeping its sign."""
-    distinct = np.unique(values)
-    gaps = np.diff(distinct)
-    points = np.unique(values[is_on_grid])
-    gaps = gaps[np.isin(distinct[:-1], points) | np.isin(distinct[1:], points)]
-    step = np.median(gaps[gaps > _ROUNDING * gaps.max()])
-    widths = np.minimum(step, values) if distinct[0] > 0 else step
-    return values + widths * (np.random.default_rng(seed).random(len(values)) - 0.5)
+def _commonest_by_state(column: Column, states: Array, n_states: int) -> tuple[Array, Array]:
+    """Each state's commonest group of ties, or 0, and that group's share of the state's rows."""
+    n_groups, tied = len(column.is_outcome), column.groups > 0
+    pairs, counts = np.unique(states[tied] * n_groups + column.groups[tied], return_counts=True)
+    order = np.lexsort((-counts, pairs // n_groups))
+    owners, firsts = np.unique(pairs[order] // n_groups, return_index=True)
+    groups, sizes = np.zeros((2, n_states), np.int64)
+    groups[owners], sizes[owners] = pairs[order[firsts]] % n_groups, counts[order[firsts]]
+    return groups, sizes / np.maximum(np.bincount(states, column.is_continuous, n_states), 1)
 
 
 def _indicators(outcomes: Array, is_seen: Array) -> Iterator[Array]:
@@ -258,7 +296,7 @@ def _indicators(outcomes: Array, is_seen: Array) -> Iterator[Array]:
     weights = np.sqrt(np.arange(outcomes.shape[1]) + np.pi)  # One number a row sorts far faster.
     patterns = np.unique(np.einsum("td,d->t", outcomes, weights), return_inverse=True)[1]
     is_open = is_seen.any(axis=1)
-    for pattern in _commonest((patterns + 1) * is_joint, _LEAST_TIES):
+    for pattern in _commonest((patterns + 1) * is_joint, LEAST_TIES):
         yield np.where(is_open, patterns + 1 == pattern, np.nan)
         is_open = is_open & (patterns + 1 != pattern)
     for codes, seen in zip(outcomes.T * is_open, is_seen.T & is_open, strict=True):

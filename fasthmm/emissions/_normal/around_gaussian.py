@@ -32,5 +32,8 @@ class AroundGaussian(Emission):
     def continuous(self, data: Dataset) -> Array | None:
         return self.as_normal().continuous(data)
 
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        return self.replace(_floor=self.as_normal().floored(variances, data)._floor)
+
     def collapsed(self) -> Array:
         return self.as_normal().collapsed()
