@@ -24,6 +24,7 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 compat: $(READY)
 	$(BIN)/python -m tests.compat $(ARGS)

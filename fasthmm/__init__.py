@@ -1,7 +1,7 @@
 """Fast, exact hidden Markov models."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numba
 
@@ -13,37 +13,74 @@ if numba.config.DISABLE_JIT:
 
 from fasthmm._inference.arrays import backward, forward, forward_backward, viterbi
 
-# Loaded on first use, so that the array functions need no scikit-learn.
+__version__ = "0.1.1"
+
+__all__ = [
+    "GMMHMM",
+    "HMM",
+    "CategoricalHMM",
+    "GaussianHMM",
+    "MultinomialHMM",
+    "PoissonHMM",
+    "Selection",
+    "VariationalCategoricalHMM",
+    "VariationalGaussianHMM",
+    "backward",
+    "forward",
+    "forward_backward",
+    "from_hmmlearn",
+    "left_to_right",
+    "load",
+    "match_states",
+    "segments",
+    "select_n_components",
+    "viterbi",
+]
+
+# The rest is loaded on first use, so that the array functions need no scikit-learn.
 _HOMES = {
-    "CategoricalHMM": "_estimators.categorical",
-    "GMMHMM": "_estimators.mixture",
-    "GaussianHMM": "_estimators.gaussian",
-    "HMM": "_estimators.general",
-    "MultinomialHMM": "_estimators.multinomial",
-    "PoissonHMM": "_estimators.poisson",
+    "CategoricalHMM": "hmm",
+    "GMMHMM": "hmm",
+    "GaussianHMM": "hmm",
+    "HMM": "hmm",
+    "MultinomialHMM": "hmm",
+    "PoissonHMM": "hmm",
+    "Selection": "_tools.selection",
     "VariationalCategoricalHMM": "vhmm",
     "VariationalGaussianHMM": "vhmm",
-    "from_hmmlearn": "_hmmlearn.conversion",
-    "left_to_right": "_estimators.left_to_right",
-    "load": "_io",
+    "from_hmmlearn": "_tools.conversion",
+    "left_to_right": "_tools.left_to_right",
+    "load": "_tools.loading",
     "match_states": "_inference.paths",
     "segments": "_inference.paths",
-    "select_n_components": "_estimators.selection",
+    "select_n_components": "_tools.selection",
 }
 _MODULES = ("base", "emissions", "hmm", "plot", "utils", "vhmm")
 
-__all__ = ["backward", "forward", "forward_backward", "viterbi"]
-__all__ += _HOMES
+if TYPE_CHECKING:  # The same names, for editors.
+    from fasthmm import base as base
+    from fasthmm import emissions as emissions
+    from fasthmm import hmm as hmm
+    from fasthmm import plot as plot
+    from fasthmm import utils as utils
+    from fasthmm import vhmm as vhmm
+    from fasthmm._inference.paths import match_states, segments
+    from fasthmm._tools.conversion import from_hmmlearn
+    from fasthmm._tools.left_to_right import left_to_right
+    from fasthmm._tools.loading import load
+    from fasthmm._tools.selection import Selection, select_n_components
+    from fasthmm.hmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM, MultinomialHMM, PoissonHMM
+    from fasthmm.vhmm import VariationalCategoricalHMM, VariationalGaussianHMM
+else:
 
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return import_module(f"fasthmm.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fasthmm' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"fasthmm.{_HOMES[name]}"), name)
-    return value
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"fasthmm.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fasthmm' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"fasthmm.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_MODULES]
+    return [*__all__, *_MODULES, "__version__"]

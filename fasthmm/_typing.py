@@ -1,7 +1,14 @@
 """Types that all layers share."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-Array = NDArray[Any]
+__all__ = ["Array", "ArrayLike", "Data", "Seed"]
+
+Array: TypeAlias = NDArray[Any]
+# Rows as users hold them: an array, a frame, a dict of columns, or a list of sequences.
+Data: TypeAlias = ArrayLike | Iterable[object]
+Seed: TypeAlias = int | np.integer | np.random.RandomState | np.random.Generator | None

@@ -1,19 +1,667 @@
 """The maximum-likelihood estimators, at hmmlearn's import path."""
 
-from fasthmm._estimators.categorical import CategoricalHMM
-from fasthmm._estimators.gaussian import GaussianHMM
-from fasthmm._estimators.mixture import GMMHMM
-from fasthmm._estimators.multinomial import MultinomialHMM
-from fasthmm._estimators.poisson import PoissonHMM
-from fasthmm.emissions._normal.shapes import COMPACT_SHAPES
+from __future__ import annotations
 
-COVARIANCE_TYPES = frozenset(COMPACT_SHAPES)
+from collections.abc import Set
+from typing import Any, Self
+
+import numpy as np
+
+from fasthmm._data import Dataset
+from fasthmm._data.covariates import read_covariates
+from fasthmm._data.tables import as_one_row, is_block, is_instance
+from fasthmm._docstrings import shared_parameters
+from fasthmm._hmmlearn import attributes
+from fasthmm._model.chain import Transitions
+from fasthmm._model.emission import Emission
+from fasthmm._model.model import Model
+from fasthmm._typing import Array, ArrayLike, Data, Seed
+from fasthmm.base import _N_ITER, _TOL, BaseHMM
+from fasthmm.emissions import Categorical, Gaussian, GaussianMixture, Multinomial, Poisson
+from fasthmm.emissions._normal.shapes import COMPACT_SHAPES
+from fasthmm.transitions.logit import Logit
 
 __all__ = [
     "COVARIANCE_TYPES",
     "GMMHMM",
+    "HMM",
     "CategoricalHMM",
     "GaussianHMM",
     "MultinomialHMM",
     "PoissonHMM",
 ]
+
+COVARIANCE_TYPES = frozenset(COMPACT_SHAPES)
+_NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
+
+
+@shared_parameters
+class HMM(BaseHMM):
+    """A hidden Markov model whose states emit from any family of `fasthmm.emissions`.
+
+    With `covariates`, the transition from i to j into row t has odds against staying of
+    `exp(transition_coefs_[i, j] @ [1, *covariates[t]])`. Of `transmat_` only the zeros count
+    then, and a fit leaves in it the matrix at the mean covariates.
+
+    Parameters
+    ----------
+    n_components
+    emission : Emission
+        The family. Parameters that it sets are starting values, whatever `init_params` says, and
+        serve for inference before any fit. `set_params` reaches its arguments as
+        "emission__covariance_type" and the like.
+    startprob_prior, transmat_prior
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, stationary, n_jobs
+
+    Attributes
+    ----------
+    emission_ : Emission
+        The fitted family. The letter "e" stands for all its parameters. Some families have
+        letters for single ones too, such as "m" and "c" in `Gaussian`. `fit` refuses any other
+        letter, except in a subclass with hooks.
+    symbols_ : ndarray or dict
+        What the columns of a categorical table stand for. For data of several columns, it is a
+        dict from each labelled column to its labels.
+    transition_coefs_ : ndarray of shape (K, K, 1 + C)
+        The intercepts and slopes of the log-odds, with C covariates. Its letter is "t".
+    covariate_names_ : tuple or None
+        The covariates' column names, if they had any.
+    covariate_rank_ : int
+        How many of the fit's covariates were neither constant nor collinear.
+    separated_ : ndarray of shape (K, K)
+        True for the transitions whose coefficients the fit's data did not bound.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> from fasthmm import HMM
+    >>> from fasthmm.emissions import Poisson
+    >>> X = [1, 0, 2, 1, 21, 19, 22, 18]
+    >>> HMM(2, Poisson(), random_state=0).fit(X).emission_.lambdas.round()
+    array([[ 1.],
+           [20.]])
+    """
+
+    emission: Emission
+
+    emission_: Any  # Its attributes are those of whichever family was given.
+    symbols_: Array | dict[str | int, Array] = attributes.symbols
+    transition_coefs_: Array
+    covariate_names_: tuple[str | int, ...] | None
+    covariate_rank_: int
+    separated_: Array | None
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        emission: Emission | None = None,
+        *,
+        startprob_prior: ArrayLike = 1.0,
+        transmat_prior: ArrayLike = 1.0,
+        algorithm: str = "viterbi",
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
+        verbose: bool = False,
+        params: str = "ste",
+        init_params: str = "ste",
+        implementation: str = "log",
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def set_params(self, **params: object) -> Self:
+        """Change settings, as in scikit-learn.
+
+        Parameters
+        ----------
+        **params
+            The new values by name. A name such as "emission__min_covar" changes a copy of the
+            family, so other estimators that share it, and `emission_`, stay as they are.
+
+        Returns
+        -------
+        self
+            The estimator.
+
+        Examples
+        --------
+        >>> from fasthmm import HMM
+        >>> from fasthmm.emissions import Gaussian
+        >>> model = HMM(2, Gaussian()).set_params(emission__covariance_type="full")
+        >>> model.emission.covariance_type
+        'full'
+        """
+        family = params.get("emission", self.emission)
+        names = [name for name in params if name.startswith("emission__")]
+        if names and isinstance(family, Emission):
+            changes = {name.removeprefix("emission__"): params.pop(name) for name in names}
+            params["emission"] = family.replace().set_params(**changes)
+        return super().set_params(**params)
+
+    def get_stationary_distribution(self, covariates: Data | None = None) -> Array:
+        """Compute the long-run share of time in each state.
+
+        Parameters
+        ----------
+        covariates : array-like of shape (C,), dict or row of a frame, optional
+            The values at which the covariates are held, for a model that has them.
+
+        Returns
+        -------
+        ndarray of shape (K,)
+            The stationary distribution. Where there are several, `startprob_` decides.
+
+        Examples
+        --------
+        >>> from fasthmm import HMM
+        >>> model = HMM(2)
+        >>> model.transition_coefs_ = [[[0, 0], [-2, 1]], [[0, 0], [0, 0]]]
+        >>> model.get_stationary_distribution([2.0])
+        array([0.5, 0.5])
+        """
+        if covariates is not None and not is_block(covariates):
+            covariates = as_one_row(covariates, "covariates")
+        row = self._read_covariates(covariates, np.arange(2), learn=False, continuing=True)
+        return self._long_run_shares(row)
+
+    def _emission(self) -> Emission:
+        family = getattr(self, "emission_", self.emission)
+        if not isinstance(family, Emission):
+            raise ValueError(f"emission must be a family such as Gaussian(), but is {family!r}")
+        return family
+
+    def _transitions(self) -> Transitions:
+        coefs = getattr(self, "transition_coefs_", None)
+        if coefs is None or self.stationary:
+            return super()._transitions()
+        rank, separated = getattr(self, "covariate_rank_", None), getattr(self, "separated_", None)
+        matrix = getattr(self, "transmat_", None)
+        return Logit(matrix, self.transmat_prior, self._max_jump, coefs, None, rank, separated)
+
+    def _plain_model(self) -> Model:
+        if self.stationary and getattr(self, "transition_coefs_", None) is not None:
+            raise ValueError(f"transition_coefs_ is set, but {_NOT_STATIONARY}")
+        return super()._plain_model()
+
+    def _prepared(self, model: Model, data: Dataset, covariates: Array | None) -> Model:
+        if covariates is not None:
+            model = model._replace(transitions=Logit.of(model.transitions).checked(model.n_states))
+        return super()._prepared(model, data, covariates)
+
+    def _read_covariates(
+        self, covariates: Any, bounds: Array, *, learn: bool, continuing: bool = False
+    ) -> Array | None:
+        has_coefs = getattr(self, "transition_coefs_", None) is not None
+        bound = has_coefs and ("t" not in self.init_params if learn else not self.stationary)
+        if covariates is None:
+            if bound:
+                raise ValueError("covariates are required, since this model has transition_coefs_")
+            return None
+        if self.stationary:
+            raise ValueError(_NOT_STATIONARY)
+        if not (learn or bound):
+            raise ValueError(
+                "covariates were given, but this model has no transition_coefs_: "
+                "fit it with covariates, or set them"
+            )
+        names = getattr(self, "covariate_names_", None) if bound else None
+        return read_covariates(covariates, bounds, names, continuing=continuing)
+
+    def _named(self, model: Model | Emission, setting: str) -> Set[str]:
+        names, family = super()._named(model, setting), getattr(model, "emission", model)
+        return names | family.values().keys() if "e" in getattr(self, setting) else names
+
+    def _starting_family(self) -> Emission:
+        """The fitted family, in which what `init_params` names is as `emission` has it."""
+        family = self._emission()
+        if not isinstance(self.emission, Emission):
+            return family
+        given, named = self.emission.values(), self._named(self.emission, "init_params")
+        if named == given.keys():
+            return self.emission
+        return family.with_values(
+            {name: given.get(name) for name in self._named(family, "init_params")}
+        )
+
+    def _starting_model(self) -> Model:
+        model, given = self._unchecked_model(), self._starting_family()
+        for setting in () if self._overrides() else ("params", "init_params"):
+            self._named(given, setting)  # Refuses what is no string of letters.
+            _require_known_letters(getattr(self, setting), setting, given)
+        blank = given.with_values(dict.fromkeys(given.values()))
+        _, start, chain, _ = self._blanked(model._replace(emission=blank))
+        if chain.values().get("transition_coefs") is None:
+            # Whether the new fit has coefficients is up to its data.
+            chain = super()._transitions().with_values(chain.values())
+        return Model(model.n_states, start, chain, given)
+
+    def _store(self, model: Model) -> None:
+        for name in ("transition_coefs_", "covariate_names_", "covariate_rank_", "separated_"):
+            self.__dict__.pop(name, None)
+        self._store_chain(model)
+        # Copies, or an edit of a parameter that was held fixed would reach `emission` too.
+        values = {name: value.copy() for name, value in model.emission.values().items()}
+        self.emission_ = model.emission.with_values(values)
+
+
+def _require_known_letters(letters: Any, setting: str, family: Emission) -> None:
+    meanings = {"s": "startprob_", "t": "transmat_", "e": "all of the emissions"}
+    for name, letter, *_ in family.parameters():
+        meanings.setdefault(letter, name.rpartition(".")[2])
+    if unknown := sorted(set(map(str, letters)) - meanings.keys()):
+        valid = ", ".join(f"{letter!r} ({meaning})" for letter, meaning in meanings.items())
+        raise ValueError(
+            f"{setting} has {''.join(unknown)!r}, which means nothing in an HMM of "
+            f"{type(family).__name__} emissions. The letters are {valid}"
+        )
+
+
+@shared_parameters
+class CategoricalHMM(BaseHMM):
+    """A hidden Markov model that emits one symbol a row: a whole number, string or category.
+
+    Parameters
+    ----------
+    n_components, startprob_prior, transmat_prior, emissionprob_prior
+    n_features : int, optional
+        The number of symbols, M. By default there are as many as the data shows.
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, stationary, n_jobs, min_count, unknown_symbols
+
+    Attributes
+    ----------
+    emissionprob_ : ndarray of shape (K, M)
+        The probability of each symbol in each state. Its letter is "e".
+    symbols_ : ndarray
+        What the columns of `emissionprob_` stand for, but for a last, pooled column. Assign it to
+        name the columns of a preset table.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> from fasthmm import CategoricalHMM
+    >>> model = CategoricalHMM(2, random_state=0).fit(list("aaaaaabbbbbbaaaaaa"))
+    >>> model.symbols_.tolist(), model.emissionprob_.shape
+    (['a', 'b'], (2, 2))
+    """
+
+    emissionprob_prior: ArrayLike
+    n_features: int | None = attributes.n_symbols
+    min_count: int | None
+    unknown_symbols: str
+
+    emissionprob_: Array
+    symbols_: Array = attributes.symbols
+    _n_features: int | None
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        startprob_prior: ArrayLike = 1.0,
+        transmat_prior: ArrayLike = 1.0,
+        *,
+        emissionprob_prior: ArrayLike = 1.0,
+        n_features: int | None = None,
+        algorithm: str = "viterbi",
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
+        verbose: bool = False,
+        params: str = "ste",
+        init_params: str = "ste",
+        implementation: str = "log",
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+        min_count: int | None = None,
+        unknown_symbols: str = "error",
+    ) -> None:
+        self._keep_settings(locals())
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return attributes.with_given_n_symbols(self, super().get_params(deep))
+
+    def _emission(self) -> Categorical:
+        return Categorical(
+            getattr(self, "emissionprob_", None),
+            self._n_features,
+            self.emissionprob_prior,
+            min_count=self.min_count,
+            unknown_symbols=self.unknown_symbols,
+        )
+
+
+@shared_parameters
+class GaussianHMM(BaseHMM):
+    """A hidden Markov model with normal emissions.
+
+    Parameters
+    ----------
+    n_components, covariance_type, min_covar, startprob_prior, transmat_prior
+    means_prior, means_weight
+    covars_prior : float or array-like, optional
+        What is added to each state's scatter. By default there is no prior, so units do not
+        matter.
+    covars_weight : float or array-like
+        What it has above 1, or above D for matrices, is added to each state's count of rows.
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, stationary, n_jobs
+
+    Attributes
+    ----------
+    means_ : ndarray of shape (K, D)
+        The mean of each state. Its letter is "m".
+    covars_ : ndarray of shape (K, D, D)
+        The covariance of each state. Its letter is "c". It may also be assigned as `(K,)` if
+        "spherical", `(K, D)` if "diag" and `(D, D)` if "tied".
+    n_features : int
+        The number of columns, D.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> import fasthmm
+    >>> X = [0.1, -0.2, 0.0, 0.2, 5.1, 4.9, 5.2, 4.8]
+    >>> model = fasthmm.GaussianHMM(2, random_state=0).fit(X)
+    >>> model.predict(X)
+    array([0, 0, 0, 0, 1, 1, 1, 1])
+    """
+
+    covariance_type: str = attributes.covariance_type
+    min_covar: float | None
+    means_prior: ArrayLike
+    means_weight: ArrayLike
+    covars_prior: ArrayLike | None
+    covars_weight: ArrayLike
+
+    means_: Array
+    covars_: Array = attributes.covars
+    n_features: int = attributes.width
+    _widest_parameter = "means_"
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        covariance_type: str = "diag",
+        min_covar: float | None = None,
+        startprob_prior: ArrayLike = 1.0,
+        transmat_prior: ArrayLike = 1.0,
+        means_prior: ArrayLike = 0,
+        means_weight: ArrayLike = 0,
+        covars_prior: ArrayLike | None = None,
+        covars_weight: ArrayLike = 1,
+        algorithm: str = "viterbi",
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
+        verbose: bool = False,
+        params: str = "stmc",
+        init_params: str = "stmc",
+        implementation: str = "log",
+        *,
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def _emission(self) -> Gaussian:
+        return Gaussian(
+            getattr(self, "means_", None),
+            getattr(self, "_covars_", None),
+            self.covariance_type,
+            self.min_covar,
+            self.means_prior,
+            self.means_weight,
+            self.covars_prior,
+            self.covars_weight,
+        )
+
+
+@shared_parameters
+class GMMHMM(BaseHMM):
+    """A hidden Markov model in which each state emits from a mixture of normal distributions.
+
+    Parameters
+    ----------
+    n_components, n_mix, min_covar, startprob_prior, transmat_prior, weights_prior
+    means_prior, means_weight
+    covars_prior : float or array-like, optional
+        The shape of an inverse-gamma prior on variances, or the scale matrix of an
+        inverse-Wishart prior on matrices. None adds nothing.
+    covars_weight : float or array-like, optional
+        The scale of that inverse-gamma prior, or the degrees of freedom of the inverse-Wishart.
+    algorithm, covariance_type, random_state, n_iter, tol, verbose, params, init_params
+    implementation, n_init, stationary, n_jobs
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (K, M)
+        The probability of each component in each state. Its letter is "w".
+    means_ : ndarray of shape (K, M, D)
+        The mean of each component. Its letter is "m".
+    covars_ : ndarray
+        The covariances: `(K, M)` if "spherical", `(K, M, D)` if "diag", `(K, M, D, D)` if "full",
+        and `(K, D, D)` if "tied", which ties the components of each state. Its letter is "c".
+    n_features : int
+        The number of columns, D.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fasthmm import GMMHMM
+    >>> X = np.random.default_rng(0).normal([0, 5] * 50 + [20, 25] * 50)
+    >>> GMMHMM(2, n_mix=2, random_state=0).fit(X).means_.shape
+    (2, 2, 1)
+    """
+
+    n_mix: int
+    covariance_type: str
+    min_covar: float | None
+    weights_prior: ArrayLike
+    means_prior: ArrayLike
+    means_weight: ArrayLike
+    covars_prior: ArrayLike | None
+    covars_weight: ArrayLike | None
+
+    weights_: Array
+    means_: Array
+    covars_: Array
+    n_features: int = attributes.width
+    _widest_parameter = "means_"
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        n_mix: int = 1,
+        min_covar: float | None = None,
+        startprob_prior: ArrayLike = 1.0,
+        transmat_prior: ArrayLike = 1.0,
+        weights_prior: ArrayLike = 1.0,
+        means_prior: ArrayLike = 0.0,
+        means_weight: ArrayLike = 0.0,
+        covars_prior: ArrayLike | None = None,
+        covars_weight: ArrayLike | None = None,
+        algorithm: str = "viterbi",
+        covariance_type: str = "diag",
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
+        verbose: bool = False,
+        params: str = "stmcw",
+        init_params: str = "stmcw",
+        implementation: str = "log",
+        *,
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def _emission(self) -> GaussianMixture:
+        return GaussianMixture(
+            getattr(self, "weights_", None),
+            getattr(self, "means_", None),
+            getattr(self, "covars_", None),
+            self.n_mix,
+            self.covariance_type,
+            self.min_covar,
+            self.weights_prior,
+            self.means_prior,
+            self.means_weight,
+            self.covars_prior,
+            self.covars_weight,
+        )
+
+
+@shared_parameters
+class MultinomialHMM(BaseHMM):
+    """A hidden Markov model whose rows count trials by outcome.
+
+    For one symbol a row, use `CategoricalHMM`. Without `n_trials`, `sample` uses the total that
+    all rows had in the fit.
+
+    Parameters
+    ----------
+    n_components, n_trials, startprob_prior, transmat_prior
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, stationary, n_jobs
+
+    Attributes
+    ----------
+    emissionprob_ : ndarray of shape (K, D)
+        The probability of each outcome of a trial, in each state. Its letter is "e".
+    n_features : int
+        The number of columns, D.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> from fasthmm import MultinomialHMM
+    >>> X = [[1, 9], [2, 8], [0, 10], [9, 1], [8, 2], [10, 0]]
+    >>> MultinomialHMM(2, random_state=0).fit(X).emissionprob_.round(1)
+    array([[0.1, 0.9],
+           [0.9, 0.1]])
+    """
+
+    n_trials: ArrayLike | None
+
+    emissionprob_: Array
+    n_features: int = attributes.width
+    _widest_parameter = "emissionprob_"
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        n_trials: ArrayLike | None = None,
+        startprob_prior: ArrayLike = 1.0,
+        transmat_prior: ArrayLike = 1.0,
+        algorithm: str = "viterbi",
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
+        verbose: bool = False,
+        params: str = "ste",
+        init_params: str = "ste",
+        implementation: str = "log",
+        *,
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def _emission(self) -> Multinomial:
+        table = getattr(self, "emissionprob_", None)
+        if table is not None and self.n_components == 1:
+            table = _as_rows(table)
+        return Multinomial(table, self.n_trials).replace(_fitted_trials=self._last_fit.n_trials)
+
+    def _store(self, model: Model) -> None:
+        super()._store(model)
+        self._last_fit = self._last_fit._replace(
+            n_trials=getattr(model.emission, "_fitted_trials", None)
+        )
+
+
+@shared_parameters
+class PoissonHMM(BaseHMM):
+    """A hidden Markov model whose columns are independent Poisson counts.
+
+    A state's rate is estimated as (`lambdas_prior` + its events) / (`lambdas_weight` + its rows).
+    Each of the two is a number, `(K,)` or `(K, D)`.
+
+    Parameters
+    ----------
+    n_components, startprob_prior, transmat_prior, lambdas_prior, lambdas_weight
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, stationary, n_jobs
+
+    Attributes
+    ----------
+    lambdas_ : ndarray of shape (K, D)
+        The mean counts of each state. Its letter is "l".
+    n_features : int
+        The number of columns, D.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> from fasthmm import PoissonHMM
+    >>> PoissonHMM(2, random_state=0).fit([1, 0, 2, 1, 21, 19, 22, 18]).lambdas_.round()
+    array([[ 1.],
+           [20.]])
+    """
+
+    lambdas_prior: ArrayLike
+    lambdas_weight: ArrayLike
+
+    lambdas_: Array
+    n_features: int = attributes.width
+    _widest_parameter = "lambdas_"
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        startprob_prior: ArrayLike = 1.0,
+        transmat_prior: ArrayLike = 1.0,
+        lambdas_prior: ArrayLike = 0.0,
+        lambdas_weight: ArrayLike = 0.0,
+        algorithm: str = "viterbi",
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
+        verbose: bool = False,
+        params: str = "stl",
+        init_params: str = "stl",
+        implementation: str = "log",
+        *,
+        n_init: int | None = None,
+        stationary: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def _emission(self) -> Poisson:
+        lambdas = getattr(self, "lambdas_", None)
+        if lambdas is not None and self.n_components == 1:
+            lambdas = _as_rows(lambdas)
+        return Poisson(lambdas, self.lambdas_prior, self.lambdas_weight)
+
+
+def _as_rows(value: Any) -> Any:
+    """The table of a model with one state, which may be given as its row. Labels are kept."""
+    if np.ndim(value) >= 2:
+        return value
+    return [value] if is_instance(value, "pandas", "Series") else np.atleast_2d(value)

@@ -1,17 +1,18 @@
 """The variational Bayes estimators, at hmmlearn's import path."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from fasthmm._data import Schema, checks
-from fasthmm._estimators.categorical import Alphabet
-from fasthmm._estimators.gaussian import Covariances
-from fasthmm._estimators.named_columns import by_name
-from fasthmm._estimators.training import N_ITER, TOL
-from fasthmm._estimators.variational import VariationalBaseHMM
+from fasthmm._docstrings import shared_parameters
+from fasthmm._hmmlearn import attributes
 from fasthmm._model.model import Model
-from fasthmm._typing import Array
+from fasthmm._typing import Array, ArrayLike, Seed
 from fasthmm._variational.dirichlet import DirichletCategorical
 from fasthmm._variational.normal_wishart import NormalWishart, per_entry
+from fasthmm.base import _N_ITER, _TOL, VariationalBaseHMM
+from fasthmm.emissions._named_columns import by_name
 from fasthmm.emissions._normal import shapes
 from fasthmm.emissions._normal.factors import whiten
 from fasthmm.emissions.categorical import Categorical
@@ -20,25 +21,58 @@ from fasthmm.emissions.gaussian import Gaussian
 __all__ = ["VariationalCategoricalHMM", "VariationalGaussianHMM"]
 
 
-class VariationalCategoricalHMM(Alphabet, VariationalBaseHMM):
+@shared_parameters
+class VariationalCategoricalHMM(VariationalBaseHMM):
     """`CategoricalHMM` with Dirichlet posteriors over its parameters.
 
-    `emissionprob_prior` defaults to 1 / `n_features`. A fit leaves `emissionprob_prior_`,
-    `emissionprob_posterior_` (letter "e") and the latter's mean, `emissionprob_`.
-    `VariationalBaseHMM` describes the rest.
+    Parameters
+    ----------
+    n_components, startprob_prior, transmat_prior, emissionprob_prior
+    n_features : int, optional
+        The number of symbols, M. By default there are as many as the data shows.
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, n_jobs
+
+    Attributes
+    ----------
+    emissionprob_prior_, emissionprob_posterior_ : ndarray of shape (K, M)
+        The counts of the Dirichlet distributions over each state's symbols. Their letter is "e".
+    emissionprob_ : ndarray of shape (K, M)
+        The posterior mean.
+    symbols_ : ndarray
+        What the columns of `emissionprob_` stand for.
+    startprob_prior_, startprob_posterior_, transmat_prior_, transmat_posterior_
+        As in `VariationalBaseHMM`, which describes how a fit starts.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> from fasthmm import VariationalCategoricalHMM
+    >>> model = VariationalCategoricalHMM(2, random_state=0).fit([0] * 10 + [1] * 10)
+    >>> round(float(model.emissionprob_posterior_.sum()))
+    22
     """
+
+    n_features: int | None = attributes.n_symbols
+
+    emissionprob_prior_: Array
+    emissionprob_posterior_: Array
+    emissionprob_: Array
+    symbols_: Array = attributes.symbols
+    _n_features: int | None
 
     def __init__(
         self,
         n_components: int = 1,
-        startprob_prior: Any = None,
-        transmat_prior: Any = None,
-        emissionprob_prior: Any = None,
+        startprob_prior: ArrayLike | None = None,
+        transmat_prior: ArrayLike | None = None,
+        emissionprob_prior: ArrayLike | None = None,
         n_features: int | None = None,
         algorithm: str = "viterbi",
-        random_state: Any = None,
-        n_iter: int = N_ITER,
-        tol: float = TOL,
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
         verbose: bool = False,
         params: str = "ste",
         init_params: str = "ste",
@@ -49,14 +83,17 @@ class VariationalCategoricalHMM(Alphabet, VariationalBaseHMM):
     ) -> None:
         self._keep_settings(locals())
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return attributes.with_given_n_symbols(self, super().get_params(deep))
+
     def _emission(self) -> Categorical:
         return Categorical(getattr(self, "emissionprob_", None), self._n_features)
 
-    def _template_and_schema(self) -> tuple[Model, Schema]:
+    def _template(self) -> tuple[Model, Schema]:
         """The model to start from holds arrays already, so labels come from what was preset."""
         table = getattr(self, "emissionprob_posterior_", None)
         family = self._emission() if table is None else Categorical(table)
-        model, schema = super()._template_and_schema()
+        model, schema = super()._template()
         return model, schema if "e" in self.init_params else by_name(family, schema)[1]
 
     def _believed_emission(self, n_states: int) -> DirichletCategorical:
@@ -65,42 +102,80 @@ class VariationalCategoricalHMM(Alphabet, VariationalBaseHMM):
         return DirichletCategorical(mean, self._n_features, prior, emissionprob_total=total)
 
 
-class VariationalGaussianHMM(Covariances, VariationalBaseHMM):
+@shared_parameters
+class VariationalGaussianHMM(VariationalBaseHMM):
     """`GaussianHMM` with Normal-Wishart or Normal-Gamma posteriors over its parameters.
 
     Parameters
     ----------
-    covariance_type
-        "full", "tied", "diag" or "spherical".
-    means_prior, beta_prior
-        Each mean is pulled to `means_prior` as if by `beta_prior` rows (letter "m"). The defaults
-        are the data's mean and 1.
-    dof_prior, scale_prior
-        Each precision rests on `dof_prior` rows whose scatter is `scale_prior` (letter "c"), in
-        the compact shape of the type; one number stands for that multiple of the identity. The
-        defaults are the number of columns and a thousandth of each column's variance.
+    n_components, covariance_type, startprob_prior, transmat_prior
+    means_prior : float or array-like, optional
+        The centre of the prior on the means. By default it is the data's mean.
+    beta_prior : float or array-like, optional
+        The weight of `means_prior`, as a number of pseudo-observations. By default it is 1.
+    dof_prior : float or array-like, optional
+        The pseudo-observations that the prior on each precision rests on. By default there are D.
+    scale_prior : float or array-like, optional
+        Their scatter, in the compact shape of the type. One number stands for that multiple of
+        the identity. By default it is a thousandth of each column's variance.
+    algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
+    n_init, n_jobs
 
-    A fit leaves each of the four as `NAME_prior_` and `NAME_posterior_`. `means_` is
-    `means_posterior_`, and `covars_` is `scale_posterior_` over `dof_posterior_`.
-    `VariationalBaseHMM` describes the rest.
+    Attributes
+    ----------
+    means_prior_, means_posterior_, beta_prior_, beta_posterior_ : ndarray
+        The distributions over the means. Their letter is "m".
+    dof_prior_, dof_posterior_, scale_prior_, scale_posterior_ : ndarray
+        The distributions over the precisions. Their letter is "c".
+    means_ : ndarray of shape (K, D)
+        The same as `means_posterior_`.
+    covars_ : ndarray of shape (K, D, D)
+        `scale_posterior_` over `dof_posterior_`.
+    n_features : int
+        The number of columns, D.
+    startprob_prior_, startprob_posterior_, transmat_prior_, transmat_posterior_
+        As in `VariationalBaseHMM`, which describes how a fit starts.
+    startprob_, transmat_, feature_names_in_, monitor_
+        As in `BaseHMM`, which also describes the methods.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from fasthmm import VariationalGaussianHMM
+    >>> X = np.random.default_rng(0).normal([0] * 100 + [8] * 100)
+    >>> VariationalGaussianHMM(2, random_state=0).fit(X).means_.round()
+    array([[0.],
+           [8.]])
     """
 
+    covariance_type: str = attributes.covariance_type
+
+    means_prior_: Array
     means_posterior_: Array
+    beta_prior_: Array
+    beta_posterior_: Array
+    dof_prior_: Array
+    dof_posterior_: Array
+    scale_prior_: Array
+    scale_posterior_: Array
+    covars_: Array = attributes.covars
+    n_features: int = attributes.width
+    _widest_parameter = "means_"
 
     def __init__(
         self,
         n_components: int = 1,
         covariance_type: str = "full",
-        startprob_prior: Any = None,
-        transmat_prior: Any = None,
-        means_prior: Any = None,
-        beta_prior: Any = None,
-        dof_prior: Any = None,
-        scale_prior: Any = None,
+        startprob_prior: ArrayLike | None = None,
+        transmat_prior: ArrayLike | None = None,
+        means_prior: ArrayLike | None = None,
+        beta_prior: ArrayLike | None = None,
+        dof_prior: ArrayLike | None = None,
+        scale_prior: ArrayLike | None = None,
         algorithm: str = "viterbi",
-        random_state: Any = None,
-        n_iter: int = N_ITER,
-        tol: float = TOL,
+        random_state: Seed = None,
+        n_iter: int = _N_ITER,
+        tol: float = _TOL,
         verbose: bool = False,
         params: str = "stmc",
         init_params: str = "stmc",
@@ -113,6 +188,7 @@ class VariationalGaussianHMM(Covariances, VariationalBaseHMM):
 
     @property
     def means_(self) -> Array:
+        """The same as `means_posterior_`."""
         return self.means_posterior_
 
     @means_.setter

@@ -13,7 +13,7 @@ INPUT, RUNNING = ("memory", "input", "record"), ("memory", "running", "record")
 
 
 def test_all_that_a_model_remembers_has_a_check():
-    assert validation._MEMORY.keys() == objects._MEMORY.keys()
+    assert validation._MEMORY.keys() == objects.MEMORY
     for kind, (_, fields) in records._RECORDS.items():
         assert validation._RECORD_FIELDS[kind].keys() == set(fields.split()) - {"divergence"}
 
@@ -29,7 +29,7 @@ def test_all_that_a_model_remembers_has_a_check():
         ((*RUNNING, "occupancy"), np.ones(3), "fields of the record 'running'"),
         (("memory", "input"), SPAN, "'input' of CategoricalHMM"),
         (("memory", "task"), "x", "'task' of CategoricalHMM"),
-        (("attributes", "_schema"), SPAN, "cannot have the attribute '_schema'"),
+        (("attributes", "_last_fit"), SPAN, "cannot have the attribute '_last_fit'"),
         (("attributes", "transmat_"), [SPAN], "'transmat_' of CategoricalHMM is too large"),
         (("settings", "random_state"), [SPAN], "'random_state' of CategoricalHMM is too large"),
         (("attributes", "monitor_", "object", "attributes", "history"), SPAN, "'history' of"),

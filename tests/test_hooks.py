@@ -13,7 +13,7 @@ from sklearn.base import clone
 
 import fasthmm
 from fasthmm import hmm
-from fasthmm._hmmlearn.statistics import count_moves
+from fasthmm._hmmlearn.statistics import count_transitions
 from fasthmm.base import BaseHMM
 from tests.compat.threads import one_thread  # noqa: F401
 
@@ -300,11 +300,11 @@ def test_init_and_check_work_on_a_built_in():
 
 
 @pytest.mark.parametrize("spread", [1, 1000])
-def test_count_moves_against_its_definition(spread):
+def test_count_transitions_against_its_definition(spread):
     densities, alpha, beta = spread * np.random.default_rng(0).normal(size=(3, 30, 4))
     transmat = np.triu(np.full((4, 4), 0.25))
     with np.errstate(divide="ignore"):
         logs = alpha[:-1, :, None] + np.log(transmat) + (densities + beta)[1:, None]
     flows = np.exp(logs - logs.max(axis=(1, 2), keepdims=True))
     expected = (flows / flows.sum(axis=(1, 2), keepdims=True)).sum(axis=0)
-    assert_allclose(count_moves(transmat, densities, alpha, beta), expected, atol=1e-11)
+    assert_allclose(count_transitions(transmat, densities, alpha, beta), expected, atol=1e-11)

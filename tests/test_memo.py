@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 
 from fasthmm import hmm
-from fasthmm._estimators import memo
+from fasthmm._model import memo
 from tests.families import CASES, MEANS, START, TRANSMAT, VARIANCES
 
 X = CASES["gaussian-diag"].draw(60)[0]

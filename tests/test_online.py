@@ -156,7 +156,7 @@ def test_the_running_state_pickles_and_is_not_shared():
     stream(model, batches[3:])
     for twin in twins:
         assert_same(stream(twin, batches[3:]), model)
-    assert clone(model)._running is None
+    assert clone(model)._last_fit.running is None
 
 
 def test_fit_forgets_the_running_state():

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 def test_every_public_class_is_registered_and_has_a_file():
     estimators = {name for name in fasthmm.__all__ if name.endswith("HMM")}
     families = set(emissions.__all__) - {"Emission", "CustomEmission"}
-    assert estimators | families | {"ConvergenceMonitor"} == BUILT_IN.keys()
+    assert estimators | families | {"ConvergenceMonitor"} == BUILT_IN
     assert (estimators | families) - MODELS.keys() == {"HMM"}
 
 

@@ -184,3 +184,23 @@ def encode(
 
 def preview(labels: np.ndarray) -> str:
     return ", ".join(map(repr, labels[:8].tolist())) + (", ..." if len(labels) > 8 else "")
+
+
+def with_labels(values: np.ndarray, labels: dict[int, np.ndarray]) -> np.ndarray:
+    """`values`, with the codes in the columns that `labels` has turned back into labels."""
+    if not labels:
+        return values
+    if values.shape[1] == 1:
+        return _labels_of(values, labels[0])
+    table = values.astype(object)
+    for column, symbols in labels.items():
+        table[:, column] = _labels_of(values[:, column], symbols)
+    return table
+
+
+def _labels_of(codes: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+    """A code without a label, such as that of pooled rare symbols, comes out as None."""
+    codes = codes.astype(np.int64)
+    if codes.max(initial=0) >= len(symbols):
+        symbols = np.append(symbols.astype(object), np.array([None]))
+    return symbols.take(codes, mode="clip")

@@ -2,48 +2,40 @@
 
 import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from dask.bag import Bag
 
-from fasthmm._data import Schema, checks
+from fasthmm._data import Schema
 from fasthmm._distributed.outcomes import relocated
 from fasthmm._distributed.partitions import Partitions
 from fasthmm._distributed.sequences import Excerpt, as_sequences, excerpts
 from fasthmm._distributed.source import BagSource
 from fasthmm._model.model import Model
-from fasthmm._model.observations import Observations
+from fasthmm._model.observations import Observations, read_data
 from fasthmm._typing import Array
 
-if TYPE_CHECKING:
-    from fasthmm._estimators.attributes import Attributes
-    from fasthmm._estimators.decoding import Decoding
 
-
-def score(estimator: "Decoding", X: Bag, lengths: Any, covariates: Any) -> float:
+def score(estimator: Any, X: Bag, lengths: Any, covariates: Any) -> float:
     _refuse(lengths=lengths, covariates=covariates)
-    estimator._model()
     return Partitions.of(X).map("score", partial(_score, _for_workers(estimator))).reduce(sum)
 
 
-def predict(estimator: "Decoding", X: Bag, lengths: Any, covariates: Any, out: Any) -> Bag:
+def predict(estimator: Any, X: Bag, lengths: Any, covariates: Any, out: Any) -> Bag:
     """A lazy bag with the path of each sequence."""
     _refuse(lengths=lengths, covariates=covariates, out=out)
-    estimator._model()
     return Partitions.of(X).map("predict", partial(_predict, _for_workers(estimator))).flatten()
 
 
 def read(
-    estimator: "Attributes", model: Model, X: Bag, lengths: Any, covariates: Any, **known: Any
+    model: Model, X: Bag, schema: Schema | None, n_jobs: int | None, **others: Any
 ) -> tuple[BagSource, Observations]:
     """Check the bag and keep it on the workers. The second result stands in for it here."""
-    _refuse(lengths=lengths, covariates=covariates, **known)
-    items, reader = Partitions.of(X).persist(), _for_workers(estimator)
-    reader._schema = _learn_schema(estimator, model, items)
-    vars(reader).pop("transition_coefs_", None)  # An earlier fit's would ask for covariates.
-    shards = items.map("read", partial(_observe, reader, model)).persist()
-    source = BagSource(shards, model.emission.n_lags, checks.read_n_jobs(estimator.n_jobs))
+    _refuse(**others)
+    items = Partitions.of(X).persist()
+    observe = partial(_observe, model, _learn_schema(model, schema, items), n_jobs or 1)
+    source = BagSource(items.map("read", observe).persist(), model.emission.n_lags, n_jobs)
     return source, Observations(source.rows.stand_in(model))
 
 
@@ -60,15 +52,16 @@ def _refuse(**arguments: Any) -> None:
 
 def _for_workers(estimator: Any) -> Any:
     """A copy that later edits do not reach. Unless asked otherwise, a task takes one thread."""
+    estimator._model()  # Refuses invalid parameters here, and not in every task.
     reader = copy.copy(estimator)
-    for name in ("_monitor", "_running"):  # Records of training, which need not travel.
-        vars(reader).pop(name, None)
+    vars(reader).pop("_monitor", None)  # Records of training need not travel.
+    reader._last_fit = reader._last_fit._replace(running=None)
     if reader.n_jobs is None:
         reader.n_jobs = 1
     return copy.deepcopy(reader)
 
 
-def _learn_schema(estimator: "Attributes", model: Model, items: Partitions) -> Schema:
+def _learn_schema(model: Model, schema: Schema | None, items: Partitions) -> Schema:
     """The columns and symbols that a local fit would find, learnt from excerpts."""
     survey = partial(_survey, model)
     parts: list[Excerpt] = []
@@ -78,7 +71,7 @@ def _learn_schema(estimator: "Attributes", model: Model, items: Partitions) -> S
         n_before += n_sequences
     try:
         sequences = [part.values for part in parts]
-        return estimator._observe(model, sequences, None, learn=True).data.schema
+        return read_data(model.emission, sequences, None, schema, 1).schema
     except ValueError as error:
         raise relocated(error, lambda i, row: (parts[i].position, parts[i].rows[row])) from None
 
@@ -87,14 +80,15 @@ def _survey(model: Model, items: list[Any]) -> tuple[int, list[Excerpt]]:
     return len(items), excerpts(items, model.emission)
 
 
-def _observe(reader: "Attributes", model: Model, items: list[Any]) -> Observations:
-    return reader._observe(model, as_sequences(items), None)
+def _observe(model: Model, schema: Schema, n_jobs: int, items: list[Any]) -> Observations:
+    data = read_data(model.emission, as_sequences(items), None, schema, n_jobs)
+    return Observations(data, n_lags=model.emission.n_lags, n_jobs=n_jobs)
 
 
-def _score(reader: "Decoding", items: list[Any]) -> float:
+def _score(reader: Any, items: list[Any]) -> float:
     return copy.copy(reader).score(as_sequences(items))
 
 
-def _predict(reader: "Decoding", items: list[Any]) -> list[Array]:
+def _predict(reader: Any, items: list[Any]) -> list[Array]:
     path = copy.copy(reader).predict(as_sequences(items))
     return np.split(path, np.cumsum(list(map(len, items[:-1])), dtype=np.int64))

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fasthmm._data import checks
 from fasthmm._engine import Likelihoods, Statistics, Window, Wrapped, add_statistics
 from fasthmm._fit.blending import are_alike, blended, entries, families, lifted
 from fasthmm._fit.unseen import NO_EVENTS, Masks, find_unseen, still_unseen
@@ -56,7 +57,7 @@ class Running:
         return still_unseen(self.unseen, self.values, values)
 
     def edited(self, values: Mapping[str, Any]) -> list[str]:
-        """The names of the checked parameters that differ from the last result."""
+        """The names of the parameters that differ from the last result."""
         return [name for name, value in values.items() if _differ(value, self.values.get(name))]
 
     def opened(self, model: Model, free: Set[str], n_rows: float = NO_EVENTS) -> Model:
@@ -120,8 +121,14 @@ class Running:
 
 
 def _differ(value: Any, other: Any) -> bool:
-    if value is None or other is None or not are_alike(value, other):
+    """Anything but what a fit leaves, such as a list, is the user's own."""
+    is_sparse = checks.is_sparse(value) and value.format == "csr"
+    if not (is_sparse or isinstance(value, np.ndarray | np.float64)) or value.dtype != np.float64:
         return True
+    if other is None or not are_alike(value, other):
+        return True
+    if entries(value).tobytes() == entries(other).tobytes():
+        return False
     # Some estimators keep their parameters in a form that rounds.
     return not (abs(entries(value) - entries(other)) <= 1e-14 * abs(entries(other))).all()
 

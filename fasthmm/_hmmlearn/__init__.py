@@ -1,1 +1,1 @@
-"""The machinery behind `estimators.hooks`. Nothing here runs unless a hook is in use."""
+"""Adapters to hmmlearn's interface: its subclass hooks, and its computed attributes."""

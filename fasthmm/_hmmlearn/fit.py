@@ -83,6 +83,7 @@ class HookedFit(Steps):
 
     observed: Observations
     all_labelled = False  # Nothing says that a hook's M-step is in closed form.
+    has_spare_state = False  # Nor that the search knows the hooks' model.
 
     def __init__(self, estimator: Any, plain: Fit, observed: Observations) -> None:
         super().__init__(estimator, observed)
@@ -113,12 +114,12 @@ class HookedFit(Steps):
 
     def _run(self) -> Model:
         estimator, data = self.estimator, self.observed.data
-        estimator._schema, estimator._width = data.schema, data.n_columns
+        estimator._last_fit = estimator._last_fit._replace(schema=data.schema, width=data.n_columns)
         estimator._init(self.rows, data.lengths)
         estimator._check()
         self.template = start = self.current()
         if self.n_iter:
-            start = estimator._reopened(start, self.free, self.observed, self.n_rows)
+            start = estimator._last_fit.reopened(start, self.free, self.observed, self.n_rows)
         if start is not self.template:
             estimator._store(start)
         if STEP_HOOKS.isdisjoint(estimator._overrides()):

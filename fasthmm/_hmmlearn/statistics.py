@@ -99,7 +99,9 @@ def _centred(count: Array, first: Array, second: Array, centres: Array | float) 
     return moments
 
 
-def count_moves(transmat: Array, log_densities: Array, log_alpha: Array, log_beta: Array) -> Array:
+def count_transitions(
+    transmat: Array, log_densities: Array, log_alpha: Array, log_beta: Array
+) -> Array:
     """Σξ over one sequence. Each row of the three tables may lack a constant."""
     before, after = np.asarray(log_alpha[:-1]), np.add(log_densities[1:], log_beta[1:])
     n_pairs, n_states = len(before), len(transmat)

@@ -19,7 +19,8 @@ from fasthmm._typing import Array
 def with_settings(estimator: Any, **settings: Any) -> Any:
     """A shallow copy that gives no warning about presets."""
     twin = object.__new__(type(estimator))
-    vars(twin).update(vars(estimator), _n_free={}, _checksums=None, **settings)
+    vars(twin).update(vars(estimator), **settings)
+    twin._last_fit = twin._last_fit._replace(n_free={}, running=None)
     return twin
 
 
@@ -35,7 +36,7 @@ class Steps:
         self.model: Model | None = None  # Of the E-step that is under way.
         self.own: Statistics = {}
         self.named: Statistics = {}
-        self.other_moves: Statistics = {}  # Sums of transitions that are not one matrix.
+        self.other_sums: Statistics = {}  # Sums of transitions that are not one matrix.
         self.weight = 1.0
         self.logs: tuple[Array, ...] = ()  # The lattices of a sequence, if its hook got others.
 
@@ -47,7 +48,7 @@ class Steps:
 
     def current(self) -> Model:
         """The model that the attributes describe now, ready for an M-step."""
-        model = with_settings(self.estimator, init_params="")._template()
+        model = with_settings(self.estimator, init_params="")._template()[0]
         if unset := model.unset():
             names = ", ".join(name + "_" for name in unset)
             raise ValueError(f"_init left {names} unset: set them, or call super()._init")
@@ -71,7 +72,7 @@ class Steps:
                 lattices = self.logs or tuple(map(np.log, lattices))
         stats["nobs"] += 1
         stats["start"] += posteriors[0]
-        stats["trans"] += self.weight * statistics.count_moves(_matrix(model), *lattices)
+        stats["trans"] += self.weight * statistics.count_transitions(_matrix(model), *lattices)
         if not isinstance(model.emission, Opaque):
             model.emission.check_data(data := read_dataset(X, None))
             self._add_emission(stats, model, tables.weighted_sums(model.emission, data, posteriors))
@@ -94,22 +95,22 @@ class Steps:
         if "_accumulate_sufficient_statistics" in estimator._overrides():
             log_likelihood = self._visit_sequences(stats, hooked, observed)
         else:
-            log_likelihood, starts, moves, sums = observed.expect(hooked)
+            log_likelihood, starts, transitions, sums = observed.expect(hooked)
             stats["nobs"] += observed.data.n_sequences
             stats["start"] += starts
-            self.other_moves = moves
-            if "transitions" in moves:
-                stats["trans"][_stored(model)] += moves["transitions"]
+            self.other_sums = transitions
+            if "transitions" in transitions:
+                stats["trans"][_stored(model)] += transitions["transitions"]
             self._add_emission(stats, model, sums)
         self.model = None
         objective = model.objective(Sums(log_likelihood, stats.get("start"), {}, {}))
         return Sums(objective, np.empty(0), {}, stats)
 
     def _with_densities(self, model: Model) -> Any:
-        densities, n_states = self.estimator._densities(), model.n_states
+        densities, n_states = self.estimator._hooks().densities(), model.n_states
         if densities is None:
             return model.emission
-        if not hasattr(model.emission, "beliefs"):
+        if not self.estimator._is_variational:
             return Overridden(model.emission, n_states, densities, None)
         points = self.estimator._emission().checked(n_states)
 
@@ -162,15 +163,15 @@ class Steps:
     def maximize(self, stats: Statistics) -> None:
         model = self.current()
         starts = self._counts(stats, "start", (model.n_states,))
-        moves = self.other_moves
-        if not moves or "transitions" in moves:
+        transitions = self.other_sums
+        if not transitions or "transitions" in transitions:
             counts = self._counts(stats, "trans", (model.n_states, model.n_states))
-            moves = moves | {"transitions": counts[_stored(model)]}
+            transitions = transitions | {"transitions": counts[_stored(model)]}
         sums = self.own or model.emission.likelihoods(_blank_row(model)).new_statistics()
         if not self.named or not all(np.array_equal(stats[k], v) for k, v in self.named.items()):
             sums = statistics.revised(model.emission, sums, stats)
         free = self.estimator._named(model, "params")
-        self.estimator._store(model.m_step(Sums(0.0, starts, moves, sums), free))
+        self.estimator._store(model.m_step(Sums(0.0, starts, transitions, sums), free))
 
     @staticmethod
     def _counts(stats: Statistics, key: str, shape: tuple[int, ...]) -> Array:

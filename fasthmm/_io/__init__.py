@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fasthmm._estimators.training import Training
 from fasthmm._io import container, validation
 from fasthmm._io.registry import Registry, UnknownNameError
 from fasthmm._io.values import Decoder, Encoder
@@ -15,7 +14,7 @@ from fasthmm._io.values import Decoder, Encoder
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
-def save(model: Training, path: str | os.PathLike[str]) -> None:
+def save(model: Any, path: str | os.PathLike[str]) -> None:
     encoder = Encoder()
     try:
         document = json.dumps(encoder.encode(model, "model"), allow_nan=False).encode()
@@ -25,8 +24,8 @@ def save(model: Training, path: str | os.PathLike[str]) -> None:
     container.write(Path(path), document, encoder.arrays)
 
 
-def load(path: str | os.PathLike[str], *, classes: Iterable[type] = ()) -> Any:
-    """The model that `save` wrote. `classes` lists the classes of your own that it uses."""
+def load(path: str | os.PathLike[str], classes: Iterable[type]) -> Any:
+    """The model that `save` wrote. It may use only `classes`."""
     registry = Registry(classes)
     document, arrays = container.read(Path(path))
     try:
@@ -37,5 +36,5 @@ def load(path: str | os.PathLike[str], *, classes: Iterable[type] = ()) -> Any:
         raise ValueError(f"{path} is corrupt: {error}") from error
 
 
-def _rebuild(document: bytes, arrays: bytes | bytearray, registry: Registry) -> Training:
+def _rebuild(document: bytes, arrays: bytes | bytearray, registry: Registry) -> Any:
     return validation.checked_model(Decoder(arrays, registry).decode(json.loads(document)))

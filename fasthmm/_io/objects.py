@@ -7,28 +7,35 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data.tables import is_instance
-from fasthmm._estimators.named_columns import by_name
-from fasthmm._estimators.training import Training
 from fasthmm._fit.monitor import ConvergenceMonitor
-from fasthmm._io.registry import is_built_in, newer
+from fasthmm._fit.record import LastFit
+from fasthmm._io.registry import is_built_in, is_ours, newer
 from fasthmm._model.emission import Emission
-
-KINDS = (Training, Emission, ConvergenceMonitor)
+from fasthmm.emissions._named_columns import by_name
 
 # Private attributes that hold the value of a public property.
 _BEHIND_PROPERTIES = {"covars_": "_covars_", "n_features": "_n_features", "monitor_": "_monitor"}
-# What a model remembers of its fits, by its name in a file.
-_MEMORY = {
-    "input": "_schema",
-    "free_counts": "_n_free",
-    "fitted_trials": "_fitted_trials",
-    "tied_start": "_tied_start",
-    "max_jump": "_max_jump",
-    "width": "_width",
-    "running": "_running",
-    "task": "_task",
-    "solved": "_solved",
+# A file's "memory": the fields of an estimator's `LastFit`, and other private attributes.
+_LAST_FIT = {
+    "input": "schema",
+    "free_counts": "n_free",
+    "fitted_trials": "n_trials",
+    "tied_start": "tied_start",
+    "width": "width",
+    "running": "running",
+    "task": "task",
 }
+_PRIVATE = {"fitted_trials": "_fitted_trials", "max_jump": "_max_jump", "solved": "_solved"}
+MEMORY = _LAST_FIT.keys() | _PRIVATE.keys()
+
+
+def is_estimator(kind: type) -> bool:
+    """Estimators lie above this layer, so they are known by their record of the last fit."""
+    return isinstance(getattr(kind, "_last_fit", None), LastFit)
+
+
+def is_object(kind: type) -> bool:
+    return is_estimator(kind) or issubclass(kind, Emission | ConvergenceMonitor)
 
 
 def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
@@ -36,15 +43,18 @@ def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
     kind = type(thing)
     if isinstance(object.__getstate__(thing), tuple):
         raise ValueError(f"cannot save a {kind.__name__}, which keeps values in __slots__")
-    held = dict(vars(_without_frames(thing) if isinstance(thing, Training) else thing))
-    if isinstance(thing, Training):
-        held.pop("_checksums", None)  # They only decide on a warning.
-    if isinstance(thing, Training) and "_monitor" in held:
+    held = dict(vars(_without_frames(thing) if is_estimator(kind) else thing))
+    if is_estimator(kind) and "_monitor" in held:
         held["_monitor"] = thing.monitor_  # Brings its settings up to date.
         del held["_monitored"]
     if isinstance(thing, ConvergenceMonitor):
         held.pop("_has_bar", None)  # Only of use while a fit runs.
-    memory = {name: held.pop(private) for name, private in _MEMORY.items() if private in held}
+    memory = {name: held.pop(private) for name, private in _PRIVATE.items() if private in held}
+    if "_last_fit" in held:
+        record = held.pop("_last_fit")._asdict()
+        memory |= {
+            name: record[field] for name, field in _LAST_FIT.items() if record[field] is not None
+        }
     for name in _worked_out_by_each_fit(kind) if isinstance(thing, Emission) else ():
         held.pop(name, None)
     public = {private: name for name, private in _properties(kind).items()}
@@ -60,14 +70,14 @@ def put_together(
     kind: type, settings: dict[str, Any], attributes: dict[str, Any], memory: dict[str, Any]
 ) -> Any:
     """No constructor runs, since that of a subclass need not store its arguments unchanged."""
-    if not issubclass(kind, KINDS):
+    if not is_object(kind):
         raise ValueError(f"{kind.__name__} is no estimator, family or monitor")
     known = _settings(kind)
-    unknown = memory.keys() - _MEMORY.keys()
+    unknown = memory.keys() - MEMORY
     if unknown := unknown | (settings.keys() - known.keys() if is_built_in(kind) else set()):
         raise newer(f"{min(unknown)!r:.100} of {kind.__name__}")
     # A setting that is younger than the file takes its default.
-    base = next((base for base in kind.__mro__ if base.__module__.startswith("fasthmm.")), kind)
+    base = next((base for base in kind.__mro__ if is_ours(base)), kind)
     defaults = {
         name: default
         for name, default in _signature(base).items()
@@ -77,12 +87,15 @@ def put_together(
     thing: Any = object.__new__(kind)
     for name, value in (defaults | settings | attributes).items():
         vars(thing)[private.get(name, name)] = value
-    vars(thing).update({_MEMORY[name]: value for name, value in memory.items()})
+    fields = _LAST_FIT if is_estimator(kind) else {}
+    if record := {fields[name]: memory[name] for name in memory.keys() & fields.keys()}:
+        thing._last_fit = LastFit(**record)
+    vars(thing).update({_PRIVATE[name]: memory[name] for name in memory if name not in fields})
     is_early = "covariate_names_" in attributes and "covariate_rank_" not in attributes
     if is_early and "transmat_" in attributes and memory.get("running"):
         # Such a file remembers the matrix that the fit began with, which would look like an edit.
         memory["running"].values["transmat"] = copy.copy(attributes["transmat_"])
-    if isinstance(thing, Training) and "monitor_" in attributes:
+    if is_estimator(kind) and "monitor_" in attributes:
         thing.monitor_ = attributes["monitor_"]
     return thing
 
@@ -111,19 +124,19 @@ def _properties(kind: type) -> dict[str, str]:
 
 def _worked_out_by_each_fit(kind: type) -> list[str]:
     """The private fields of fasthmm's families: priors and floors, which `prepare` sets."""
-    bases = (base for base in kind.__mro__ if base.__module__.startswith("fasthmm."))
+    bases = (base for base in kind.__mro__ if is_ours(base))
     fields = (name for base in bases for name in inspect.get_annotations(base))
     return [name for name in fields if name.startswith("_")]
 
 
-def _without_frames(estimator: Training) -> Training:
+def _without_frames(estimator: Any) -> Any:
     """A copy that has the frames among its parameters as arrays, and their names in its schema."""
     twin: Any = object.__new__(type(estimator))
     given = estimator._emission()
     vars(twin).update(vars(estimator))
-    family, schema = by_name(given, estimator._schema)
-    if schema is not estimator._schema:
-        twin._schema = schema
+    family, schema = by_name(given, estimator._last_fit.schema)
+    if schema is not estimator._last_fit.schema:
+        twin._last_fit = twin._last_fit._replace(schema=schema)
     holders = [name for name in ("emission", "emission_") if name in vars(twin)]
     for name in (name for name in holders if isinstance(vars(twin)[name], Emission)):
         vars(twin)[name] = by_name(vars(twin)[name], schema)[0]

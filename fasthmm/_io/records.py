@@ -1,4 +1,9 @@
-"""The running state of `partial_fit`, and the statistics in it, as named values."""
+"""The running state of `partial_fit`, and the statistics in it, as named values.
+
+Format 1 holds the families' statistics as they are laid out in `_RECORDS`, and the arrays in
+`Sums.transitions` and `Sums.emission` under their keys. All of them pass through `take_apart` and
+`put_together`, so a statistic that changes its class, key or shape is converted there.
+"""
 
 from typing import Any
 

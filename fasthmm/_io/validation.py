@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data import Schema, checks
-from fasthmm._estimators.training import Training
 from fasthmm._fit.blending import are_alike, entries
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.online import Running
 from fasthmm._io import objects, records
-from fasthmm._io.registry import is_built_in
+from fasthmm._io.registry import is_built_in, is_ours
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Sums
 from fasthmm.emissions.independent import Independent
@@ -192,11 +191,12 @@ _ESTIMATOR: dict[str, Test] = {
 }
 
 
-def checked_model(estimator: Any) -> Training:
-    if not isinstance(estimator, Training):
+def checked_model(estimator: Any) -> Any:
+    if not objects.is_estimator(type(estimator)):
         raise ValueError("it holds no model")
+    symbols = estimator._last_fit.schema.symbols
     width = estimator._unchecked_model().checked().emission.n_columns()
-    if width is not None and (last := max(estimator._schema.symbols, default=-1)) >= width:
+    if width is not None and (last := max(symbols, default=-1)) >= width:
         raise ValueError(f"the model has {width} columns, but symbols in column {last}")
     return estimator
 
@@ -247,7 +247,7 @@ def checked_object(kind: type, sections: dict[str, dict[str, Any]]) -> Any:
     """An estimator, a family or a monitor, from the sections of its entry in a file."""
     thing, name = objects.put_together(kind, **sections), kind.__name__
     held = sections["settings"] | sections["attributes"]
-    bases = [base for base in kind.__mro__ if base.__module__.startswith("fasthmm.")]
+    bases = [base for base in kind.__mro__ if is_ours(base)]
     settings = {setting for base in bases for setting in inspect.signature(base).parameters}
     members = {member for base in bases for member in [*vars(base), *inspect.get_annotations(base)]}
     is_family = issubclass(kind, Emission) and is_built_in(kind)
@@ -260,7 +260,7 @@ def checked_object(kind: type, sections: dict[str, dict[str, Any]]) -> Any:
         if is_read and not is_seed and _count_spanned(value) > _MOST_SPANNED:
             raise ValueError(f"{key!r:.100} of {name} is too large")
     _require_fields(name, sections["memory"], _MEMORY)
-    if isinstance(thing, Training):
+    if objects.is_estimator(kind):
         _require_fields(name, held, _ESTIMATOR)
     if isinstance(thing, Independent):
         _require_fields(name, held, {"columns": _optional(_lists_names)})

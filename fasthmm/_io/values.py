@@ -51,7 +51,7 @@ class Encoder:
             return {"random": self._named(generators.take_apart(value), where)}
         if kind in records.KINDS:
             return {"record": self._named(records.take_apart(value), where)}
-        if isinstance(value, objects.KINDS):
+        if objects.is_object(kind):
             sections = objects.take_apart(value)
             named = {section: self._named(held, where) for section, held in sections.items()}
             return {"object": self.registry.describe(kind) | named}

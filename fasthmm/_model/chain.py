@@ -59,6 +59,10 @@ class Start(Part):
         """What the forward recursion begins with."""
         raise NotImplementedError
 
+    def attributes_with(self, transitions: Transitions) -> dict[str, Any]:
+        """`attributes`, and those that follow from the transitions."""
+        return self.attributes()
+
     def joined(self, starts: Array, statistics: Statistics) -> Statistics:
         """The transitions' `statistics`, with whatever the first states say about them."""
         return statistics

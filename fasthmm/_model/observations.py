@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fasthmm import _engine as engine
-from fasthmm._data import Dataset
+from fasthmm._data import Dataset, Schema
 from fasthmm._data.dataset import row_slices
 from fasthmm._engine.problem import UNWEIGHTED
+from fasthmm._model.emission import Emission
 from fasthmm._model.labels import Labelled
 from fasthmm._model.model import Model, Sums
 from fasthmm._typing import Array
@@ -20,6 +22,28 @@ _PIECE_ROWS = 2048  # Of the pieces that a sample takes from long sequences.
 _CHUNK_ROWS, _CHUNK_VALUES = 2**18, 2**22
 
 Result = TypeVar("Result")
+
+
+def is_bag(X: Any) -> bool:
+    return "dask.bag" in sys.modules and isinstance(X, sys.modules["dask.bag"].Bag)
+
+
+def refuse_bag(X: Any) -> None:
+    if is_bag(X):
+        raise ValueError("only fit, score and predict take a Dask bag")
+
+
+def read_data(
+    emission: Emission, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None
+) -> Dataset:
+    """Read the user's data, and check it for `emission`. Without a `schema`, one is learnt."""
+    if type(X) is not np.ndarray:
+        refuse_bag(X)
+    data = emission.read(X, lengths, schema, n_jobs)
+    if data.schema.symbols and not emission.takes_labels:
+        data.refuse_stray_text()
+    emission.check_data(data)
+    return data
 
 
 def add_up(by_sequence: Array) -> float:

@@ -57,6 +57,10 @@ def read_positive(value: Any, name: str, shape: tuple[int, ...], default: Any) -
     return array
 
 
+def _attributes(name: str, mean: Array, prior: Array, posterior: Array) -> dict[str, Any]:
+    return {name: mean, name + "_prior": prior, name + "_posterior": posterior}
+
+
 def _starting_total(mean: Array, total: Array | None) -> Array:
     return np.full(mean.shape[:-1], _STARTING_COUNT * mean.shape[-1]) if total is None else total
 
@@ -96,9 +100,9 @@ class DirichletStart(FreeStart):
         mean, total = Dirichlet.of(self.startprob_prior + starts)
         return self.replace(startprob=mean, startprob_total=total)
 
-    def beliefs(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         counts = self._posterior.counts()
-        return {"startprob_prior_": self.startprob_prior, "startprob_posterior_": counts}
+        return _attributes("startprob", self.startprob, self.startprob_prior, counts)
 
 
 @dataclass(eq=False)
@@ -138,9 +142,9 @@ class DirichletTransitions(Constant):
         mean, total = Dirichlet.of(self.transmat_prior + statistics["transitions"])
         return self.replace(transmat=mean, transmat_total=total)
 
-    def beliefs(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         counts = self._posterior.counts()
-        return {"transmat_prior_": self.transmat_prior, "transmat_posterior_": counts}
+        return _attributes("transmat", self.transmat, self.transmat_prior, counts)
 
 
 @dataclass(eq=False)
@@ -196,9 +200,9 @@ class DirichletCategorical(Categorical):
         mean, total = Dirichlet.of(np.add(self._counts_prior, sums["symbols"][:-1].T, order="C"))
         return self.replace(emissionprob=mean, emissionprob_total=total)
 
-    def beliefs(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         counts = self._symbols.counts()
-        return {"emissionprob_prior_": self._counts_prior, "emissionprob_posterior_": counts}
+        return _attributes("emissionprob", self.emissionprob, self._counts_prior, counts)
 
 
 class _LogSymbolLikelihoods(SymbolLikelihoods):

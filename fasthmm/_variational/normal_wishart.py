@@ -183,13 +183,13 @@ class NormalWishart(Gaussian):
         whole += seen
         return whole
 
-    def beliefs(self) -> dict[str, Any]:
-        """The prior and the posterior, by the names of the estimator's attributes."""
+    def attributes(self) -> dict[str, Any]:
+        """The point estimates, the prior and the posterior."""
         after = Belief(
             self.means, self.beta, self.dof, self.covars * per_entry(self.dof, self.covars)
         )
-        return {
-            f"{name}_{stage}_": value if np.ndim(value) else float(value)
+        return {"means": self.means, "covars": self.covars} | {
+            f"{name}_{stage}": value if np.ndim(value) else float(value)
             for stage, belief in (("prior", self._before), ("posterior", after))
             for name, value in belief._asdict().items()
         }

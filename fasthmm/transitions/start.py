@@ -91,6 +91,9 @@ class StationaryStart(_WithPrior):
     def weights(self, transitions: Transitions) -> Array:
         return transitions.equilibrium()
 
+    def attributes_with(self, transitions: Transitions) -> dict[str, Any]:
+        return {"startprob": transitions.equilibrium()}
+
     def joined(self, starts: Array, statistics: Statistics) -> Statistics:
         one_row = np.array([0, len(starts)])
         return statistics | {STARTS: with_prior(starts, self._prior, one_row, True)}

@@ -4,9 +4,11 @@ import copy
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
-import fasthmm
+from fasthmm import hmm, vhmm
 from fasthmm._fit.online import PRESET_ROWS, Running
+from fasthmm._fit.record import LastFit
 from fasthmm._fit.unseen import find_unseen
 from fasthmm.base import BaseHMM
 
@@ -27,10 +29,27 @@ _ABSOLUTE = {
 _MANY_ROWS = 1e8  # More than hmmlearn will have fitted, of which it keeps no count.
 
 
-def from_hmmlearn(model: Any) -> BaseHMM:
-    """The fasthmm estimator with a copy of an hmmlearn estimator's settings and parameters.
+def from_hmmlearn(model: BaseEstimator) -> BaseHMM:
+    """Copy an hmmlearn estimator's settings and parameters into fasthmm's class of that name.
 
     hmmlearn's default `min_covar` and `covars_prior` become fasthmm's, which follow the data.
+
+    Parameters
+    ----------
+    model : hmmlearn estimator
+        One of hmmlearn's own classes, fitted or not. It does not change.
+
+    Returns
+    -------
+    BaseHMM
+        The fasthmm estimator.
+
+    Examples
+    --------
+    >>> import fasthmm
+    >>> from hmmlearn import hmm
+    >>> type(fasthmm.from_hmmlearn(hmm.PoissonHMM(3)))
+    <class 'fasthmm.hmm.PoissonHMM'>
     """
     kind = type(model)
     name = kind.__name__
@@ -45,11 +64,11 @@ def from_hmmlearn(model: Any) -> BaseHMM:
             settings[setting] = None
     if name == "GMMHMM":
         settings |= _mixture_defaults(model)
-    converted = getattr(fasthmm, name)(**settings)
+    converted = getattr(vhmm if name in vhmm.__all__ else hmm, name)(**settings)
     if name == "MultinomialHMM" and np.ndim(converted.n_trials):
         # A fit leaves each training row's total there, which says nothing of other data.
         totals, converted.n_trials = np.unique(converted.n_trials), None
-        converted._fitted_trials = int(totals[0]) if len(totals) == 1 else None
+        converted._last_fit = LastFit(n_trials=int(totals[0]) if len(totals) == 1 else None)
     beliefs = [each for each in vars(model) if each.endswith(("_prior_", "_posterior_"))]
     for attribute in ("startprob_", "transmat_", *_CLASSES[name], *beliefs):
         if hasattr(model, attribute):
@@ -69,7 +88,8 @@ def _note_fit(estimator: BaseHMM) -> None:
         return
     fitted = estimator._named(model, "params") & estimator._named(model, "init_params")
     unseen = find_unseen(model, model.with_values(dict.fromkeys(fitted)), _MANY_ROWS, _MANY_ROWS)
-    estimator._running = Running.starting_at(model, model, PRESET_ROWS * model.n_states, unseen)
+    running = Running.starting_at(model, model, PRESET_ROWS * model.n_states, unseen)
+    estimator._last_fit = estimator._last_fit._replace(running=running)
 
 
 def _mixture_defaults(model: Any) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """Choose the number of states."""
 
+from __future__ import annotations
+
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,11 +12,12 @@ from sklearn.base import clone
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks
-from fasthmm._estimators.attributes import refuse_bag
+from fasthmm._docstrings import shared_parameters
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.search.starts import Starts, hedged
-from fasthmm._model.observations import Observations
-from fasthmm._typing import Array
+from fasthmm._model.observations import Observations, refuse_bag
+from fasthmm._typing import Array, ArrayLike, Data
+from fasthmm.base import BaseHMM, SpareStateWarning
 
 _CRITERIA = ("bic", "aic", "heldout")
 _LEAST_SEQUENCES = 2  # For each fold, if folds are to be made of whole sequences.
@@ -23,27 +27,74 @@ _LEAST_ROWS = 2  # Of a stretch, besides those that are conditioned on.
 
 
 class Selection(NamedTuple):
-    """The chosen model, fitted to all the data, and one row of `table` for each candidate."""
+    """The result of `select_n_components`.
+
+    Attributes
+    ----------
+    model : BaseHMM
+        The chosen model, fitted to all the data.
+    table : dict of ndarray
+        For each candidate its "n_components", "log_likelihood", "n_parameters", "aic" and "bic",
+        and "heldout" under that criterion. A data frame can be made from it.
+    criterion : str
+        The column of `table` that decided.
+
+    Examples
+    --------
+    >>> import fasthmm
+    >>> X = [1, 0, 2, 1, 21, 19, 22, 18]
+    >>> result = fasthmm.select_n_components(fasthmm.PoissonHMM(), X, candidates=[1, 2])
+    >>> result.table["n_parameters"]
+    array([1, 5])
+    """
 
     model: Any
     table: dict[str, Array]
     criterion: str
 
 
+Selection.__module__ = "fasthmm"
+
+
+@shared_parameters
 def select_n_components(
-    model: Any,
-    X: Any,
-    lengths: Any = None,
+    model: BaseHMM,
+    X: Data,
+    lengths: ArrayLike | None = None,
     *,
     candidates: Iterable[int],
     criterion: str = "bic",
     n_folds: int = 3,
-    covariates: Any = None,
+    covariates: Data | None = None,
 ) -> Selection:
-    """Fit a clone of `model` with each number of states in `candidates`, and pick the best.
+    """Fit a clone of a model with each of several numbers of states, and pick the best.
 
-    "bic" and "aic" take the lowest value. "heldout" takes the highest log-likelihood of data that
-    a fit has not seen, summed over `n_folds` folds. A tie goes to the fewest states.
+    Parameters
+    ----------
+    model : BaseHMM
+        The estimator to clone. It does not change.
+    X, lengths
+    candidates : iterable of int
+        The numbers of states to try. A tie goes to the fewest.
+    criterion : {"bic", "aic", "heldout"}
+        "bic" and "aic" take the lowest value. "heldout" takes the highest log-likelihood of data
+        that a fit has not seen, summed over the folds.
+    n_folds : int
+        The number of folds for "heldout".
+    covariates
+
+    Returns
+    -------
+    Selection
+        The chosen model, and a table of all candidates.
+
+    Examples
+    --------
+    >>> import fasthmm
+    >>> X = [1, 0, 2, 1, 21, 19, 22, 18]
+    >>> model = fasthmm.PoissonHMM(random_state=0)
+    >>> fasthmm.select_n_components(model, X, candidates=[1, 2, 3]).model.n_components
+    2
     """
     if criterion not in _CRITERIA:
         raise ValueError(f"criterion must be 'bic', 'aic' or 'heldout', but is {criterion!r}")
@@ -52,7 +103,9 @@ def select_n_components(
     n_folds = checks.read_count(n_folds, "n_folds", 2)
     rows, best, least = [], None, np.inf
     for size in sizes:
-        fitted = clone(model).set_params(n_components=size).fit(X, lengths, covariates=covariates)
+        fitted = clone(model).set_params(n_components=size)
+        with warnings.catch_warnings(action="ignore", category=SpareStateWarning):
+            fitted.fit(X, lengths, covariates=covariates)
         row = {
             "n_components": size,
             "log_likelihood": fitted.score(X, lengths, covariates=covariates),

@@ -1,1 +1,0 @@
-"""The estimators' layers. Users import them from `fasthmm`, `fasthmm.hmm` and `fasthmm.base`."""

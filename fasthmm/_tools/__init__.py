@@ -1,0 +1,1 @@
+"""Public functions that make, change or compare whole estimators."""
