@@ -112,6 +112,8 @@ def entries(section: str) -> list[Entry]:
 
 
 def arguments(function: Any) -> list[inspect.Parameter]:
+    if inspect.isclass(function) and issubclass(function, Warning):  # It has no signature.
+        return []
     parameters = inspect.signature(function).parameters.values()
     return [each for each in parameters if each.name not in ("self", "cls")]
 

@@ -73,9 +73,9 @@ class SpareStateWarning(UserWarning):
     Examples
     --------
     >>> import warnings
-    >>> from fasthmm.base import SpareStateWarning
-    >>> with warnings.catch_warnings(action="ignore", category=SpareStateWarning):
-    ...     pass  # Fit here.
+    >>> import fasthmm
+    >>> with warnings.catch_warnings(action="ignore", category=fasthmm.base.SpareStateWarning):
+    ...     model = fasthmm.CategoricalHMM(5, random_state=0).fit([0, 1, 2] * 200)
     """
 
 

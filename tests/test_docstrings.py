@@ -18,8 +18,12 @@ from fasthmm._docstrings import GLOSSARY, shared_parameters
 # The public objects that are defined in these modules or packages must have full docstrings.
 COMPLETE = [
     "fasthmm._inference",
+    "fasthmm._tools",
+    "fasthmm.base",
+    "fasthmm.hmm",
     "fasthmm.plot",
     "fasthmm.utils",
+    "fasthmm.vhmm",
 ]
 
 
@@ -76,11 +80,11 @@ def test_docstrings_are_complete(name, value, text):
         attributes = described(sections.get("Attributes", ""))
         assert attributes and attributes >= set(getattr(value, "_fields", ()))
         return
-    arguments, result = reference.arguments(value), inspect.signature(value).return_annotation
+    arguments = reference.arguments(value)
     assert described(sections.get("Parameters", "")) == {each.name for each in arguments}
     types = {each.name: each.annotation for each in arguments if each.kind < each.VAR_KEYWORD}
     if not inspect.isclass(value):
-        types["return"] = result
+        types["return"] = result = inspect.signature(value).return_annotation
         assert result in (None, "None") or sections.get("Returns"), "the result is not described"
     vague = r"(typing\.)?Any|.*\._empty'>"
     assert not [key for key, kind in types.items() if re.fullmatch(vague, str(kind))]

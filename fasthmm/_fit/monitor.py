@@ -10,6 +10,24 @@ class ConvergenceMonitor:
     """Keeps each iteration's log-likelihood in `history` and counts them in `iter`.
 
     To stop by another rule, override `converged` and assign an instance to `monitor_`.
+
+    Parameters
+    ----------
+    tol : float
+        The change in the log-likelihood below which EM has converged.
+    n_iter : int
+        The most iterations that EM may take.
+    verbose : bool
+        Whether to show progress.
+
+    Examples
+    --------
+    >>> from fasthmm.base import ConvergenceMonitor
+    >>> monitor = ConvergenceMonitor(tol=0.01, n_iter=10, verbose=False)
+    >>> for log_likelihood in (-12.0, -10.0, -9.999):
+    ...     monitor.report(log_likelihood)
+    >>> monitor.converged
+    True
     """
 
     _solved = False  # Whether the fit reached its maximum in closed form.

@@ -182,7 +182,8 @@ class Part:
         >>> Independent({"step": Gamma()}).get_params()["step__zero_mass"]
         False
         """
-        params = {name: getattr(self, name) for name in _arguments(type(self))}
+        kind: type = type(self)
+        params = {name: getattr(self, name) for name in _arguments(kind)}
         for prefix, (name, key) in _inner_parts(params).items() if deep else ():
             part = params[name][key]
             params.setdefault(prefix, part)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
 
 from fasthmm import _io, base, emissions, hmm, vhmm
 from fasthmm._io.registry import BUILT_IN
@@ -15,7 +14,7 @@ _CLASSES = [
 ]
 
 
-def load(path: str | os.PathLike[str], *, classes: Iterable[type] = ()) -> Any:
+def load(path: str | os.PathLike[str], *, classes: Iterable[type] = ()) -> base.BaseHMM:
     """Read the model that `save` wrote. Nothing that the file names is imported or run.
 
     Parameters

@@ -48,7 +48,7 @@ class Selection(NamedTuple):
     array([1, 5])
     """
 
-    model: Any
+    model: BaseHMM
     table: dict[str, Array]
     criterion: str
 
@@ -119,6 +119,7 @@ def select_n_components(
         if best is None or loss < least:
             best, least = fitted, loss
         rows.append(row)
+    assert best is not None
     table = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     return Selection(best, table, criterion)
 

@@ -12,8 +12,8 @@ from fasthmm._data.dataset import row_slices
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
+from fasthmm.emissions._around_gaussian import AroundGaussian
 from fasthmm.emissions._normal import floors, shapes
-from fasthmm.emissions._normal.around_gaussian import AroundGaussian
 from fasthmm.emissions._normal.lags import LagLikelihoods, run_recursion
 from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions._normal.regression import Regression

@@ -13,8 +13,8 @@ from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load, splat, store, where
 from fasthmm._typing import Array
+from fasthmm.emissions._around_gaussian import AroundGaussian
 from fasthmm.emissions._normal import floors
-from fasthmm.emissions._normal.around_gaussian import AroundGaussian
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions.gaussian import minding_gaps
 

@@ -12,8 +12,8 @@ from fasthmm._model import discrete
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
+from fasthmm.emissions._around_gaussian import AroundGaussian
 from fasthmm.emissions._normal import shapes
-from fasthmm.emissions._normal.around_gaussian import AroundGaussian
 from fasthmm.emissions._normal.estimates import Prior
 from fasthmm.emissions._normal.factors import whiten
 from fasthmm.emissions._normal.mixing import MixtureLikelihoods

@@ -10,8 +10,8 @@ from fasthmm._data import Dataset, checks
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
+from fasthmm.emissions._around_gaussian import AroundGaussian
 from fasthmm.emissions._normal import floors
-from fasthmm.emissions._normal.around_gaussian import AroundGaussian
 from fasthmm.emissions._normal.dofs import best_tails
 from fasthmm.emissions._normal.factors import whiten
 from fasthmm.emissions._normal.moments import Moments
