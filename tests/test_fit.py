@@ -31,6 +31,7 @@ def passes(monkeypatch):
         return expect(self, model)
 
     monkeypatch.setattr(Observations, "expect", counting)
+    monkeypatch.setattr("fasthmm._fit.em._MOST_RECORDED_NUMBERS", 0)  # Replays call no Python.
     return sizes
 
 
@@ -124,6 +125,7 @@ def test_an_interrupt_leaves_a_valid_model(monkeypatch, n_passes, n_rows):
         return expect(self, model)
 
     monkeypatch.setattr(Observations, "expect", interrupting)
+    monkeypatch.setattr("fasthmm._fit.em._MOST_RECORDED_NUMBERS", 0)
     X, model = regimes(n_rows)[0], GaussianHMM(3, random_state=0)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X)

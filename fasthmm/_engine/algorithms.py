@@ -20,7 +20,7 @@ from fasthmm._kernels.forward import log_predictions
 from fasthmm._kernels.posteriors import add_start_counts, normalise
 from fasthmm._kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring
 from fasthmm._kernels.viterbi import backtrace, choose_likeliest
-from fasthmm._simd import layout
+from fasthmm._simd import layout, recordable
 from fasthmm._typing import Array
 
 _ANY = -1  # In place of a state.
@@ -168,9 +168,9 @@ def expect(
         add_statistics(total.chain, partial.chain)
         add_statistics(total.emission, partial.emission)
     chain = problem.chain.finish(job.semiring, total.chain)
-    if weighted:
+    if weighted and heaviest != 1:
         for sums in (total.start, *chain.values(), *total.emission.values()):
-            sums *= heaviest
+            recordable.scale(sums, heaviest)
     return Expectations(log_likelihood, total.start, chain, total.emission)
 
 
@@ -209,7 +209,7 @@ class _Expecting(_Smoothing):
 
     def initialize(self, semiring: Semiring, partial: PartialResult) -> None:
         start, chain, likelihoods, _, _, _ = self.problem
-        partial.start = np.zeros(len(start))
+        partial.start = recordable.zeros(len(start))
         partial.chain, partial.emission = chain.new_counts(semiring), likelihoods.new_statistics()
 
     def collect(self, lattice: Lattice, block: int, partial: PartialResult) -> None:

@@ -1,6 +1,7 @@
 """Transition matrices in the forms that the kernels take, and the sums of ξ over them."""
 
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from fasthmm._kernels.likelihoods import NO_SHIFTS, clamp_probabilities, exponen
 from fasthmm._kernels.posteriors import add_transition_counts
 from fasthmm._kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring, n_parts
 from fasthmm._kernels.transitions import Edges, Transitions, pack_dense, pack_numbers
+from fasthmm._simd import recordable
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
 
@@ -25,8 +27,10 @@ def find_edges(transmat: Any, *, every_edge: bool = False) -> tuple[Array, Array
     if not isinstance(transmat, np.ndarray):
         sources = np.repeat(np.arange(transmat.shape[0]), np.diff(transmat.indptr))
         return sources, transmat.indices, transmat.data
+    if not every_edge:
+        recordable.rely_on_zeros(transmat)
     sources, targets = np.nonzero(np.ones_like(transmat) if every_edge else transmat)
-    return sources, targets, transmat[sources, targets]
+    return sources, targets, recordable.rearranged(transmat, lambda each: each[sources, targets])
 
 
 def group_edges(n_states: int, states: Array) -> tuple[Array, Array]:
@@ -76,7 +80,8 @@ class ConstantChain(Chain):
         if not isinstance(transmat, np.ndarray):
             self.n_edges = transmat.nnz
             return
-        counted = n_states >= 8 and not every_edge
+        if counted := n_states >= 8 and not every_edge:
+            recordable.rely_on_zeros(transmat)
         self.n_edges = int(np.count_nonzero(transmat)) if counted else transmat.size
         if not every_edge and _EDGE_COST * self.n_edges > transmat.size:
             self.dense_semirings = SCALED, MAX_PLUS
@@ -91,10 +96,11 @@ class ConstantChain(Chain):
         return _cost_of_edges(semiring, self.n_edges)
 
     def may_forget(self) -> bool:
-        if self.n_states == 1 or (self.dense_semirings and self.transmat.item(-1, 0)):
+        # A recording would have to watch the corner of the matrix, only to save a quick try.
+        if self.dense_semirings and (recordable.is_recording() or self.transmat.item(-1, 0)):
             return True
         sources, targets, _ = self._edges
-        return bool((targets < sources).any())
+        return self.n_states == 1 or bool((targets < sources).any())
 
     def may_have_zeros(self) -> bool:
         return bool(np.count_nonzero(self._edges[2]) < self.n_states**2)
@@ -108,7 +114,9 @@ class ConstantChain(Chain):
     def _pack(self, semiring: Semiring) -> Transitions:
         if self.dense_semirings and self.n_states <= _SMALL_STATES - (semiring is WIDE):
             values = self.transmat.ravel()
-            return tuple((values if semiring is SCALED else as_numbers(semiring, values)).tolist())
+            return recordable.as_tuple(
+                values if semiring is SCALED else as_numbers(semiring, values)
+            )
         if semiring not in self.dense_semirings:
             return self._edge_form(semiring)
         shape = (2, self.n_states, -(-self.n_states // LANES) * LANES)
@@ -124,8 +132,9 @@ class ConstantChain(Chain):
         return self._listed[semiring]
 
     def new_counts(self, semiring: Semiring) -> Statistics:
-        shape = self.transmat.shape if semiring in self.dense_semirings else len(self._edges[0])
-        return {"transitions": np.zeros(shape)}
+        # Past the edges lies a zero, which `finish` gives to all other transitions.
+        shape = self.transmat.shape if semiring in self.dense_semirings else len(self._edges[0]) + 1
+        return {"transitions": recordable.zeros(shape)}
 
     def count(self, smoothed: Smoothed, counts: Statistics) -> None:
         semiring, window, sums = smoothed.semiring, smoothed.window, counts["transitions"]
@@ -139,12 +148,14 @@ class ConstantChain(Chain):
 
     def finish(self, semiring: Semiring, counts: Statistics) -> Statistics:
         if semiring in self.dense_semirings:
-            counts["transitions"] *= self.transmat
+            recordable.multiply(counts["transitions"], self.transmat)
         elif isinstance(self.transmat, np.ndarray):
             sources, targets, _ = self._edges
-            matrix = np.zeros_like(self.transmat)
-            matrix[sources, targets] = counts["transitions"]
-            counts["transitions"] = matrix
+            edges = np.full(self.transmat.shape, -1)
+            edges[sources, targets] = np.arange(len(sources))
+            counts["transitions"] = recordable.rearranged(counts["transitions"], itemgetter(edges))
+        else:
+            counts["transitions"] = counts["transitions"][:-1]
         return counts
 
 
@@ -165,7 +176,7 @@ class VaryingChain(Chain):
         return self.n_edges * 2 * n_parts(semiring) + self.matrices.width
 
     def load(self, semiring: Semiring, window: Window) -> tuple[Transitions, Any]:
-        observed = self.matrices.read(window)
+        observed = window.read_once(self.matrices.read)
         weights = logs = window.buffer(self.n_edges)
         if semiring is not SCALED or not self.matrices.probability(window, observed, weights):
             self.matrices.log_density(window, observed, logs)

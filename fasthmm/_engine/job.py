@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.plan import Demand, make_demand
 from fasthmm._engine.problem import Problem, Statistics
 from fasthmm._kernels.semirings import SCALED, WIDE, Semiring, n_parts
+from fasthmm._simd import recordable
 from fasthmm._typing import Array
 
 
@@ -30,7 +29,7 @@ class PartialResult:
     path_ends: dict[int, tuple[int, int]]  # The states before and at the end of each block.
 
     def __init__(self, first_sequence: int, n_sequences: int) -> None:
-        self.first_sequence, self.log_likelihood = first_sequence, np.zeros(n_sequences)
+        self.first_sequence, self.log_likelihood = first_sequence, recordable.zeros(n_sequences)
         self.met_huge = False  # Whether a density was large enough to round others away.
 
 

@@ -1,10 +1,12 @@
 """The buffers of one window, and the recursions that fill them."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from fasthmm._engine.chains import as_numbers
 from fasthmm._engine.problem import Problem
 from fasthmm._engine.window import Window
 from fasthmm._kernels.backward import backward, burn_in_backward
@@ -12,6 +14,8 @@ from fasthmm._kernels.forward import add_log_likelihoods, forward
 from fasthmm._kernels.likelihoods import NO_SHIFTS, prepare_window
 from fasthmm._kernels.scan import carry_shape, scan_and_smooth, scan_backward, scan_forward
 from fasthmm._kernels.semirings import MAX_PLUS, WIDE, Semiring, n_parts
+from fasthmm._kernels.transfer import record_row
+from fasthmm._simd import recordable
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
 
@@ -46,6 +50,13 @@ def _take_buffers(
     )
 
 
+@cache
+def _unit_vectors(semiring: Semiring, n_states: int) -> Array:
+    """For each state, `ends` in which all lanes enter from it."""
+    numbers = recordable.once(as_numbers, semiring, np.eye(n_states).ravel())
+    return numbers.reshape(n_states, 1, -1, 1).repeat(LANES, axis=3)
+
+
 class Lattice:
     """A window's buffers in one semiring, as `kernels.forward` and `kernels.backward` name them.
 
@@ -69,7 +80,7 @@ class Lattice:
         self.emission, self.restarts, self.end_weights, self.sequences, self.ends = prepared
         self.transitions, self.covariates = chain.load(semiring, window)
         self._inputs = semiring, self.transitions, self.emission, self.restarts, self.ends
-        self.observed = observed = source.read(window)
+        self.observed = observed = window.read_once(source.read)
         if semiring is MAX_PLUS:
             source.log_density(window, observed, values)
             shifts = None
@@ -126,6 +137,19 @@ class Lattice:
                 self.end_weights,
                 self.gamma,
             )
+
+    def find_transfers(self, matrices: Array) -> None:
+        """Each lane's transfer matrix, by a forward pass from each state.
+
+        A pass may underflow: what it loses is as small against the true α, which `recurse` checks.
+        """
+        room = self.scratch, self.alpha, self.scales, NO_BUFFER
+        for one_state, row in zip(
+            _unit_vectors(self.semiring, self.n_states), matrices, strict=True
+        ):
+            for steps in self.window.slices(self.cost, 0, self.window.n_steps):
+                recordable.ignoring_result(forward, *self._inputs[:-1], one_state, *steps, *room)
+            record_row(self.semiring, self.alpha, self.scales, self.restarts, row)
 
     def scan_forward(self, carry: Array) -> None:
         """Find the true vector that enters each lane. `carry` carries it between windows."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fasthmm._engine.chains import as_numbers
 from fasthmm._engine.job import Job, PartialResult
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.plan import Demand, Plan, even_plan, limit_threads, single_block_cuts
@@ -14,17 +13,21 @@ from fasthmm._engine.threads import Poll, keep_going, run_tasks
 from fasthmm._engine.window import Window
 from fasthmm._engine.workspace import Workspace
 from fasthmm._kernels import boundaries, transfer
-from fasthmm._kernels.forward import ENTERING, LEAVING
+from fasthmm._kernels.forward import LEAVING
 from fasthmm._kernels.posteriors import normalise
 from fasthmm._kernels.scan import carry_shape
 from fasthmm._kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring, n_parts
+from fasthmm._simd import recordable
 from fasthmm._simd.layout import cut_between_sequences
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
 
-# The limits of a single block.
+# The limits of a single block. A recorded step spends no time in Python, so it can afford more
+# calls and a block that outgrows the cache, and the search runs such steps side by side.
 _MOST_ROWS, _MOST_PRODUCTS, _MOST_PADDING = 16_384, 250_000, 1.6
+_MOST_RECORDED_BYTES, _MOST_RECORDED_PRODUCTS = 12 * 2**20, 8_000_000
 _MOST_SCANNED_ROWS = 2048  # Past this, a burn-in is quicker.
+_MOST_RECORDED_TRANSFERS = 8  # States.
 
 _FEW_SEQUENCES = 512  # Each task can have an entry for all of these.
 
@@ -32,20 +35,29 @@ _FEW_SEQUENCES = 512  # Each task can have an entry for all of these.
 def run_single_block(job: Job, semiring: Semiring) -> list[PartialResult] | None:
     """One window for all rows, or None if they are enough to repay tasks and blocks.
 
-    Lanes hold whole sequences if those pack well. Otherwise a sequential scan goes first.
+    Lanes hold whole sequences if those pack well. Otherwise transfer matrices or a sequential scan
+    find the vectors at their ends.
     """
     _, chain, likelihoods, bounds, _, _ = problem = job.problem
-    n_rows = bounds.item(-1)
-    if n_rows > _MOST_ROWS or n_rows * (chain.n_edges + likelihoods.cost) > _MOST_PRODUCTS:
+    n_rows, is_recorded = bounds.item(-1), recordable.is_recording()
+    n_products = n_rows * (chain.n_edges + likelihoods.cost)
+    if is_recorded:
+        n_bytes = n_rows * job.demand(semiring).row_bytes
+        if n_bytes > _MOST_RECORDED_BYTES or n_products > _MOST_RECORDED_PRODUCTS:
+            return None
+    elif n_rows > _MOST_ROWS or n_products > _MOST_PRODUCTS:
         return None
-    cuts, scanned = single_block_cuts(n_rows), True
+    cuts, is_cut = single_block_cuts(n_rows), True
     if len(bounds) > LANES // 2:
         whole_cuts = np.empty(LANES + 1, np.int64)
-        n_padded, n_steps = cut_between_sequences(bounds, cuts, whole_cuts, np.empty(1, np.int64))
-        scanned = n_padded > _MOST_PADDING * n_rows
-    if not scanned:
+        n_padded, n_steps = recordable.once(
+            cut_between_sequences, bounds, cuts, whole_cuts, np.empty(1, np.int64)
+        )
+        is_cut = n_padded > _MOST_PADDING * n_rows
+    transfers = is_recorded and chain.n_states <= _MOST_RECORDED_TRANSFERS
+    if not is_cut:
         cuts = whole_cuts
-    elif n_rows <= _MOST_SCANNED_ROWS:
+    elif transfers or n_rows <= _MOST_SCANNED_ROWS:
         n_steps = cuts.item(1)
     else:
         return None
@@ -56,7 +68,13 @@ def run_single_block(job: Job, semiring: Semiring) -> list[PartialResult] | None
         window = Window(bounds, cuts, n_steps, 0, 0, workspace, keep_going)
         lattice = Lattice(problem, semiring, window, job.runs_backward)
         job.make_room(lattice)
-        if not scanned:
+        if not is_cut:
+            lattice.recurse()
+        elif transfers:
+            matrices = window.take(1, *transfer_shape(semiring, chain.n_states))
+            lattice.find_transfers(matrices[0])
+            if not chain_transfers(semiring, matrices, lattice.ends[:, None]):
+                return None
             lattice.recurse()
         elif job.runs_backward:
             lattice.scan_and_smooth()
@@ -67,6 +85,24 @@ def run_single_block(job: Job, semiring: Semiring) -> list[PartialResult] | None
         partial.met_huge = lattice.add_log_likelihoods(0, partial.log_likelihood)
         job.collect(lattice, 0, partial)
     return [partial]
+
+
+def transfer_shape(semiring: Semiring, n_states: int) -> tuple[int, int, int]:
+    """Of a block's transfer matrices, which are kept in numbers that cannot underflow."""
+    return n_states, n_states * (1 if semiring is MAX_PLUS else 2), LANES
+
+
+def chain_transfers(semiring: Semiring, matrices: Array, ends: Array) -> bool:
+    """Fill `ends[direction, block]` from all blocks' matrices, and say if that could be done."""
+    safe, n_numbers = MAX_PLUS if semiring is MAX_PLUS else WIDE, matrices.shape[2]
+    found = ends if semiring is safe else np.empty((*ends.shape[:2], n_numbers, LANES))
+    vectors = np.empty((2, n_numbers))
+    for direction, own in enumerate(found):
+        if not transfer.chain_transfers(safe, matrices, direction == LEAVING, vectors, own):
+            return False
+    if semiring is SCALED:
+        normalise(WIDE, found.reshape(-1, n_numbers, LANES), ends.reshape(-1, *ends.shape[2:]))
+    return True
 
 
 class Route:
@@ -247,36 +283,18 @@ class Transfer(Route):
     def find_ends(self) -> bool:
         """Fill `ends`, and say whether that could be done."""
         n_blocks, n_states = len(self.plan.steps), self.problem.chain.n_states
-        safe = MAX_PLUS if self.semiring is MAX_PLUS else WIDE
-        shape = (n_parts(safe) * n_states, LANES)
-        self.matrices = np.empty((n_blocks, n_states, *shape))
+        self.matrices = np.empty((n_blocks, *transfer_shape(self.semiring, n_states)))
         self._in_parallel(self._find_matrices, len(self.plan.tasks))
-        if not self.matrices.max() < np.inf:  # Huge densities have overflowed.
-            return False
-        found = []
-        for backward in (False, True)[: 1 + self.job.runs_backward]:
-            ends = np.empty((n_blocks, *shape))
-            vectors = np.empty((2, shape[0]))
-            if not transfer.chain_transfers(safe, self.matrices, backward, vectors, ends):
-                return False
-            if self.semiring is SCALED:
-                normalise(WIDE, ends, ends := np.empty((n_blocks, n_states, LANES)))
-            found.append(ends)
-        self.ends = np.stack(found, axis=1)
-        return True
+        n_numbers = n_parts(self.semiring) * n_states
+        ends = np.empty((1 + self.job.runs_backward, n_blocks, n_numbers, LANES))
+        self.ends = ends.swapaxes(0, 1)
+        return chain_transfers(self.semiring, self.matrices, ends)
 
     def _find_matrices(self, task: int, poll: Poll) -> None:
-        n_states = self.problem.chain.n_states
-        identity = as_numbers(self.semiring, np.eye(n_states).ravel()).reshape(n_states, -1, 1)
         with Workspace.borrow() as workspace:
             for block in self.plan.tasks[task]:
                 lattice = self._load(block, 0, workspace, poll, keep_emission=True)
-                for one_state, row in zip(identity, self.matrices[block], strict=True):
-                    lattice.ends[ENTERING] = one_state
-                    lattice.recurse()
-                    transfer.record_row(
-                        self.semiring, lattice.alpha, lattice.scales, lattice.restarts, row
-                    )
+                lattice.find_transfers(self.matrices[block])
 
 
 class SequentialScan(Route):

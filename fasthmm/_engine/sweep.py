@@ -23,6 +23,7 @@ from fasthmm._engine.workspace import Workspace
 from fasthmm._kernels import boundaries
 from fasthmm._kernels.forward import ENTERING
 from fasthmm._kernels.semirings import MAX_PLUS, Semiring, n_parts
+from fasthmm._simd import recordable
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
 
@@ -62,6 +63,7 @@ def sweep(job: Job) -> Array:
             and not isinstance(problem.likelihoods, PossibleStates)
             and chain.may_have_zeros()
         ):
+            recordable.give_up()
             job.problem = problem._replace(likelihoods=PossibleStates(problem, job.looks_ahead))
             return sweep(job)
     if len(job.partials) == 1:
@@ -74,6 +76,7 @@ def sweep(job: Job) -> Array:
 
 
 def _run_best_route(job: Job, semiring: Semiring) -> list[PartialResult]:
+    recordable.give_up()
     problem, demand = job.problem, job.demand(semiring)
     bounds, chain, n_rows = problem.bounds, problem.chain, demand.n_rows
     if plan := whole_plan(demand, bounds, 1, _TIGHT_PADDING):

@@ -1,14 +1,18 @@
 """A window: the stretches of rows that the lanes work on side by side."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from fasthmm._engine.threads import Poll
 from fasthmm._engine.workspace import Workspace
-from fasthmm._simd import layout, outer
+from fasthmm._simd import layout, outer, recordable
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
+
+Result = TypeVar("Result")
 
 _SLICE_NANOSECONDS = 5e7 / LANES  # For each lane. Kernels return this often, for Ctrl-C.
 
@@ -39,6 +43,14 @@ class Window:
     def buffer(self, n_columns: int) -> Array:
         """Scratch memory, valid until the next window."""
         return self.take(self.n_steps, n_columns, LANES)
+
+    def read_once(self, read: Callable[["Window"], Result]) -> Result:
+        """`read(self)`, which must depend on the data alone. A recording keeps its result."""
+        if not recordable.is_recording():
+            return read(self)
+        lasting, own = copy.copy(self), Workspace()
+        lasting.take, lasting.take_set = own.take, own.take_set
+        return recordable.once(read, lasting)
 
     def gather(self, table: Array, lag: int = 0, out: Array | None = None) -> Array:
         """The window's rows of a `(T, columns)` table of any real dtype, as float64."""

@@ -1,104 +1,137 @@
-"""Squared extrapolation of EM (Varadhan and Roland, 2008), for any family.
+"""SQUAREM, the squared extrapolation of EM (Varadhan and Roland, 2008), for any model.
 
-Parameters move in coordinates in which every point is valid. The length of a leap comes only from
+Parameters move in coordinates in which every point is valid. The step length comes only from
 coordinates that have no unit, so that a fit takes the same course in any units.
 """
 
 import math
-from collections.abc import Sequence, Set
-from typing import Any
+from collections.abc import Set
 
 import numpy as np
 
-from fasthmm._data import checks
-from fasthmm._fit.blending import entries
-from fasthmm._model.model import Model
-from fasthmm._model.part import Domain
+from fasthmm._fit.vector import Layout
+from fasthmm._simd.jit import inline
 from fasthmm._typing import Array
-from fasthmm.emissions._normal.factors import cholesky
 
-_SHORTEST = 1.3  # A leap of length 1 is two plain steps.
-_LEAST_SHARE = 0.05  # That a leap leaves of a probability's root, since zero is a trap.
+_DOMAINS = "real", "angle", "positive", "non-negative", "simplex", "probability", "covariance"
+_REAL, _ANGLE, _POSITIVE, _NON_NEGATIVE, _SIMPLEX, _PROBABILITY, _COVARIANCE = range(7)
+
+_SHORTEST = 1.3  # A length of 1 is two plain steps.
+_LEAST_SHARE = 0.05  # That an extrapolation leaves of a probability's root, since zero is a trap.
 _LARGEST_LOG_CHANGE = 3.0
+_LOG_WEIGHT = 0.35**2  # The root of a probability carries about 8 times the information of a log.
+_FACTOR_WEIGHT = 0.7**2
 
 
-def extrapolated(
-    trail: Sequence[Model], free: Set[str], reach: float
-) -> tuple[Model, float] | None:
-    """Where three successive models are heading, and the length of the leap, at most `reach`."""
-    values, paths = [model.values() for model in trail], []
-    speed = bend = 0.0
-    with np.errstate(all="ignore"):  # What is not finite fails the check at the end.
-        try:
-            for name, _, domain, _ in trail[-1].parameters():
-                if name not in free:
-                    continue
-                points = _coordinates(np.array([entries(each[name]) for each in values]), domain)
-                first = points[1] - points[0]
-                second = points[2] - points[1] - first
-                paths.append((name, domain, points, first, second))
-                if (scale := _scale(points[2], domain)) is not None:
-                    speed += float(np.square(first * scale).sum())
-                    bend += float(np.square(second * scale).sum())
-            length = min(math.sqrt(speed / bend), reach) if bend > 0 else 0.0
-            if not length >= _SHORTEST:
-                return None
-            changes = {}
-            for name, domain, points, first, second in paths:
-                point = points[0] + 2 * length * first + length**2 * second
-                changes[name] = _value(point, points[2], domain, values[2][name])
-            target = trail[-1].with_values(changes)
-            target.checked()  # Its copy may drop stored zeros, to which priors are aligned.
-            return target, length
-        except ValueError:
-            return None
+def free_blocks(layout: Layout, free: Set[str]) -> Array:
+    """The domain, begin and end of each free distribution, covariance matrix or other parameter."""
+    blocks = [
+        (_DOMAINS.index(parameter.domain), begin, end)
+        for parameter in layout.parameters
+        if parameter.name in free
+        for begin, end in layout.blocks(parameter)
+    ]
+    return np.array(blocks, np.int64).reshape(-1, 3)
 
 
-def _coordinates(values: Array, domain: Domain) -> Array:
-    match domain:
-        case "simplex" | "non-negative":
-            return np.sqrt(values)
-        case "probability":
-            return np.arcsin(np.sqrt(values))
-        case "positive":
-            return np.log(values)
-        case "covariance":
-            return cholesky(values)
-        case "angle":
-            return np.unwrap(values, axis=0)
-    return values
+@inline
+def _cholesky(matrices: Array, at: int, begin: int, size: int, factors: Array) -> None:
+    """NaN if the matrix is not positive definite."""
+    for i in range(size):
+        for j in range(size):
+            rest = matrices[at, begin + i * size + j] if j <= i else 0.0
+            for m in range(j if j <= i else 0):
+                rest -= factors[at, begin + i * size + m] * factors[at, begin + j * size + m]
+            if j <= i:
+                rest = math.sqrt(rest) if i == j else rest / factors[at, begin + j * size + j]
+            factors[at, begin + i * size + j] = rest
 
 
-def _scale(point: Array, domain: Domain) -> Array | float | None:
-    """What makes the coordinates pure numbers, if anything does."""
-    match domain:
-        case "simplex" | "probability":
-            return 1.0
-        case "positive":
-            return 0.35  # A root of a probability carries about 8 times the information.
-        case "covariance":
-            return 0.7 / np.sqrt(np.square(point).sum(axis=-1, keepdims=True))
-    return None
+@inline
+def _coordinate(domain: int, value: float, previous: float) -> float:
+    if domain == _POSITIVE:
+        return math.log(value)
+    if domain == _ANGLE:
+        return value - 2 * math.pi * math.floor((value - previous) / (2 * math.pi) + 0.5)
+    if domain == _REAL:
+        return value
+    return math.asin(math.sqrt(value)) if domain == _PROBABILITY else math.sqrt(value)
 
 
-def _value(point: Array, last: Array, domain: Domain, like: Any) -> Any:
+@inline
+def _value(domain: int, point: float, last: float) -> float:
     """The parameter at `point`, held back from bounds that `last` has not reached."""
-    match domain:
-        case "simplex":
-            weights = np.square(np.maximum(point, _LEAST_SHARE * last)) * (last > 0)
-            if not checks.is_sparse(like):
-                return weights / weights.sum(axis=-1, keepdims=True)
-            matrix, totals = like.copy(), np.add.reduceat(weights, like.indptr[:-1])
-            matrix.data = weights / totals.repeat(np.diff(like.indptr))
-            return matrix
-        case "non-negative":
-            return np.square(np.maximum(point, _LEAST_SHARE * last)) * (last > 0)
-        case "probability":
-            highest = math.pi / 2 - _LEAST_SHARE * (math.pi / 2 - last)
-            inside = np.square(np.sin(np.clip(point, _LEAST_SHARE * last, highest)))
-            return np.where((like > 0) & (like < 1), inside, like)
-        case "positive":
-            return np.exp(point.clip(last - _LARGEST_LOG_CHANGE, last + _LARGEST_LOG_CHANGE))
-        case "covariance":
-            return np.einsum("...ik,...jk->...ij", point, point)
-    return point
+    if domain == _POSITIVE:
+        change = point - last
+        return math.exp(
+            point
+            if abs(change) < _LARGEST_LOG_CHANGE
+            else last + math.copysign(_LARGEST_LOG_CHANGE, change)
+        )
+    if domain in (_REAL, _ANGLE, _COVARIANCE):
+        return point
+    if last == 0 or point < _LEAST_SHARE * last:
+        point = _LEAST_SHARE * last
+    if domain == _PROBABILITY:
+        highest = math.pi / 2 - _LEAST_SHARE * (math.pi / 2 - last)
+        point = math.sin(highest if last == math.pi / 2 or point > highest else point)
+    return point * point
+
+
+@inline
+def _step_length(blocks: Array, iterates: Array, points: Array) -> float:
+    """|r| / |v|, for the first and second differences of the iterates' coordinates, `points`."""
+    speed = bend = 0.0
+    for block in range(len(blocks)):
+        domain, begin, end = blocks[block, 0], blocks[block, 1], blocks[block, 2]
+        size = int(math.sqrt(end - begin))
+        for at in range(3):
+            if domain == _COVARIANCE:
+                _cholesky(iterates, at, begin, size, points)
+                continue
+            for i in range(begin, end):
+                points[at, i] = _coordinate(domain, iterates[at, i], points[at - 1, i] if at else 0)
+        for i in range(begin, end):
+            weight = 1.0 if domain in (_SIMPLEX, _PROBABILITY) else 0.0
+            if domain == _POSITIVE:
+                weight = _LOG_WEIGHT
+            elif domain == _COVARIANCE:  # In units of the row's standard deviation.
+                weight = _FACTOR_WEIGHT / iterates[2, begin + (i - begin) // size * (size + 1)]
+            if weight:
+                first = points[1, i] - points[0, i]
+                second = points[2, i] - points[1, i] - first
+                speed, bend = speed + weight * first * first, bend + weight * second * second
+    return math.sqrt(speed / bend) if bend > 0 else 0.0
+
+
+@inline
+def extrapolate(
+    blocks: Array, iterates: Array, longest: float, points: Array, target: Array
+) -> float:
+    """θ₀ + 2 α r + α² v, for three successive `iterates` with the differences r and v.
+
+    It overwrites the free `blocks` of `target`, and returns the step length α, which is at most
+    `longest`. That is 0 if there is no valid point worth a try. `points` is scratch memory.
+    """
+    length, checksum = _step_length(blocks, iterates, points), 0.0
+    length = longest if length > longest else length
+    if not length >= _SHORTEST:
+        return 0.0
+    for block in range(len(blocks)):
+        domain, begin, end = blocks[block, 0], blocks[block, 1], blocks[block, 2]
+        total, size = 0.0, int(math.sqrt(end - begin))
+        for i in range(begin, end):
+            first = points[1, i] - points[0, i]
+            second = points[2, i] - points[1, i] - first
+            point = points[0, i] + 2 * length * first + length * length * second
+            points[0, i] = _value(domain, point, points[2, i])
+            total += points[0, i]
+        for i in range(begin, end):
+            value = points[0, i] / total if domain == _SIMPLEX else points[0, i]
+            if domain == _COVARIANCE:  # L Lᵀ
+                row, column, value = i - (i - begin) % size, begin + (i - begin) % size * size, 0.0
+                for m in range(size):
+                    value += points[0, row + m] * points[0, column + m]
+            target[i] = value
+            checksum += 0 * (1 / value if domain == _POSITIVE else 0) + 0 * value
+    return length if checksum == 0 else 0.0

@@ -1,15 +1,31 @@
-"""The EM step, and one model's run of them."""
+"""The EM step, and the one loop that repeats it.
+
+The loop is the kernel `_iterate`. On small data it takes each step by replaying a `Recording`, and
+so needs neither Python nor the GIL. Where it cannot, it returns, and Python takes that step.
+"""
 
 import math
+import threading
 from collections.abc import Callable, Set
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fasthmm._fit.acceleration import extrapolated
+from fasthmm._fit.acceleration import extrapolate, free_blocks
+from fasthmm._fit.vector import Layout
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.recording import Recording, replay
+from fasthmm._typing import Array
 
-_FIRST_REACH, _REACH_FACTOR = 4.0, 4.0
+_FIRST_LONGEST, _LONGEST_FACTOR = 4.0, 4.0  # Of SQUAREM's step length.
+_LEAST_STEPS = 3  # That repay a recording.
+_MOST_RECORDINGS = 6
+_MOST_RECORDED_NUMBERS = 2**16  # Of parameters, which a replay copies at each step.
+_ROWS_FOR_A_CALL = 2**21  # Times the states. The loop returns after that, so that Ctrl-C works.
+_NO_CALLS = np.empty(0, np.int64)
 
 
 def em_step(model: Model, source: Observations, free: Set[str]) -> tuple[float, Model]:
@@ -18,58 +34,272 @@ def em_step(model: Model, source: Observations, free: Set[str]) -> tuple[float, 
     return model.objective(sums), model.m_step(sums, free)
 
 
-class Run:
-    """EM from `start`. `history` has the objective that each step began with.
+class Stop(NamedTuple):
+    """When a run has had enough steps. Its progress is what the last `span` of them gained."""
 
-    An accelerated run tries to leap after every second step, and keeps a leap only if it gains.
-    Whatever it records or returns has come from an M-step, and so obeys floors and constraints.
+    tol: float = -math.inf  # The last step changed the objective by less.
+    span: int = 2
+    least_progress: float = -math.inf
+    # `horizon` times its progress would not bring it within `margin` of a `rival` objective.
+    rival: float = -math.inf
+    horizon: float = 0.0
+    margin: float = 0.0
+    same: float = 0.0  # It is settling less than this far below the rival, on the same optimum.
+
+
+_NEVER = Stop()
+
+
+@inline
+def _stops(stop: Stop, history: Array, n_steps: int) -> bool:
+    objective = history[n_steps - 1]
+    if n_steps > 1 and abs(objective - history[n_steps - 2]) < stop.tol:
+        return True
+    if n_steps <= stop.span:
+        return False
+    progress, deficit = abs(objective - history[n_steps - 1 - stop.span]), stop.rival - objective
+    return (
+        progress < stop.least_progress
+        or stop.horizon * progress < deficit - stop.margin
+        or (0 <= deficit < stop.same and progress < 6 * stop.same)
+    )
+
+
+# The places in a run's `counts` and `lengths`, the kinds of step, and why the loop has returned.
+_N_STEPS, _N_PASSES, _N_ITERATES, _KIND = range(4)
+_LENGTH, _LONGEST = range(2)
+_PLAIN, _EXTRAPOLATED, _STABILISING = range(3)
+_STOPPED, _PAUSED, _NEEDS_STEP = range(3)
+
+
+@inline
+def _copy(source: Array, target: Array) -> None:
+    for i in range(len(target)):
+        target[i] = source[i]
+
+
+@kernel
+def _iterate(
+    calls: Array,
+    given: Array,
+    result: Array,
+    has_result: bool,
+    blocks: Array | None,
+    iterates: Array,
+    counts: Array,
+    lengths: Array,
+    history: Array,
+    n_steps: int,
+    stop: Stop,
+) -> int:
+    """Run EM until `history` has `n_steps` objectives, or `stop` says so.
+
+    After two plain steps, SQUAREM extrapolates, and two steps from there stabilise the result.
+    It is kept only if it gains. So all that the run keeps has come from an M-step, and obeys the
+    floors and constraints.
+
+    Parameters
+    ----------
+    calls : A recorded step. It reads the parameters in `given`, and writes to `result` the new
+        ones and then the objective of the old.
+    has_result : Whether Python has taken the step that the last call asked for.
+    blocks : The free parameters as `extrapolate` takes them, or None for plain EM.
+    iterates : The latest results of plain steps, `counts[_N_ITERATES]` of them, and scratch rows.
+    counts, lengths, history : The rest of the run's state.
+    """
+    while True:
+        if not has_result:
+            if counts[_N_STEPS] and _stops(stop, history, counts[_N_STEPS]):
+                return _STOPPED
+            if counts[_N_STEPS] >= n_steps:
+                return _PAUSED
+            latest = 1 if counts[_KIND] == _STABILISING else counts[_N_ITERATES] - 1
+            _copy(iterates[latest], given)
+            if blocks is not None and latest == 2:
+                length = extrapolate(blocks, iterates, lengths[_LONGEST], iterates[3:], given)
+                _copy(iterates[2], iterates[0])
+                counts[_N_ITERATES], lengths[_LENGTH] = 1, length
+                if not length:
+                    continue
+                counts[_KIND] = _EXTRAPOLATED
+            if not (len(calls) and replay(calls)):
+                return _NEEDS_STEP
+        kind, objective, has_result = counts[_KIND], result[len(given)], False
+        counts[_N_PASSES], counts[_KIND] = counts[_N_PASSES] + 1, _PLAIN
+        if blocks is not None and kind != _PLAIN:
+            if kind == _EXTRAPOLATED and objective > -math.inf:
+                _copy(result, iterates[1])
+                counts[_KIND] = _STABILISING
+                continue
+            if not objective >= history[counts[_N_STEPS] - 1]:
+                lengths[_LONGEST] = max(lengths[_LENGTH] / _LONGEST_FACTOR, 2.0)
+                continue
+            lengths[_LONGEST] = max(lengths[_LONGEST], lengths[_LENGTH] * _LONGEST_FACTOR)
+            _copy(iterates[1], iterates[0])
+        counts[_N_ITERATES] += blocks is not None
+        _copy(result, iterates[counts[_N_ITERATES] - 1])
+        history[counts[_N_STEPS]] = objective
+        counts[_N_STEPS] += 1
+
+
+class _Steps(threading.local):
+    """One thread's vectors for a step, and its recorded steps, of which the last is in use.
+
+    There are several if kernels have decided in several ways, as on whether numbers underflow.
     """
 
-    def __init__(
-        self, start: Model, source: Observations, free: Set[str], *, accelerated: bool
-    ) -> None:
-        self.start = self.model = start
-        self.source, self.free, self.accelerated = source, free, accelerated
-        self.history: list[float] = []
-        self.n_passes = 0
-        self._trail = [start]  # Models that follow each other by plain steps.
-        self._reach = _FIRST_REACH
+    def __init__(self, size: int) -> None:
+        self.given, self.result = np.empty(size), np.empty(size + 1)
+        self.recorded: list[tuple[Array, Recording]] = []
+
+
+class EM:
+    """Steps on `source` for the `free` parameters, of models that differ from `like` in values."""
+
+    def __init__(self, like: Model, source: Observations, free: Set[str]) -> None:
+        self.source, self.free, self.layout = source, free, Layout(like)
+        self.is_recordable = (
+            type(source) is Observations
+            and self.layout.size <= _MOST_RECORDED_NUMBERS
+            and all(part.is_recordable for part in like.parts)
+        )
+        self.steps_for_a_call = min(_ROWS_FOR_A_CALL // (source.n_rows * like.n_states) + 1, 128)
+
+    @cached_property
+    def blocks(self) -> Array:
+        return free_blocks(self.layout, self.free)
+
+    @cached_property
+    def steps(self) -> _Steps:
+        return _Steps(self.layout.size)
+
+
+class Run:
+    """EM from `start`, with SQUAREM if it is `accelerated`."""
+
+    def __init__(self, start: Model, em: EM, *, accelerated: bool, n_steps: int = 1000) -> None:
+        """`n_steps` is the most that the run will be asked for."""
+        self.start = self._model = self._stepped = start
+        self.em, self._model_at = em, 0
+        self._records = em.is_recordable and n_steps >= _LEAST_STEPS
+        self._blocks = em.blocks if accelerated else None
+        # Plain steps in Python pass the model itself along, which spares copies of a large one.
+        self._has_vector = accelerated or self._records
+        self._iterates = np.empty((6 if accelerated else 1, em.layout.size * self._has_vector))
+        if self._has_vector:
+            em.layout.write(start, self._iterates[0])
+        self._counts = np.array([0, 0, 1, _PLAIN])
+        self._lengths, self._history = np.array([0.0, _FIRST_LONGEST]), np.empty(128)
+
+    @classmethod
+    def alone(
+        cls, start: Model, source: Observations, free: Set[str], *, accelerated: bool, n_steps: int
+    ) -> Self:
+        """A run that shares its recorded steps with no other."""
+        return cls(start, EM(start, source, free), accelerated=accelerated, n_steps=n_steps)
+
+    @property
+    def source(self) -> Observations:
+        return self.em.source
+
+    @property
+    def n_steps(self) -> int:
+        return self._counts.item(_N_STEPS)
+
+    @property
+    def n_passes(self) -> int:
+        """Over the data. Extrapolations take some that do not count as steps."""
+        return self._counts.item(_N_PASSES)
+
+    @property
+    def history(self) -> list[float]:
+        """The objective that each step began with."""
+        return self._history[: self.n_steps].tolist()
 
     @property
     def objective(self) -> float:
-        return self.history[-1] if self.history else -math.inf
+        return self._history.item(n_steps - 1) if (n_steps := self.n_steps) else -math.inf
 
-    def advance(self, n_steps: int, is_done: Callable[["Run"], bool]) -> None:
-        """Step until there have been `n_steps` in all, or `is_done` says so after a step."""
-        while len(self.history) < n_steps:
-            if len(self._trail) < 3 or not self._leap():
-                objective, self.model = self._step(self.model)
-                self.history.append(objective)
-                if self.accelerated:
-                    self._trail.append(self.model)
-            if is_done(self):
-                return
+    @property
+    def model(self) -> Model:
+        """The result of the latest step."""
+        if not self._has_vector:
+            return self._stepped
+        if self._model_at != self.n_steps:
+            latest = self._iterates[self._counts.item(_N_ITERATES) - 1].copy()
+            self._model, self._model_at = self.em.layout.read(latest, self._stepped), self.n_steps
+        return self._model
 
-    def _step(self, model: Model) -> tuple[float, Model]:
-        self.n_passes += 1
-        return em_step(model, self.source, self.free)
+    def advance(
+        self, n_steps: int, stop: Stop = _NEVER, watch: Callable[["Run"], bool] | None = None
+    ) -> bool:
+        """Step until there have been `n_steps` in all, unless `stop` ends the run before.
 
-    def _leap(self) -> bool:
-        trail, self._trail = self._trail, [self.model]
-        leap = extrapolated(trail, self.free, self._reach)
-        if leap is None:
-            return False
-        target, length = leap
-        try:
-            with np.errstate(all="ignore"):
-                landed = self._step(target)[1]
-                objective, model = self._step(landed)
-        except ValueError:  # The leap has left what the family or the data allow.
-            objective = -math.inf
-        if not objective >= self.objective:
-            self._reach = max(length / _REACH_FACTOR, 2.0)
-            return False
-        self._reach = max(self._reach, length * _REACH_FACTOR)
-        self.history.append(objective)
-        self.model, self._trail = model, [landed, model]
-        return True
+        `watch` is called after each step, and may end it too. Returns whether either has.
+        """
+        steps = self.em.steps if self._has_vector else _Steps(0)
+        while True:
+            n_taken = self.n_steps
+            until = min(n_steps, n_taken + (1 if watch else self.em.steps_for_a_call))
+            if until > len(self._history):
+                self._history = np.resize(self._history, 2 * until)
+            has_stopped = self._iterate(steps, until, stop) == _STOPPED
+            if (watch is not None and self.n_steps > n_taken and watch(self)) or has_stopped:
+                return True
+            if until == n_steps:
+                return False
+
+    def _iterate(self, steps: _Steps, until: int, stop: Stop) -> int:
+        state = self._blocks, self._iterates, self._counts, self._lengths, self._history
+        recorded, has_result = steps.recorded if self._records else [], False
+        while True:
+            calls = recorded[-1][0] if recorded else _NO_CALLS
+            outcome = _iterate(calls, steps.given, steps.result, has_result, *state, until, stop)
+            if outcome != _NEEDS_STEP:
+                return outcome
+            has_result = True
+            for older in range(len(recorded) - 2, -1, -1):
+                if _replays(recorded[older][0]):
+                    recorded.append(recorded.pop(older))
+                    break
+            else:
+                self._step(steps)
+
+    def _step(self, steps: _Steps) -> None:
+        """Take the step that the loop asks for."""
+        if not self._has_vector:
+            steps.result[-1], self._stepped = em_step(self._stepped, self.source, self.em.free)
+        elif self._counts[_KIND] == _PLAIN:
+            self._step_vectors(steps)
+        else:
+            try:
+                with np.errstate(all="ignore"):
+                    self.em.layout.read(steps.given, self._stepped).checked()
+                    self._step_vectors(steps)
+            except ValueError:  # The extrapolation has left what the family or the data allow.
+                steps.result[-1] = -math.inf
+
+    def _step_vectors(self, steps: _Steps) -> None:
+        layout, source, free = self.em.layout, self.source, self.em.free
+        if not self._records:
+            model = layout.read(steps.given.copy(), self._stepped)
+            steps.result[-1], self._stepped = em_step(model, source, free)
+            layout.write(self._stepped, steps.result)
+            return
+        with Recording() as recording:
+            objective, model = em_step(layout.read(steps.given, self._stepped), source, free)
+            layout.write(model, steps.result)
+            _write_last(objective, steps.result)
+        if recording.is_whole:
+            steps.recorded.append((np.array(recording.words, np.int64), recording))
+            del steps.recorded[:-_MOST_RECORDINGS]
+
+
+@kernel
+def _replays(calls: Array) -> bool:
+    return replay(calls)
+
+
+@kernel
+def _write_last(value: float, vector: Array) -> None:
+    vector[len(vector) - 1] = value

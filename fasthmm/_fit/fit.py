@@ -47,9 +47,14 @@ class Fit:
             elif self._can_count():
                 self._count(self.template, self.free)
             else:
-                self._finish(Run(self.template, self.source, self.free, accelerated=False))
+                self._finish(self._run(self.template, accelerated=False))
         assert self.best is not None
         return self.best
+
+    def _run(self, start: Model, *, accelerated: bool) -> Run:
+        return Run.alone(
+            start, self.source, self.free, accelerated=accelerated, n_steps=self.n_iter
+        )
 
     def _can_count(self) -> bool:
         return self.n_iter > 0 and self.source.all_labelled and self.template.closed_form
@@ -82,7 +87,7 @@ class Fit:
                 raise
         else:
             start = next(iter(starts))
-            self._finish(Run(start, self.source, self.free, accelerated=starts.sets_emission))
+            self._finish(self._run(start, accelerated=starts.sets_emission))
         if starts.sets_emission and starts.known is None:
             self.best = in_order(self.best, self.template)
 
@@ -117,7 +122,7 @@ class Fit:
     def _finish_winner(self, run: Run, is_large: bool) -> Run:
         self.monitor._reset()
         if type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
-            run, is_large = Run(run.start, self.source, self.free, accelerated=True), False
+            run, is_large = self._run(run.start, accelerated=True), False
         self._finish(run, is_large)
         return run
 
@@ -141,4 +146,4 @@ class Fit:
         for objective in run.history:
             self.monitor.report(objective)
         if not (run.history and has_converged()):
-            run.advance(self.n_iter, is_done)
+            run.advance(self.n_iter, watch=is_done)

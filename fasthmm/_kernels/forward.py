@@ -218,6 +218,17 @@ def add_log_likelihoods(
 
 
 @kernel
+def weighted_sum(log_likelihood: Array, weights: Array, total: Array) -> None:
+    """The log-likelihood of all sequences, with empty `weights` for ones."""
+    rounded = lost = 0.0
+    for i in range(len(log_likelihood)):
+        term = log_likelihood[i] * weights[i] if len(weights) else log_likelihood[i]
+        before, rounded = rounded, rounded + term
+        lost += (before - rounded) + term
+    total[0] = rounded + lost if rounded > -math.inf else rounded
+
+
+@kernel
 def log_predictions(
     semiring: Semiring,
     predicted: Array,

@@ -11,11 +11,11 @@ from fasthmm._kernels.semirings import (
     Semiring,
     count_states,
     get,
-    inverse,
     magnitude,
     one,
     ones,
     put,
+    rescaling,
     settled,
     to_log,
     widened,
@@ -49,12 +49,14 @@ def chain_transfers(
 ) -> bool:
     """Fill `ends[block, state, lane]` with the α that enters, or the β that leaves, each lane.
 
-    False if a sequence is impossible, since its zero would wipe out the sequences after it.
+    False if a sequence is impossible, since its zero would wipe out the sequences after it, or
+    if huge densities have overflowed.
     """
     n_chunks, n_states = len(matrices) * LANES, matrices.shape[1]
     before, after = vectors[0], vectors[1]
     for k in range(n_states):
         put(before, one(semiring), k)
+    size = one(semiring)
     for turn in range(n_chunks):
         chunk = n_chunks - 1 - turn if backward else turn
         block, lane = chunk // LANES, chunk % LANES
@@ -69,8 +71,6 @@ def chain_transfers(
                 )
             put(after, arriving, j)
             size += arriving
-        if to_log(size) == -math.inf:
-            return False
         for k in range(n_states):
-            put(before, settled(get(semiring, after, k) * inverse(size)), k)
-    return True
+            put(before, settled(get(semiring, after, k) * rescaling(size)), k)
+    return -math.inf < to_log(size) < math.inf

@@ -7,6 +7,7 @@ import numpy as np
 
 from fasthmm._data import checks
 from fasthmm._kernels import dirichlet, draws
+from fasthmm._simd import recordable
 from fasthmm._typing import Array
 
 _FLAT, _DENSE = np.ones(1), np.empty(0, np.int64)
@@ -31,7 +32,9 @@ def estimate(old: Array, counts: Array, prior: Array, offsets: Array = _DENSE) -
 
     `offsets` divides the entries of a sparse matrix into rows.
     """
-    new = old.copy()
+    new = recordable.copy(old)
+    if not counts.flags.c_contiguous:
+        recordable.give_up()  # `ravel` makes a copy.
     dirichlet.dirichlet_modes(counts.ravel(), prior, offsets, old.shape[-1], new.ravel())
     return new
 

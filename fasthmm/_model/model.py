@@ -81,7 +81,8 @@ class Model(NamedTuple):
 
     def objective(self, sums: Sums) -> float:
         """What the monitor sees: the log-likelihood, or a variational model's lower bound."""
-        return sums.log_likelihood - sum([part.penalty() for part in self.parts])
+        penalty = sum([part.penalty() for part in self.parts])
+        return sums.log_likelihood - penalty if penalty else sums.log_likelihood
 
     def m_step(self, sums: Sums, free: Set[str]) -> "Model":
         n_states, start, transitions, emission = self

@@ -13,9 +13,11 @@ from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
 from fasthmm._data.dataset import row_slices
 from fasthmm._engine.problem import UNWEIGHTED
+from fasthmm._kernels.forward import weighted_sum
 from fasthmm._model.emission import Emission
 from fasthmm._model.labels import Labelled
 from fasthmm._model.model import Model, Sums
+from fasthmm._simd import recordable
 from fasthmm._typing import Array
 
 _PIECE_ROWS = 2048  # Of the pieces that a sample takes from long sequences.
@@ -138,7 +140,11 @@ class Observations:
         return self.by_sequence(log_likelihood)
 
     def total(self, log_likelihood: Array) -> float:
-        return add_up(log_likelihood if self.weights is None else log_likelihood * self.weights)
+        if len(log_likelihood) == 1 and self.weights is None:
+            return recordable.as_float(log_likelihood)
+        weights = UNWEIGHTED if self.weights is None else self.weights
+        weighted_sum(log_likelihood, weights, total := np.empty(1))
+        return recordable.as_float(total)
 
     def expect(self, model: Model) -> Sums:
         problem = self.problem(model)

@@ -85,7 +85,13 @@ class Part:
     """
 
     closed_form = True  # Whether one M-step on known states reaches the maximum.
+    # Whether its E-step and M-step obey the rules of `_simd.recording`. It is not inherited.
+    is_recordable = False
     _derived: _Derived | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.is_recordable = vars(cls).get("is_recordable", False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         """The declaration, from which checking, counting and relabelling follow."""

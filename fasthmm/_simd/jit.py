@@ -10,9 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching
+from numba._dispatcher import compute_fingerprint
+from numba.core import caching, compiler, lowering
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import register_pass
+from numba.core.registry import CPUDispatcher
+from numba.core.typed_passes import NativeLowering
 from numba.extending import overload
+
+from fasthmm._simd import recording
 
 # Callers own all memory, so kernels run without reference counts (`_nrt`). Of the fast-math
 # flags only `contract` is safe: the others break -inf, NaN tests and rounding tricks.
@@ -59,9 +65,57 @@ class _CacheOfSingleEntries(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
+class _Lower(lowering.Lower):
+    def create_cpython_wrapper(self, release_gil: bool = False) -> None:
+        super().create_cpython_wrapper(release_gil)
+        self.library.add_ir_module(recording.entry_module(self.context, self.fndesc))
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(NativeLowering):
+    _name, lowering_class = "fasthmm_lowering", _Lower
+
+
+class _Compiler(compiler.CompilerBase):
+    """Numba's own pipeline, which also gives each kernel the entry point that a replay calls."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [
+            (_Lowering if step is NativeLowering else step, text) for step, text in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class _Kernel(CPUDispatcher):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        options = {"nopython": True, "nogil": True, **_FLAGS}
+        super().__init__(function, {}, options, pipeline_class=_Compiler)
+        self._entries: dict[bytes, int] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        result = _dispatch(self, *arguments)
+        if (active := _thread.recording) is not None:
+            active.add(self._entry(arguments), arguments, result)
+        return result
+
+    def _entry(self, arguments: tuple[Any, ...]) -> int:
+        """The address of the version that takes these arguments."""
+        key = compute_fingerprint(arguments)
+        if key not in self._entries:
+            compiled = self.overloads[tuple(map(numba.typeof, arguments))]
+            name = recording.entry_name(compiled.fndesc)
+            self._entries[key] = compiled.library.get_pointer_to_function(name)
+        return self._entries[key]
+
+
+_dispatch, _thread = CPUDispatcher.__call__, recording.thread
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on first use, to be called from Python without the GIL."""
-    dispatcher = numba.njit(nogil=True, **_FLAGS)(function)
+    dispatcher = _Kernel(function)
     with contextlib.suppress(RuntimeError):  # Raised where no cache directory is writable.
         dispatcher._cache = _CacheOfSingleEntries(function)
     return dispatcher

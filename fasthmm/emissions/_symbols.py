@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._simd import recordable
 from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.rows import (
@@ -49,7 +50,7 @@ class SymbolLikelihoods(Likelihoods):
         _look_up(self.tables[True], self.symbols, window.cuts, -window.begin, out)
 
     def new_statistics(self) -> Statistics:
-        return {"symbols": np.zeros(self.tables.shape)}
+        return {"symbols": recordable.zeros(self.tables.shape)}
 
     def accumulate(self, window: Window, observed: None, weights: Array, sums: Statistics) -> None:
         _count(self.symbols, window.cuts, weights[window.begin : window.end], sums["symbols"])

@@ -11,6 +11,7 @@ from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model import discrete
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, derived
+from fasthmm._simd import recordable
 from fasthmm._typing import Array
 from fasthmm.emissions import _alphabet as alphabet
 from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
@@ -36,7 +37,7 @@ class Categorical(Emission):
     min_count: int | None = field(default=None, kw_only=True)
     unknown_symbols: str = field(default="error", kw_only=True)
 
-    discrete = takes_labels = True
+    discrete = takes_labels = is_recordable = True
     _prior: Array = field(init=False, repr=False)
     _n_seen: int = field(init=False, repr=False)
 
@@ -111,7 +112,7 @@ class Categorical(Emission):
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "emissionprob" not in free:
             return self
-        counts = sums["symbols"][:-1].T
+        counts = recordable.rearranged(sums["symbols"], lambda each: each[:-1].T)
         return self.replace(emissionprob=discrete.estimate(self.emissionprob, counts, self._prior))
 
     def embed(self, data: Dataset) -> Array:

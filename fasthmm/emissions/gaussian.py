@@ -45,6 +45,7 @@ class Gaussian(Emission):
     covars_weight: Any = 1
 
     unbounded = reads_plain_rows = True
+    is_recordable = True
     _floor: Array = field(init=False, repr=False)
     _prior: Prior | None = field(init=False, repr=False)
 

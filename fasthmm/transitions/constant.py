@@ -29,6 +29,7 @@ class Constant(Transitions):
     transmat_prior: Any = 1.0
     max_jump: int | None = None  # Set for a left-to-right model.
 
+    is_recordable = True
     _prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -89,7 +90,7 @@ class Constant(Transitions):
             matrix = discrete.estimate(matrix, counts, self._prior)
         else:
             matrix, offsets = matrix.copy(), matrix.indptr.astype(np.int64)
-            matrix.data = discrete.estimate(matrix.data, counts, self._prior, offsets)
+            matrix.data = discrete.estimate(self.transmat.data, counts, self._prior, offsets)
         return self.replace(transmat=matrix)
 
     @derived

@@ -39,6 +39,7 @@ class FreeStart(_WithPrior):
     startprob_prior: Any = 1.0
     left_to_right: bool = False  # Whether an unset start is in state 0.
 
+    is_recordable = True
     _prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from fasthmm._fit.em import Run
+from fasthmm._fit.em import EM, Run
 from fasthmm._fit.search.ties import Ties
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
@@ -22,6 +22,7 @@ class Race:
     """The `leader` has the highest objective, of those runs that do not owe theirs to `ties`."""
 
     leader: Run
+    _em: EM | None = None
 
     def __init__(
         self, source: Observations, ties: Ties, n_iter: int, watch: Callable[[Run, bool], None]
@@ -37,15 +38,19 @@ class Race:
 
     def enter(self, models: Iterable[Model]) -> bool:
         """Run them, and say whether the lead has gone to another optimum."""
-        runs = [Run(model, self.source, self.ties.free, accelerated=True) for model in models]
+        runs = [self._run(model) for model in models]
         before = self.leader.objective if self.finished else -np.inf
         for run in runs:
-            run.advance(min(FIRST_STEPS, self.n_steps), self._after_step)
+            run.advance(min(FIRST_STEPS, self.n_steps), watch=self._after_step)
         for run in sorted(runs, key=lambda run: -run.objective):
             if not self._is_over(run):
-                run.advance(self.n_steps, self._after_step)
+                run.advance(self.n_steps, watch=self._after_step)
             self.admit(run)
         return not self._are_same(before, self.leader.objective)
+
+    def _run(self, model: Model) -> Run:
+        self._em = self._em or EM(model, self.source, self.ties.free)
+        return Run(model, self._em, accelerated=True)
 
     def admit(self, run: Run) -> None:
         """Rank a run that has ended."""

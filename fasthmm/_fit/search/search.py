@@ -172,8 +172,8 @@ class Search:
         n_saved -= sum(
             model.take_states(np.arange(model.n_states - 1)).count_free(self.free).values()
         )
-        merged = Run(moves.merged(), source, self.free, accelerated=False)
-        merged.advance(FIRST_STEPS, lambda _: False)
+        merged = Run.alone(moves.merged(), source, self.free, accelerated=False, n_steps=0)
+        merged.advance(FIRST_STEPS)
         return (objective - merged.objective) / (max(n_saved, 1) * source.mean_weight)
 
     def _is_weak(self, race: Race) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.symbolic import Real
 from fasthmm._simd.tracing import traced
@@ -26,6 +27,7 @@ def log_peaks(whiteners: Array) -> Array:
 def factorise(covars: Array) -> tuple[Array, ...]:
     """What densities need of variances or matrices."""
     if covars.ndim == 3 and covars.shape[1] > 1:
+        recordable.give_up()
         whiteners = whiten(covars)
         return whiteners, log_peaks(whiteners)
     terms = np.empty((3, len(covars), covars.shape[1]))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 from fasthmm.emissions._normal.floors import floor_at, floor_matrices, floor_near
@@ -21,7 +22,7 @@ class Prior(NamedTuple):
 
 
 def best_means(moments: Moments, prior: Prior | None, old: Array) -> Array:
-    means = old.copy()
+    means = recordable.copy(old)
     _move_means(moments.count, moments.mean, prior and prior[:2], means)
     return means
 
@@ -42,7 +43,7 @@ def best_variances(
     moments: Moments, prior: Prior | None, means: Array, floor: Array, old: Array
 ) -> Array:
     """`old` is `(K, D)`, or `(K,)` where the columns share a variance."""
-    variances = old.copy()
+    variances = recordable.copy(old)
     by_column = variances if old.ndim == 2 else variances[:, None]
     _move_variances(moments.count, moments.mean, moments.scatter, prior, means, floor, by_column)
     return variances
@@ -79,6 +80,7 @@ def best_matrices(
     moments: Moments, prior: Prior | None, means: Array, floor: Array, old: Array
 ) -> Array:
     """`old` has a matrix for each state, or one for each run of states that share it."""
+    recordable.give_up()
     scatter, count = moments.scatter_about(means), moments.count[:, :1, None]
     if prior is not None:
         offsets = np.sqrt(prior.weight) * (means - prior.means)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fasthmm._engine import Window
 from fasthmm._kernels.dirichlet import NO_WEIGHT
+from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 from fasthmm.emissions._normal.sums import sum_diagonal, sum_full, take_sums
@@ -23,8 +24,8 @@ class Moments:
     __slots__ = ("count", "mean", "scatter")
 
     def __init__(self, n_states: int, n_columns: int, *, full: bool) -> None:
-        self.count, self.mean = np.zeros((n_states, n_columns)), np.zeros((n_states, n_columns))
-        self.scatter = np.zeros((n_states, n_columns, n_columns if full else 1))
+        self.count, self.mean = (recordable.zeros((n_states, n_columns)) for _ in range(2))
+        self.scatter = recordable.zeros((n_states, n_columns, n_columns if full else 1))
 
     @classmethod
     def of(cls, count: Array, mean: Array, scatter: Array) -> Self:
@@ -58,8 +59,8 @@ class Moments:
         return self
 
     def __imul__(self, weight: float) -> Self:
-        self.count *= weight
-        self.scatter *= weight
+        recordable.scale(self.count, weight)
+        recordable.scale(self.scatter, weight)
         return self
 
     def add_window(
@@ -76,7 +77,11 @@ class Moments:
 
         With `slopes`, the rows are those of a `Regression`, and `x` begins early by its order.
         """
-        x, weights, mean = x[window.begin :], weights[window.begin : window.end], centres.copy()
+        x, weights, mean = (
+            x[window.begin :],
+            weights[window.begin : window.end],
+            recordable.copy(centres),
+        )
         count, first, scatter, scratch = window.take_set(take_sums, *self.scatter.shape)
         add, how = (sum_full, slopes) if scratch else (sum_diagonal, has_missing or None)
         for _ in range(_MOST_ROUNDS):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data import checks
+from fasthmm._simd import recordable
 from fasthmm._typing import Array
 
 COMPACT_SHAPES = {
@@ -33,10 +34,10 @@ def by_state(covars: Array, kind: str, n_states: int, size: int) -> Array:
     Several tied matrices stand for equal runs of states, such as the components of mixtures.
     """
     if kind == "spherical":
-        return covars.reshape(-1, 1).repeat(size, axis=1)
+        return recordable.rearranged(covars, lambda each: each.reshape(-1, 1).repeat(size, axis=1))
     if kind == "tied":
         matrices = covars.reshape(-1, *covars.shape[-2:])
-        return matrices.repeat(n_states // len(matrices), axis=0)
+        return recordable.rearranged(matrices, lambda each: each.repeat(n_states // len(each), 0))
     return covars
 
 
