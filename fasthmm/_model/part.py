@@ -144,6 +144,19 @@ class Part:
         """The M-step for the parameters named in `free`, from the E-step's `statistics`."""
         raise NotImplementedError
 
+    def q_function(self, statistics: Any) -> tuple[float, dict[str, Array]]:
+        """What `m_step` maximises, up to a constant, and its gradient at this part's parameters.
+
+        That is the expected complete log-likelihood, plus the log of any prior. `statistics` may
+        come from an E-step at other parameters. If they come from these, the gradient is that of
+        the log-likelihood itself, by Fisher's identity.
+
+        The gradient has an array for each parameter, with the shape of its stored entries. Entries
+        of a distribution count as independent. For a covariance it is the symmetric G for which
+        the change is tr(G dΣ). Where an entry is on the boundary of its domain, any finite number.
+        """
+        raise NotImplementedError
+
     def attributes(self) -> dict[str, Any]:
         """What an estimator keeps of a fit, by name without the trailing underscore."""
         return self.values()
