@@ -143,10 +143,10 @@ def simulated(family: str, n_states: int, chain: str, seed: int, n_rows: int = 0
     """`chain` is "sticky" or "fast". Every seed gives another model."""
     rng = np.random.default_rng([seed, n_states, *(family + chain).encode()])
     truth = fasthmm.HMM(n_states, FAMILIES[family](n_states, rng))
-    moves = 0.9 * rng.dirichlet(np.full(n_states, 0.5), n_states) + 0.1 / n_states
+    targets = 0.9 * rng.dirichlet(np.full(n_states, 0.5), n_states) + 0.1 / n_states
     stay = {"sticky": 0.92, "fast": 0.0}[chain]
     truth.startprob_ = np.full(n_states, 1 / n_states)
-    truth.transmat_ = stay * np.eye(n_states) + (1 - stay) * moves
+    truth.transmat_ = stay * np.eye(n_states) + (1 - stay) * targets
     X = truth.sample(n_rows or 1000 + 400 * n_states, random_state=rng)[0]
     blank = truth.emission.with_values(dict.fromkeys(truth.emission.values()))
     return Task(X, truth.score(X), lambda s: fasthmm.HMM(n_states, blank, random_state=s), None)

@@ -64,17 +64,17 @@ def count_rows(seed: int) -> int:
 
 
 def _transmat(chain: str, n_states: int, rng: np.random.Generator) -> np.ndarray:
-    same, moves = np.eye(n_states), rng.dirichlet(np.full(n_states, 0.7), n_states) + 0.02
+    same, targets = np.eye(n_states), rng.dirichlet(np.full(n_states, 0.7), n_states) + 0.02
     stay = np.full(n_states, 1 - _log_uniform(rng, 0.01, 0.15))
     if chain == "fast":
         stay = rng.uniform(0.05, 0.6, n_states)
     elif chain == "cyclic":
-        stay, moves = np.full(n_states, rng.uniform(0, 0.9)), np.roll(same, 1, axis=1) + 0.005
+        stay, targets = np.full(n_states, rng.uniform(0, 0.9)), np.roll(same, 1, axis=1) + 0.005
     elif chain == "uneven":
         stay = 1 - np.geomspace(0.01, 0.4, n_states)
-        moves = moves * np.geomspace(5, 1, n_states)
-    moves = moves * (1 - same)
-    return np.diag(stay) + moves * ((1 - stay) / moves.sum(axis=1))[:, None]
+        targets = targets * np.geomspace(5, 1, n_states)
+    targets = targets * (1 - same)
+    return np.diag(stay) + targets * ((1 - stay) / targets.sum(axis=1))[:, None]
 
 
 def _walk(transmat: np.ndarray, n_rows: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

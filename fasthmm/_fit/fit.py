@@ -108,16 +108,16 @@ class Fit:
         run = self._finish_winner(search.best_run(), is_large)
         if rivals := search.without_ties(run.model):
             run = self._finish_winner(search.best_of(run, rivals), is_large)
-            best = run.model
-            for rival in rivals:
-                best = rival if search.ties.overrules(rival, best, always_untied=True) else best
-            if best is not run.model:
-                self.monitor._reset()  # No maximum of the likelihood has the right states.
-                self._settle(best.objective(self.source.expect(best)), best)
-                return
-        if (unfloored := search.unfloored(run.model)) is not None:
+        best = run.model
+        for rival in rivals:
+            best = rival if search.ties.overrules(rival, best, always_untied=True) else best
+        if (unfloored := search.unfloored(best)) is not None:
             self._finish_winner(unfloored, is_large)
-        self.has_spare_state = self.monitor.converged and search.has_spare_state(run.model)
+        elif best is not run.model:
+            self.monitor._reset()  # No maximum of the likelihood has the right states.
+            self._settle(best.objective(self.source.expect(best)), best)
+        if best is run.model and self.monitor.converged:
+            self.has_spare_state = search.has_spare_state(best)
 
     def _finish_winner(self, run: Run, is_large: bool) -> Run:
         self.monitor._reset()

@@ -60,6 +60,15 @@ def halved_by_role(features: Features, path: Array, rows: Array, rng: np.random.
     return _k_means(_roles(cells)[rows], 2, rng)
 
 
+def subdivided(features: Features, path: Array, n_parts: int, rng: np.random.Generator) -> Array:
+    """For each row, `n_parts` times its state, plus its cluster among the rows of that state."""
+    labels = path * n_parts
+    for state in np.unique(path):
+        rows = np.flatnonzero(path == state)
+        labels[rows] += _k_means(features.plain[rows], n_parts, rng)
+    return labels
+
+
 def _roles(cells: Array) -> Array:
     """For each row, how often its cell leads to each other cell, and follows it."""
     n_cells = cells.max() + 1

@@ -16,12 +16,14 @@ from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._model.part import Part
 from fasthmm._typing import Array
+from fasthmm.emissions.mixture import GaussianMixture
 
 SomePart = TypeVar("SomePart", bound=Part)
 
 OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
 _DOUBT = 0.1  # Rows' worth, for each number that a sample has estimated.
 LARGEST_TABLE = 2**23  # Of posteriors.
+_SHARE_CLUSTERED = 0.7
 _SOFTNESS = 0.2  # Of a start. EM is slow to revive a probability that begins near zero.
 
 
@@ -91,8 +93,10 @@ class Starts:
         """The model that fits one state for each row, or a `(T, K)` table of responsibilities."""
         emission = self.neutral.emission
         if self.sets_emission:
-            if not emission.closed_form:
-                emission = self._pooled()  # A mixture draws new components.
+            if isinstance(emission, GaussianMixture):
+                emission = self._new_components(emission, guess)
+            elif not emission.closed_form:
+                emission = self._pooled()  # It may hold a mixture, which draws new components.
             for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
                 sums = assigned_statistics(
                     emission, self.sample, guess, self.n_states, starting=True
@@ -101,6 +105,21 @@ class Starts:
             softness = dict.fromkeys(self.unset, _SOFTNESS)
             emission = _drawn_towards(emission, self.neutral.emission, softness)
         return self._completed(emission, guess)
+
+    def _new_components(self, mixture: GaussianMixture, guess: Array) -> GaussianMixture:
+        """Components on clusters of each state's rows, or else spread at random about its mean."""
+        is_open = guess.ndim == 1 and self.unset.issuperset(mixture.values())
+        if not is_open or self.rng.random() > _SHARE_CLUSTERED:
+            return self._pooled()
+        n_mix, normal = mixture.weights.shape[1], mixture.unimodal()
+        labels = partitions.subdivided(self.features, guess, n_mix, self.rng)
+        sums = assigned_statistics(normal, self.sample, labels, mixture.weights.size, starting=True)
+        fitted = normal.m_step(sums, self.unset).values()
+        sizes = np.bincount(labels, minlength=mixture.weights.size).reshape(-1, n_mix) + 1.0
+        values = {
+            name: value.reshape(getattr(mixture, name).shape) for name, value in fitted.items()
+        }
+        return mixture.with_values(values | {"weights": sizes / sizes.sum(axis=1, keepdims=True)})
 
     def _pooled(self) -> Any:
         emission = self.template.emission

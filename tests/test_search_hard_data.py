@@ -1,0 +1,215 @@
+"""Data on which a search goes wrong if it trusts its sample, its first optimum or tied values."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.random import default_rng
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fasthmm
+from fasthmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM
+from fasthmm._fit.search.partitions import _assign
+from fasthmm.emissions import (
+    Autoregressive,
+    Gamma,
+    Gaussian,
+    GaussianMixture,
+    Independent,
+    LogNormal,
+    Poisson,
+    StudentT,
+    VonMises,
+)
+from tests.test_search import DATA, needs_data
+
+
+def sticky_path(rng, n_states, stay, n_rows):
+    jumps = (rng.random(n_rows) > stay) * rng.integers(1, n_states, n_rows)
+    return jumps.cumsum() % n_states
+
+
+def recalls(states, found):
+    """The share of each true state's rows that was found."""
+    return np.bincount(states, fasthmm.match_states(states, found) == states) / np.bincount(states)
+
+
+def accuracy(states, model, X):
+    return np.mean(fasthmm.match_states(states, model.fit(X).predict(X)) == states)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (37, 3, 5), (200, 9, 2)])
+def test_nearest_centres_match_a_table_of_distances(shape):
+    (n_points, width, n_centres), rng = shape, default_rng(0)
+    points, centres = rng.normal(size=(n_points, width)), rng.normal(size=(n_centres, width))
+    distances, labels = np.empty(n_points), np.full(n_points, -1)
+    _assign(points.T.copy(), centres, np.empty(n_points), distances, labels)
+    table = np.square(points[:, None] - centres).sum(axis=2)
+    assert_array_equal(labels, table.argmin(axis=1))
+    assert_allclose(distances, table.min(axis=1))
+
+
+# What a sample leaves out.
+
+
+@needs_data
+def test_real_copy_ratios_in_every_seed():
+    table = pd.read_csv(DATA / "copy_ratios.csv")
+    x, lengths = table["log2"], table.groupby("chromosome", sort=False).size().to_numpy()
+    scores = [GaussianHMM(2, random_state=s).fit(x, lengths).score(x, lengths) for s in range(20)]
+    assert min(scores) > 170
+
+
+def with_an_episode(rng):
+    states = rng.integers(3, size=10_000).repeat(20)
+    states[100_000:102_000] = 3
+    return states
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_episode_in_long_data(seed):
+    rng, means = default_rng(0), np.array([0, 3, 6, 15])
+    x = rng.normal(means[with_an_episode(rng)])
+    assert_allclose(GaussianHMM(4, random_state=seed).fit(x).means_.ravel(), means, atol=0.1)
+
+
+def test_one_episode_in_counts():
+    rng, rates = default_rng(0), np.array([1, 8, 25, 70])
+    x = rng.poisson(rates[with_an_episode(rng)])
+    assert_allclose(HMM(4, Poisson(), random_state=0).fit(x).emission_.mean()[:, 0], rates, 0.02)
+
+
+def test_one_episode_in_a_bag():
+    bag, rng, means = pytest.importorskip("dask.bag"), default_rng(0), np.array([0, 3, 6, 15])
+    sequences = np.split(rng.normal(means[with_an_episode(rng)])[:, None], 8)
+    model = GaussianHMM(4, random_state=0).fit(bag.from_sequence(sequences, npartitions=3))
+    assert_allclose(model.means_.ravel(), means, atol=0.1)
+
+
+def test_a_state_with_90_of_300_000_rows():
+    rng = default_rng(0)
+    states = rng.integers(3, size=15_000).repeat(20)
+    states[rng.integers(299_000, size=(9, 1)) + np.arange(10)] = 3
+    x = rng.normal(np.array([0, 3, 6, 12])[states])
+    assert recalls(states, GaussianHMM(4, random_state=0).fit(x).predict(x)).min() > 0.98
+
+
+# Optima that most starts miss.
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnknownMarkWarning")
+def test_absolute_returns_of_stata():
+    x = pytest.importorskip(
+        "statsmodels.tsa.regime_switching.tests.test_markov_regression"
+    ).areturns
+    fits = [HMM(2, Autoregressive(), stationary=True, random_state=s) for s in range(20)]
+    assert sum(model.fit(x).score(x) > -745.81 for model in fits) >= 19
+
+
+def test_two_cycles():
+    X = [np.array(list("pqr" * 25)), np.array(list("uv" * 25))]
+    scores = [CategoricalHMM(3, random_state=seed).fit(X).score(X) for seed in range(10)]
+    assert min(scores) > 75 * np.log(1 / 3) + 2 * np.log(0.5) - 0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_code_takes_a_component_of_each_mixture_and_no_state(seed):
+    rng = default_rng(seed)
+    states = rng.integers(2, size=100).repeat(15)
+    x = np.where(rng.random(1500) < 0.01, 9999, rng.normal(10 * states))
+    assert accuracy(states, GMMHMM(2, n_mix=2, random_state=seed), x) > 0.99
+
+
+def test_autoregressions_with_far_levels():
+    rng, levels, slopes = default_rng(0), [1000, 1100, 5000], [0.9, 0.5, -0.3]
+    states = rng.integers(3, size=60).repeat(50)
+    x = np.full(3000, float(levels[states[0]]))
+    for t, k in enumerate(states[1:], 1):
+        x[t] = levels[k] + slopes[k] * (x[t - 1] - levels[k]) + rng.normal()
+    assert accuracy(states, HMM(3, Autoregressive(), random_state=0), x) > 0.99
+
+
+# Tied values.
+
+
+@pytest.mark.parametrize("family", [Gaussian(), StudentT(), Gamma(), LogNormal(), VonMises()])
+def test_a_machine_that_is_on_or_off(family):
+    states = default_rng(0).integers(2, size=2000).repeat(2)
+    x = 0.5 + states * default_rng(1).normal(1.5, 0.3, 4000)
+    assert accuracy(states, HMM(2, family, random_state=0), x) > 0.99
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rounded_levels(seed):
+    rng = default_rng(seed)
+    states, model = sticky_path(rng, 3, 0.7, 5000), GaussianHMM(3, random_state=0)
+    x = rng.normal(3 * states, 0.2).round()
+    assert accuracy(states, model, x) > 0.995
+    # The floor that guided the search is gone.
+    assert_allclose(model.covars_.ravel(), [x[states == k].var() for k in range(3)], 0.01)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [Gaussian(covariance_type="full"), GaussianMixture(n_mix=2), StudentT(), VonMises()],
+)
+def test_coarse_rounding_gives_no_state_to_a_grid_point(family):
+    rng = default_rng(0)
+    states = sticky_path(rng, 2, 0.97, 1500)
+    X = rng.normal(states[:, None] - 0.3, 0.5, (1500, 2)).round()
+    assert accuracy(states, HMM(2, family, random_state=0), X) > 0.97
+
+
+def no_trade():
+    rng = default_rng(0)
+    states = sticky_path(rng, 2, 0.98, 3000)
+    return states, rng.normal(0, 1 + 2 * states) * (rng.random(3000) > 0.3)
+
+
+def test_returns_with_days_of_no_trade():
+    states, x = no_trade()
+    assert accuracy(states, GaussianHMM(2, random_state=0), x) > 0.85
+
+
+def test_a_bag_with_ties_gives_the_local_fit():
+    bag, x = pytest.importorskip("dask.bag"), no_trade()[1]
+    sequences = np.split(x[:, None], 6)
+    local = GaussianHMM(2, random_state=0).fit(sequences)
+    spread = GaussianHMM(2, random_state=0).fit(bag.from_sequence(sequences, npartitions=3))
+    assert_allclose(spread.covars_, local.covars_, 1e-10)
+    assert spread.covars_.min() > 0.3
+
+
+@pytest.mark.parametrize("kind", ["diag", "full"])
+def test_a_flag_that_says_nothing(kind):
+    rng = default_rng(0)
+    states = rng.integers(3, size=250).repeat(20)
+    X = np.c_[rng.normal(3.0 * states), rng.random(5000) < 0.3]
+    assert accuracy(states, GaussianHMM(3, kind, random_state=0), X) > 0.99
+
+
+def test_a_flag_that_says_everything():
+    rng = default_rng(0)
+    states = sticky_path(rng, 2, 0.8, 1000)
+    X = np.c_[rng.normal(0.5 * states), states]
+    assert accuracy(states, GaussianHMM(2, random_state=0), X) == 1
+
+
+def test_a_sensor_that_saturates():
+    rng = default_rng(0)
+    states = sticky_path(rng, 3, 0.95, 2000)
+    x = np.minimum(rng.normal(3.0 * states), 6.5)
+    assert accuracy(states, GaussianHMM(3, random_state=0), x) > 0.98
+
+
+def test_angles_tied_up_to_rounding():
+    """Gaps in a track were filled by straight lines, which turn by 0 up to rounding."""
+    rng, n_rows = default_rng(1), 3000
+    states, times = sticky_path(rng, 3, 0.95, n_rows), np.arange(n_rows)
+    turns = rng.vonmises(np.array([np.pi, 0, 0])[states], np.array([0.5, 1, 5])[states])
+    steps = rng.gamma(3, np.array([10, 60, 300])[states])
+    places, seen = 5e5 + (steps * np.exp(1j * turns.cumsum())).cumsum(), rng.random(n_rows) > 0.3
+    seen[[0, -1]] = True
+    legs = np.diff(np.interp(times, times[seen], places[seen]))
+    X = np.c_[abs(legs)[1:], np.angle(legs[1:] / legs[:-1])]
+    model = HMM(4, Independent({0: Gamma(), 1: VonMises()}), random_state=0).fit(X)
+    assert model.emission_[1].concentrations.max() < 1e4
