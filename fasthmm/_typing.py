@@ -1,14 +1,22 @@
 """Types that all layers share."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Array", "ArrayLike", "Data", "Seed"]
+__all__ = ["Array", "ArrayAttribute", "ArrayLike", "Data", "Seed"]
 
 Array: TypeAlias = NDArray[Any]
 # Rows as users hold them: an array, a frame, a dict of columns, or a list of sequences.
 Data: TypeAlias = ArrayLike | Iterable[object]
 Seed: TypeAlias = int | np.integer | np.random.RandomState | np.random.Generator | None
+
+
+class ArrayAttribute(Protocol):
+    """For editors: a parameter that reads as an array, and takes lists, frames and the like."""
+
+    def __get__(self, estimator: object, owner: type | None = None) -> Array: ...
+
+    def __set__(self, estimator: object, value: object) -> None: ...

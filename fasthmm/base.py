@@ -45,7 +45,7 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.memo import checked_once
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations, add_up, is_bag, read_data, refuse_bag
-from fasthmm._typing import Array, ArrayLike, Data, Seed
+from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm._variational.dirichlet import Dirichlet, DirichletStart, DirichletTransitions
 from fasthmm.emissions._named_columns import by_name
 from fasthmm.emissions.categorical import Categorical
@@ -136,8 +136,8 @@ class BaseHMM(BaseEstimator):
     stationary: bool = False
     n_jobs: int | None = None
 
-    startprob_: Array
-    transmat_: Array
+    startprob_: ArrayAttribute
+    transmat_: ArrayAttribute
 
     _is_variational = False
     _max_jump: int | None = None  # Set by `left_to_right`.
@@ -210,9 +210,8 @@ class BaseHMM(BaseEstimator):
         with np.errstate(under="ignore"):
             fit, observed = self._prepare(X, lengths, covariates, states, sample_weight)
             monitor, before = fit.monitor, dict(vars(self))
-            record = monitor.history, monitor.iter, monitor._solved
+            record = monitor.history.copy(), monitor.iter, monitor._solved
             try:
-                monitor.history = copy.copy(monitor.history)
                 monitor._reset()
                 self._keep(fit, fit.run(), observed)
                 _warn_of(fit)  # A warning filter may make an error of this too.
@@ -1000,7 +999,7 @@ class BaseHMM(BaseEstimator):
 
     def _model(self) -> Model:
         """The checked model, for inference."""
-        if self._overrides() or self._is_opaque():
+        if hooks.overrides(self, _DEFAULT_HOOKS) or type(self)._emission is BaseHMM._emission:
             return self._hooks().model()
         return self._plain_model()
 
@@ -1291,10 +1290,10 @@ class VariationalBaseHMM(BaseHMM):
     True
     """
 
-    startprob_prior_: Array
-    startprob_posterior_: Array
-    transmat_prior_: Array
-    transmat_posterior_: Array
+    startprob_prior_: ArrayAttribute
+    startprob_posterior_: ArrayAttribute
+    transmat_prior_: ArrayAttribute
+    transmat_posterior_: ArrayAttribute
 
     _is_variational = True
 

@@ -15,7 +15,7 @@ from fasthmm._hmmlearn import attributes
 from fasthmm._model.chain import Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
-from fasthmm._typing import Array, ArrayLike, Data, Seed
+from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm.base import _N_ITER, _TOL, BaseHMM
 from fasthmm.emissions import Categorical, Gaussian, GaussianMixture, Multinomial, Poisson
 from fasthmm.emissions._normal.shapes import COMPACT_SHAPES
@@ -88,7 +88,7 @@ class HMM(BaseHMM):
 
     emission_: Any  # Its attributes are those of whichever family was given.
     symbols_: Array | dict[str | int, Array] = attributes.symbols
-    transition_coefs_: Array
+    transition_coefs_: ArrayAttribute
     covariate_names_: tuple[str | int, ...] | None
     covariate_rank_: int
     separated_: Array | None
@@ -119,7 +119,7 @@ class HMM(BaseHMM):
 
         Parameters
         ----------
-        **params
+        **params : dict
             The new values by name. A name such as "emission__min_covar" changes a copy of the
             family, so other estimators that share it, and `emission_`, stay as they are.
 
@@ -296,8 +296,8 @@ class CategoricalHMM(BaseHMM):
     min_count: int | None
     unknown_symbols: str
 
-    emissionprob_: Array
-    symbols_: Array = attributes.symbols
+    emissionprob_: ArrayAttribute
+    symbols_: ArrayAttribute = attributes.symbols
     _n_features: int | None
 
     def __init__(
@@ -381,8 +381,8 @@ class GaussianHMM(BaseHMM):
     covars_prior: ArrayLike | None
     covars_weight: ArrayLike
 
-    means_: Array
-    covars_: Array = attributes.covars
+    means_: ArrayAttribute
+    covars_: ArrayAttribute = attributes.covars
     n_features: int = attributes.width
     _widest_parameter = "means_"
 
@@ -473,9 +473,9 @@ class GMMHMM(BaseHMM):
     covars_prior: ArrayLike | None
     covars_weight: ArrayLike | None
 
-    weights_: Array
-    means_: Array
-    covars_: Array
+    weights_: ArrayAttribute
+    means_: ArrayAttribute
+    covars_: ArrayAttribute
     n_features: int = attributes.width
     _widest_parameter = "means_"
 
@@ -556,7 +556,7 @@ class MultinomialHMM(BaseHMM):
 
     n_trials: ArrayLike | None
 
-    emissionprob_: Array
+    emissionprob_: ArrayAttribute
     n_features: int = attributes.width
     _widest_parameter = "emissionprob_"
 
@@ -627,7 +627,7 @@ class PoissonHMM(BaseHMM):
     lambdas_prior: ArrayLike
     lambdas_weight: ArrayLike
 
-    lambdas_: Array
+    lambdas_: ArrayAttribute
     n_features: int = attributes.width
     _widest_parameter = "lambdas_"
 

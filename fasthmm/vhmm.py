@@ -8,7 +8,7 @@ from fasthmm._data import Schema, checks
 from fasthmm._docstrings import shared_parameters
 from fasthmm._hmmlearn import attributes
 from fasthmm._model.model import Model
-from fasthmm._typing import Array, ArrayLike, Seed
+from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Seed
 from fasthmm._variational.dirichlet import DirichletCategorical
 from fasthmm._variational.normal_wishart import NormalWishart, per_entry
 from fasthmm.base import _N_ITER, _TOL, VariationalBaseHMM
@@ -56,10 +56,10 @@ class VariationalCategoricalHMM(VariationalBaseHMM):
 
     n_features: int | None = attributes.n_symbols
 
-    emissionprob_prior_: Array
-    emissionprob_posterior_: Array
-    emissionprob_: Array
-    symbols_: Array = attributes.symbols
+    emissionprob_prior_: ArrayAttribute
+    emissionprob_posterior_: ArrayAttribute
+    emissionprob_: ArrayAttribute
+    symbols_: ArrayAttribute = attributes.symbols
     _n_features: int | None
 
     def __init__(
@@ -150,15 +150,15 @@ class VariationalGaussianHMM(VariationalBaseHMM):
 
     covariance_type: str = attributes.covariance_type
 
-    means_prior_: Array
-    means_posterior_: Array
-    beta_prior_: Array
-    beta_posterior_: Array
-    dof_prior_: Array
-    dof_posterior_: Array
-    scale_prior_: Array
-    scale_posterior_: Array
-    covars_: Array = attributes.covars
+    means_prior_: ArrayAttribute
+    means_posterior_: ArrayAttribute
+    beta_prior_: ArrayAttribute
+    beta_posterior_: ArrayAttribute
+    dof_prior_: ArrayAttribute
+    dof_posterior_: ArrayAttribute
+    scale_prior_: ArrayAttribute
+    scale_posterior_: ArrayAttribute
+    covars_: ArrayAttribute = attributes.covars
     n_features: int = attributes.width
     _widest_parameter = "means_"
 

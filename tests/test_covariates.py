@@ -1,4 +1,5 @@
 import pickle
+from collections import namedtuple
 
 import numpy as np
 import pandas as pd
@@ -230,3 +231,15 @@ def test_the_stationary_distribution_at_fixed_covariates():
     assert_allclose(shares @ matrices(model.transition_coefs_, np.array([[0.5, -1]]))[0], shares)
     with pytest.raises(ValueError, match="covariates are required"):
         model.get_stationary_distribution()
+
+
+def test_the_stationary_distribution_reads_its_row_by_name_and_sees_masks():
+    model = fasthmm.HMM(2)
+    model.transition_coefs_ = [[[0, 0, 0], [-1, 2, -3]], [[0.5, 1, 0], [0, 0, 0]]]
+    model.covariate_names_ = ("wind", "hour")
+    expected = model.get_stationary_distribution([0.3, 0.9])
+    backwards = {"hour": 0.9, "wind": 0.3}
+    for row in backwards, namedtuple("Row", backwards)(**backwards), pd.Series(backwards):
+        assert_allclose(model.get_stationary_distribution(row), expected, rtol=1e-15)
+    with pytest.raises(ValueError, match="finite numbers"):
+        model.get_stationary_distribution(np.ma.array([0.3, 0.9], mask=[False, True]))

@@ -110,3 +110,21 @@ def test_the_variational_base_is_where_hmmlearn_has_it():
 
     with pytest.raises(NotImplementedError, match="Own has no variational family"):
         Own(2).fit(X)
+
+
+def test_fit_alone_warns_of_a_spare_state():
+    cycle, spare = np.tile([0, 1, 2], 200), base.SpareStateWarning
+    model = hmm.CategoricalHMM(5, random_state=0)
+
+    class OwnStart(hmm.CategoricalHMM):
+        def _init(self, X, lengths=None):
+            super()._init(X, lengths)
+
+    with warnings.catch_warnings(action="error", category=spare):
+        with pytest.raises(spare, match=r"n_components=5.*select_n_components"):
+            model.fit(cycle)
+        assert not hasattr(model, "transmat_")
+        assert fasthmm.select_n_components(model, cycle, candidates=[3, 5]).model.n_components == 3
+        model.partial_fit(cycle)
+        OwnStart(5, random_state=0).fit(cycle)
+        hmm.CategoricalHMM(3, random_state=0).fit(cycle)

@@ -12,7 +12,7 @@ from fasthmm._typing import Array
 
 
 def entries(value: Any) -> Array:
-    return value.data if checks.is_sparse(value) else value
+    return value.data if type(value) is not np.ndarray and checks.is_sparse(value) else value
 
 
 def with_entries(value: Any, new: Array) -> Any:
@@ -25,6 +25,8 @@ def with_entries(value: Any, new: Array) -> Any:
 
 def are_alike(one: Any, other: Any) -> bool:
     """Whether their entries stand for the same things."""
+    if type(one) is type(other) is np.ndarray:
+        return one.shape == other.shape
     if np.shape(one) != np.shape(other) or checks.is_sparse(one) != checks.is_sparse(other):
         return False
     return not checks.is_sparse(one) or (

@@ -4,13 +4,13 @@ They are estimates, unlike zeros that were preset. Yet EM cannot raise a zero, a
 it has raised 1e-200, so a fit on other data has to start further from them.
 """
 
+import struct
 import zlib
 from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
-from fasthmm._data import checks
 from fasthmm._fit.blending import are_alike, entries, families, lifted, with_entries
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
@@ -46,8 +46,11 @@ def still_unseen(unseen: Masks, fitted: Mapping[str, Any], values: Mapping[str, 
     for name, mask in unseen.items():
         if values.get(name) is None or not are_alike(values[name], fitted[name]):
             continue
-        old = entries(fitted[name])
-        kept = abs(entries(values[name]) - old) <= 1e-12 * old  # Normalising rounds.
+        old, new = entries(fitted[name]), entries(values[name])
+        if old.tobytes() == new.tobytes():
+            masks[name] = mask
+            continue
+        kept = abs(new - old) <= 1e-12 * old  # Normalising rounds.
         # A new table that shares only zeros and ones with the old one is all the user's.
         if kept.all() or (kept & ~mask & (old != 0) & (old != 1)).any():
             masks[name] = mask & kept
@@ -89,16 +92,18 @@ def task_checksum(model: Model, free: Set[str], observed: Observations, n_rows: 
     It reads evenly spaced rows of large data, since all of them would cost as much as an EM step.
     """
     data = observed.data
-    arrays: list[Any] = [[n_rows, data.low, data.high], data.bounds, observed.weights]
-    arrays += [data.values, observed.labels, observed.covariates]
+    inputs: list[Any] = [n_rows, data.low, data.high, data.bounds, observed.weights]
+    inputs += [data.values, observed.labels, observed.covariates]
     for part in model.start, model.transitions, *families(model.emission):
-        settings = sorted(name for name in vars(part) if not name.startswith("_"))
-        arrays += [getattr(part, name) for name in settings if name.endswith("_prior")]
+        priors = [name for name in vars(part) if name.endswith("_prior") and name[0] != "_"]
+        inputs += [getattr(part, name) for name in sorted(priors)]
     checksum = zlib.crc32(ascii(sorted(free)).encode())
-    for array in (np.atleast_1d(each) for each in arrays if each is not None):
-        if array.dtype.kind in "biuf":
+    for each in inputs:
+        if type(each) is float or type(each) is int:
+            checksum = zlib.crc32(struct.pack("d", each), checksum)
+        elif each is not None and (array := np.atleast_1d(each)).dtype.kind in "biuf":
             rows = array[:: array.size // _CHECKED_VALUES + 1]
-            checksum = zlib.crc32(checks.as_floats(rows, "X").data, checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(rows, np.float64).data, checksum)
     return checksum
 
 

@@ -72,8 +72,11 @@ def _set_covars(self: Any, covars: Any) -> None:
         return
     family = Gaussian(covars=covars, covariance_type=self.covariance_type)
     n_states = checks.read_count(self.n_components, "n_components")
-    checked = by_name(family, Schema(None, {}))[0].checked(n_states).values()["covars"]
-    self._covars_ = copy.deepcopy(covars) if labels_in(covars) else checked.copy()
+    if labels_in(covars):
+        by_name(family, Schema(None, {}))[0].checked(n_states)
+        self._covars_ = copy.deepcopy(covars)
+    else:
+        self._covars_ = family.checked(n_states).covars.copy()
 
 
 def _delete_covars(self: Any) -> None:

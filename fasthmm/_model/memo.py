@@ -35,7 +35,7 @@ def checked_once(owner: object, given: Model, check: Callable[[Model], Model]) -
         _memos.get(id(owner)),
         given.start.contents() + given.transitions.contents() + given.emission.contents(),
     )
-    identities = list(map(id, contents))
+    identities = [*map(id, contents)]
     if memo is None:
         weakref.finalize(owner, _memos.pop, id(owner), None)
     if memo is None or memo.identities != identities:

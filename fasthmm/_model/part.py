@@ -98,7 +98,10 @@ class Part:
         raise NotImplementedError
 
     def values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name, _, _, _ in self.parameters()}
+        values = {}
+        for parameter in self.parameters():  # Quicker than a comprehension, and called often.
+            values[parameter[0]] = getattr(self, parameter[0])
+        return values
 
     def replace(self, **changes: Any) -> Self:
         new = object.__new__(type(self))
@@ -214,12 +217,13 @@ class Part:
 
         Parameters
         ----------
-        **params
+        **params : dict
             New values, under the names that `get_params` gives.
 
         Returns
         -------
         self
+            The family.
 
         Examples
         --------
