@@ -174,6 +174,9 @@ class EM:
         return _Steps(self.layout.size)
 
 
+Watch = Callable[["Run", int], None]
+
+
 class Run:
     """EM from `start`, with SQUAREM if it is `accelerated`."""
 
@@ -214,7 +217,10 @@ class Run:
     @property
     def history(self) -> list[float]:
         """The objective that each step began with."""
-        return self._history[: self.n_steps].tolist()
+        return self.latest(self.n_steps)
+
+    def latest(self, count: int) -> list[float]:
+        return self._history[self.n_steps - count : self.n_steps].tolist()
 
     @property
     def objective(self) -> float:
@@ -230,24 +236,23 @@ class Run:
             self._model, self._model_at = self.em.layout.read(latest, self._stepped), self.n_steps
         return self._model
 
-    def advance(
-        self, n_steps: int, stop: Stop = _NEVER, watch: Callable[["Run"], bool] | None = None
-    ) -> bool:
-        """Step until there have been `n_steps` in all, unless `stop` ends the run before.
+    def advance(self, n_steps: int, stop: Stop = _NEVER, watch: Watch | None = None) -> bool:
+        """Step until there have been `n_steps` in all, and say whether `stop` came before.
 
-        `watch` is called after each step, and may end it too. Returns whether either has.
+        `watch` is told how many steps there have been since its last call. It is called every few
+        milliseconds, or after each step that takes longer.
         """
         steps = self.em.steps if self._has_vector else _Steps(0)
         while True:
             n_taken = self.n_steps
-            until = min(n_steps, n_taken + (1 if watch else self.em.steps_for_a_call))
+            until = min(n_steps, n_taken + (self.em.steps_for_a_call if self._records else 1))
             if until > len(self._history):
                 self._history = np.resize(self._history, 2 * until)
             has_stopped = self._iterate(steps, until, stop) == _STOPPED
-            if (watch is not None and self.n_steps > n_taken and watch(self)) or has_stopped:
-                return True
-            if until == n_steps:
-                return False
+            if watch is not None:
+                watch(self, self.n_steps - n_taken)
+            if has_stopped or until == n_steps:
+                return has_stopped
 
     def _iterate(self, steps: _Steps, until: int, stop: Stop) -> int:
         state = self._blocks, self._iterates, self._counts, self._lengths, self._history

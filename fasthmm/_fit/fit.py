@@ -1,15 +1,16 @@
 """From a model with unset parameters to a fitted one."""
 
-from collections.abc import Set
+import math
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fasthmm._data import checks
 from fasthmm._engine import ImpossibleSequence
-from fasthmm._fit.em import Run, em_step
+from fasthmm._fit.em import Run, Stop, em_step
 from fasthmm._fit.monitor import ConvergenceMonitor, ProgressBar
 from fasthmm._fit.order import in_order
 from fasthmm._fit.search.search import Search
@@ -31,10 +32,18 @@ class Fit:
     n_iter: int
     n_init: int | None
     random_state: Any
-    best: Model | None = None
     has_spare_state: bool = False  # Whether the data supports fewer states than the result has.
 
     _bar: ProgressBar = field(init=False, repr=False)
+    _get_best: Callable[[], Model] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def best(self) -> Model | None:
+        return None if self._get_best is None else self._get_best()
+
+    @best.setter
+    def best(self, model: Model) -> None:
+        self._get_best = lambda: model
 
     def run(self) -> Model:
         if (emission := self.template.emission).n_lags:
@@ -48,8 +57,7 @@ class Fit:
                 self._count(self.template, self.free)
             else:
                 self._finish(self._run(self.template, accelerated=False))
-        assert self.best is not None
-        return self.best
+        return cast(Model, self.best)
 
     def _run(self, start: Model, *, accelerated: bool) -> Run:
         return Run.alone(
@@ -89,7 +97,7 @@ class Fit:
             start = next(iter(starts))
             self._finish(self._run(start, accelerated=starts.sets_emission))
         if starts.sets_emission and starts.known is None:
-            self.best = in_order(self.best, self.template)
+            self.best = in_order(cast(Model, self.best), self.template)
 
     def _search_may_matter(self, starts: Starts) -> bool:
         if self.n_iter == 0 or self.n_init == 1:
@@ -99,9 +107,9 @@ class Fit:
         states_are_known = starts.n_states == 1 or self.source.all_labelled
         return not (states_are_known and self.template.emission.closed_form)
 
-    def _watch(self, run: Run, best: Model | None) -> None:
-        self.best = best or self.best
-        self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows)
+    def _watch(self, run: Run, n_steps: int, best: Callable[[], Model] | None) -> None:
+        self._get_best = best or self._get_best
+        self._bar.advance(run.objective * self.source.n_rows / run.source.n_rows, n_steps)
 
     def _finish_search(self, search: Search) -> None:
         is_large = search.starts.sample is not self.source
@@ -121,29 +129,28 @@ class Fit:
 
     def _finish_winner(self, run: Run, is_large: bool) -> Run:
         self.monitor._reset()
-        if type(self.monitor) is not ConvergenceMonitor:  # Its rule may stop a run sooner.
+        if not self.monitor._is_plain():  # Its rule may stop a run sooner.
             run, is_large = self._run(run.start, accelerated=True), False
         self._finish(run, is_large)
         return run
 
     def _finish(self, run: Run, is_large: bool = False) -> None:
         """Take a run on all the data to its end, in the monitor's sight."""
+        monitor = self.monitor
+        self._get_best = lambda: run.model
+
+        def report(run: Run, n_steps: int) -> None:
+            monitor._report_all(run.latest(n_steps))
+            self._bar.advance(run.objective, n_steps)
+
+        monitor._report_all(run.history)
+        if not monitor._is_plain():  # The user's own code decides, after each step.
+            while run.n_steps < self.n_iter and not (run.n_steps and monitor.converged):
+                run.advance(run.n_steps + 1)
+                monitor.report(run.objective)
+                self._bar.advance(run.objective)
+            return
         # A gain far below one moves no estimate by a visible part of its standard error.
-        negligible = self.monitor.tol * min(self.source.n_rows / _ROWS_PER_TOL, _MOST_TOLS)
-
-        def has_converged() -> bool:
-            if is_large and len(run.history) > 3:
-                self.monitor._solved = abs(run.objective - run.history[-4]) < 3 * negligible
-            return self.monitor.converged
-
-        def is_done(run: Run) -> bool:
-            self.best = run.model
-            self.monitor.report(run.objective)
-            self._bar.advance(run.objective)
-            return has_converged()
-
-        self.best = run.model
-        for objective in run.history:
-            self.monitor.report(objective)
-        if not (run.history and has_converged()):
-            run.advance(self.n_iter, watch=is_done)
+        negligible = monitor.tol * min(self.source.n_rows / _ROWS_PER_TOL, _MOST_TOLS)
+        stop = Stop(float(monitor.tol), 3, 3 * negligible if is_large else -math.inf)
+        monitor._solved = run.advance(self.n_iter, stop, report) and is_large

@@ -45,6 +45,15 @@ class ConvergenceMonitor:
     def _reset(self) -> None:
         self.history, self.iter, self._solved = deque(), 0, False
 
+    def _is_plain(self) -> bool:
+        """Whether no code of the user's needs to see each step as it is taken."""
+        return type(self) is ConvergenceMonitor and "report" not in vars(self)
+
+    def _report_all(self, objectives: list[float]) -> None:
+        """`report` each of a plain monitor's steps. If it is verbose, a progress bar shows them."""
+        self.history.extend(objectives)
+        self.iter += len(objectives)
+
     def report(self, log_prob: float) -> None:
         """Record the log-likelihood of the parameters that an iteration started from."""
         gain = log_prob - self.history[-1] if self.history else math.nan
@@ -80,7 +89,7 @@ class ProgressBar:
             self._monitor._has_bar = False
             self._bar.close()
 
-    def advance(self, log_likelihood: float) -> None:
+    def advance(self, log_likelihood: float, n_steps: int = 1) -> None:
         if self._bar is not None:
             self._bar.set_postfix_str(f"log-likelihood {log_likelihood:.4f}", refresh=False)
-            self._bar.update()
+            self._bar.update(n_steps)

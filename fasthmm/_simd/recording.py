@@ -25,6 +25,7 @@ from numba.extending import intrinsic
 
 from fasthmm._typing import Array
 
+_ARRAY = np.ndarray
 _WORD = ir.IntType(64)
 _ENTRY = ir.FunctionType(_WORD, [_WORD.as_pointer()])
 _FAILED = -(2**63)  # The result of a kernel that raised an exception.
@@ -59,7 +60,7 @@ class Recording:
         thread.recording = self._outer
 
     def add(self, entry: int, arguments: tuple[Any, ...], result: int | None) -> None:
-        if not isinstance(result, int | None):
+        if result is not None and not isinstance(result, int):
             raise TypeError(f"a recorded kernel must return a bool, an int or None, not {result}")
         words: list[int] = []
         self._encode(arguments, words)
@@ -73,18 +74,22 @@ class Recording:
     def _encode(self, values: Iterable[Any], words: list[int]) -> None:
         """The reverse of `_decode`. Floats go by way of an array, so that they can change."""
         for value in values:
-            if type(value) is np.ndarray:
+            kind = type(value)
+            if kind is _ARRAY:
                 words.append(id(value))
+            elif kind is int:
+                words.append(value)
             elif value is None:
                 continue
-            elif not isinstance(value, float | tuple):
-                words.append(int(value))
+            elif (source := self.sources.get(id(value))) is not None:
+                words.append(id(source))
             elif isinstance(value, tuple) and not (value and _are_floats(value)):
                 self._encode(value, words)
-            else:
-                source = self.sources.get(id(value))
-                self.kept.append(np.array(value) if source is None else source)
+            elif isinstance(value, tuple | float):
+                self.kept.append(np.array(value))
                 words.append(id(self.kept[-1]))
+            else:
+                words.append(int(value))
 
 
 def _are_floats(values: tuple[Any, ...]) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from fasthmm._fit.em import EM, Run
+from fasthmm._engine.threads import Poll, run_tasks
+from fasthmm._fit.em import EM, Run, Stop
 from fasthmm._fit.search.ties import Ties
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
@@ -12,10 +13,12 @@ from fasthmm._model.observations import Observations
 FIRST_STEPS = 3  # That every candidate gets.
 _MOST_STEPS = 100
 _SETTLED = 0.01  # A gain over two steps below which a candidate has arrived.
-_HORIZON = 10  # A candidate is dropped if this many times its latest gain would not catch up.
+_HORIZON = 10.0  # A candidate is dropped if this many times its latest gain would not catch up.
 _CLOSE = 3.0  # Or come this close, from where a run that crawls may still win.
 _SAME = 0.1  # Optima that are closer than this count as one.
 _MOST_KEPT = 16
+# Runs go side by side where their steps repay a thread, and are too short to use several.
+_MOST_ABREAST, _LEAST_ENTRIES, _MOST_ROWS = 8, 6000, 2**16
 
 
 class Race:
@@ -25,14 +28,17 @@ class Race:
     _em: EM | None = None
 
     def __init__(
-        self, source: Observations, ties: Ties, n_iter: int, watch: Callable[[Run, bool], None]
+        self, source: Observations, ties: Ties, n_iter: int, watch: Callable[[Run, int, bool], None]
     ) -> None:
-        """`watch` is told of every step, and whether it has reached a new height."""
+        """`watch` is told of the steps of a run, and whether it has reached a new height."""
         self.source, self.ties, self.watch = source, ties, watch
         self.n_steps, self.n_passes = min(n_iter, _MOST_STEPS), 0
         self.finished: list[Run] = []  # By falling objective.
         self.objectives: list[float] = []  # Of all runs so far.
         self.unit = source.mean_weight
+        # It must not depend on the number of threads, since it decides which runs are dropped.
+        is_middling = _LEAST_ENTRIES / ties.model.n_states <= source.n_rows <= _MOST_ROWS
+        self.n_abreast = _MOST_ABREAST if is_middling and type(source) is Observations else 1
         self._settled = _SETTLED * self.unit * max(source.n_rows / 50_000, 1)
         self._bar = self._top = -np.inf  # What a run must reach to lead, and what one has reached.
 
@@ -40,12 +46,15 @@ class Race:
         """Run them, and say whether the lead has gone to another optimum."""
         runs = [self._run(model) for model in models]
         before = self.leader.objective if self.finished else -np.inf
-        for run in runs:
-            run.advance(min(FIRST_STEPS, self.n_steps), watch=self._after_step)
-        for run in sorted(runs, key=lambda run: -run.objective):
-            if not self._is_over(run):
-                run.advance(self.n_steps, watch=self._after_step)
-            self.admit(run)
+        self._advance(runs, FIRST_STEPS)
+        runs.sort(key=lambda run: -run.objective)
+        while runs:
+            # The first to finish gives the others an objective to reach.
+            count = self.n_abreast if self.finished else 1
+            self._advance(runs[:count], self.n_steps)
+            for run in runs[:count]:
+                self.admit(run)
+            del runs[:count]
         return not self._are_same(before, self.leader.objective)
 
     def _run(self, model: Model) -> Run:
@@ -87,15 +96,21 @@ class Race:
             return not self.ties.overrules(leader.model, run.model)
         return self.ties.overrules(run.model, leader.model)
 
-    def _after_step(self, run: Run) -> bool:
-        self.watch(run, run.objective > self._top)
-        self._top = max(self._top, run.objective)
-        return self._is_over(run)
+    def _advance(self, runs: list[Run], n_steps: int) -> None:
+        stop = Stop(
+            least_progress=self._settled,
+            rival=self._bar,
+            horizon=_HORIZON,
+            margin=_CLOSE * self.unit,
+            same=_SAME * self.unit / 2,
+        )
 
-    def _is_over(self, run: Run) -> bool:
-        if len(run.history) < FIRST_STEPS:
-            return False
-        gain, deficit = abs(run.objective - run.history[-3]), self._bar - run.objective
-        has_joined_leader = 0 <= deficit < _SAME * self.unit / 2 and gain < 3 * _SAME * self.unit
-        has_hope = gain >= self._settled and _HORIZON * gain >= deficit - _CLOSE * self.unit
-        return has_joined_leader or not has_hope
+        def advance(index: int, poll: Poll) -> None:
+            def watch(run: Run, n_steps: int) -> None:
+                poll()
+                self.watch(run, n_steps, run.objective > self._top)
+                self._top = max(self._top, run.objective)
+
+            runs[index].advance(min(n_steps, self.n_steps), stop, watch)
+
+        run_tasks(advance, len(runs), self.source.n_jobs if self.n_abreast > 1 else 1)

@@ -35,7 +35,7 @@ _SPARSE_SLOWDOWN = 8  # Such chains forget slowly and underflow, so the engine t
 
 @dataclass
 class Search:
-    """`watch` is told of every EM step, and of a model for all the data if it is the best yet."""
+    """`watch` is told of a run's steps and, if it is the best yet, how to get its model."""
 
     template: Model
     source: Observations
@@ -43,7 +43,7 @@ class Search:
     n_iter: int
     n_init: int | None
     rng: np.random.Generator
-    watch: Callable[[Run, Model | None], None]
+    watch: Callable[[Run, int, Callable[[], Model] | None], None]
 
     starts: Starts = field(init=False)
     ties: Ties = field(init=False)  # Of the latest sample.
@@ -97,12 +97,12 @@ class Search:
         self.ties = self.ties.of(sample)
         return Race(sample, self.ties, self.n_iter, self._watch)
 
-    def _watch(self, run: Run, is_highest: bool) -> None:
-        self.watch(run, self._carried(run) if is_highest else None)
+    def _watch(self, run: Run, n_steps: int, is_highest: bool) -> None:
+        self.watch(run, n_steps, partial(self._carried, run) if is_highest else None)
 
-    def _watch_aside(self, run: Run, _: object) -> None:
+    def _watch_aside(self, run: Run, n_steps: int, _: object) -> None:
         """For runs that an interrupt must not leave as the result."""
-        self.watch(run, None)
+        self.watch(run, n_steps, None)
 
     def _carried(self, run: Run) -> Model:
         if run.source is self.source:
