@@ -26,6 +26,7 @@ __all__ = [
     "VariationalCategoricalHMM",
     "VariationalGaussianHMM",
     "backward",
+    "fit_many",
     "forward",
     "forward_backward",
     "from_hmmlearn",
@@ -48,6 +49,7 @@ _HOMES = {
     "Selection": "_tools.selection",
     "VariationalCategoricalHMM": "vhmm",
     "VariationalGaussianHMM": "vhmm",
+    "fit_many": "_tools.many",
     "from_hmmlearn": "_tools.conversion",
     "left_to_right": "_tools.left_to_right",
     "load": "_tools.loading",
@@ -68,6 +70,7 @@ if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm._tools.conversion import from_hmmlearn
     from fasthmm._tools.left_to_right import left_to_right
     from fasthmm._tools.loading import load
+    from fasthmm._tools.many import fit_many
     from fasthmm._tools.selection import Selection, select_n_components
     from fasthmm.hmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM, MultinomialHMM, PoissonHMM
     from fasthmm.vhmm import VariationalCategoricalHMM, VariationalGaussianHMM

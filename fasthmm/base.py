@@ -1252,7 +1252,7 @@ def _is_numbers(X: Any, emission: Emission) -> bool:
 
 def _warn_of(fit: Fit) -> None:
     """Tell the caller of `fit` what is amiss with its result."""
-    if fit.n_iter and not (fit.monitor._solved or fit.monitor.converged):
+    if not fit.has_converged:
         message = f"the fit had not converged after n_iter={fit.n_iter} iterations"
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     if fit.has_spare_state:

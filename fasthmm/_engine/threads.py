@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from queue import SimpleQueue
 from threading import Lock, Thread, local
@@ -52,6 +53,7 @@ _pool = cache(_Pool)
 
 class _Role(local):
     shares_work = False  # Whether this thread is one of several that run the tasks of a call.
+    turn: tuple[Lock, Poll] | None = None  # The lock that it holds, if it is `taking_turns`.
 
 
 _role = _Role()
@@ -70,6 +72,46 @@ def count_threads(n_jobs: int | None) -> int:
 
 def keep_going() -> None:
     """The poll of a task that runs in the caller's thread, where Ctrl-C arrives by itself."""
+
+
+@contextmanager
+def taking_turns(lock: Lock, poll: Poll) -> Iterator[None]:
+    """Hold `lock` except for what runs `out_of_turn`, for tasks that are mostly Python.
+
+    Otherwise they would pass the GIL back and forth at each small kernel, which takes longer than
+    the kernel does.
+    """
+    outer = _role.turn
+    with lock:
+        _role.turn = lock, poll
+        try:
+            yield
+        finally:
+            _role.turn = outer
+
+
+def out_of_turn(work: Callable[..., Result], *arguments: Any) -> Result:
+    """`work(*arguments)`, during which another thread may have its turn."""
+    if (turn := _role.turn) is None:
+        return work(*arguments)
+    lock, poll = turn
+    poll()
+    _role.turn = None
+    lock.release()
+    try:
+        return work(*arguments)
+    finally:
+        _reacquire(lock)
+        _role.turn = turn
+
+
+def _reacquire(lock: Lock) -> None:
+    """Even if Ctrl-C comes meanwhile, since the caller will release it."""
+    try:
+        lock.acquire()
+    except BaseException:
+        lock.acquire()
+        raise
 
 
 def _wait_for(locks: list[Lock]) -> None:

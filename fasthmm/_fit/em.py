@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fasthmm._engine.threads import out_of_turn
 from fasthmm._fit.acceleration import extrapolate, free_blocks
 from fasthmm._fit.vector import Layout
 from fasthmm._model.model import Model
@@ -24,7 +25,9 @@ _FIRST_LONGEST, _LONGEST_FACTOR = 4.0, 4.0  # Of SQUAREM's step length.
 _LEAST_STEPS = 3  # That repay a recording.
 _MOST_RECORDINGS = 6
 _MOST_RECORDED_NUMBERS = 2**16  # Of parameters, which a replay copies at each step.
-_ROWS_FOR_A_CALL = 2**21  # Times the states. The loop returns after that, so that Ctrl-C works.
+# In rows times states times steps: after how many the loop returns, so that Ctrl-C works, and how
+# many repay waking another thread.
+_ENTRIES_FOR_A_CALL, _ENTRIES_FOR_A_TURN = 2**21, 2**14
 _NO_CALLS = np.empty(0, np.int64)
 
 
@@ -163,7 +166,9 @@ class EM:
             and self.layout.size <= _MOST_RECORDED_NUMBERS
             and all(part.is_recordable for part in like.parts)
         )
-        self.steps_for_a_call = min(_ROWS_FOR_A_CALL // (source.n_rows * like.n_states) + 1, 128)
+        n_entries = source.n_rows * like.n_states
+        self.steps_for_a_call = min(_ENTRIES_FOR_A_CALL // n_entries + 1, 128)
+        self.steps_for_a_turn = _ENTRIES_FOR_A_TURN // n_entries
 
     @cached_property
     def blocks(self) -> Array:
@@ -259,7 +264,9 @@ class Run:
         recorded, has_result = steps.recorded if self._records else [], False
         while True:
             calls = recorded[-1][0] if recorded else _NO_CALLS
-            outcome = _iterate(calls, steps.given, steps.result, has_result, *state, until, stop)
+            arguments = calls, steps.given, steps.result, has_result, *state, until, stop
+            is_long = recorded and until - self.n_steps > self.em.steps_for_a_turn
+            outcome = out_of_turn(_iterate, *arguments) if is_long else _iterate(*arguments)
             if outcome != _NEEDS_STEP:
                 return outcome
             has_result = True

@@ -45,6 +45,10 @@ class Fit:
     def best(self, model: Model) -> None:
         self._get_best = lambda: model
 
+    @property
+    def has_converged(self) -> bool:
+        return not self.n_iter or self.monitor._solved or self.monitor.converged
+
     def run(self) -> Model:
         if (emission := self.template.emission).n_lags:
             parts = self.source.map(lambda part: emission.count_informative(part.data))

@@ -96,6 +96,10 @@ class HookedFit(Steps):
         self.best: Model | None = None
         self.last_whole: dict[str, Any] | None = None  # The attributes after the last M-step.
 
+    @property
+    def has_converged(self) -> bool:
+        return self.plain.has_converged
+
     def run(self) -> Model:
         attributes = vars(self.estimator)
         before = dict(attributes)

@@ -190,8 +190,11 @@ class Observations:
 
     def cut(self, n_rows: int) -> tuple[Array, Array]:
         """Starts and stops that cut each sequence evenly, into pieces of `n_rows` to twice that."""
+        return self.cut_into(np.maximum(self.data.lengths // max(n_rows, self.n_lags + 1), 1))
+
+    def cut_into(self, counts: Array) -> tuple[Array, Array]:
+        """Starts and stops that cut each sequence evenly, into its count of pieces."""
         lengths = self.data.lengths
-        counts = np.maximum(lengths // max(n_rows, self.n_lags + 1), 1)
         sequences = np.arange(len(lengths)).repeat(counts)
         ranks = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
         starts = self.data.bounds[sequences] + ranks * lengths[sequences] // counts[sequences]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,8 +15,9 @@ from fasthmm._docstrings import shared_parameters
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.search.starts import Starts, hedged
 from fasthmm._model.observations import Observations, refuse_bag
+from fasthmm._tools.many import Task, fit_all, warn_of_unconverged
 from fasthmm._typing import Array, ArrayLike, Data
-from fasthmm.base import BaseHMM, SpareStateWarning
+from fasthmm.base import BaseHMM
 
 _CRITERIA = ("bic", "aic", "heldout")
 _LEAST_SEQUENCES = 2  # For each fold, if folds are to be made of whole sequences.
@@ -102,10 +102,10 @@ def select_n_components(
     sizes = _read_candidates(candidates)
     n_folds = checks.read_count(n_folds, "n_folds", 2)
     rows, best, least = [], None, np.inf
-    for size in sizes:
-        fitted = clone(model).set_params(n_components=size)
-        with warnings.catch_warnings(action="ignore", category=SpareStateWarning):
-            fitted.fit(X, lengths, covariates=covariates)
+    clones = [clone(model).set_params(n_components=size) for size in sizes]
+    tasks = (Task(f"n_components={c.n_components}", c, X, lengths, covariates) for c in clones)
+    warn_of_unconverged(fit_all(tasks, len(sizes), model))
+    for size, fitted in zip(sizes, clones, strict=True):
         row = {
             "n_components": size,
             "log_likelihood": fitted.score(X, lengths, covariates=covariates),
@@ -158,13 +158,10 @@ def _cross_validated(estimator: Any, X: Any, lengths: Any, covariates: Any, n_fo
 
 def _stretches(observed: Observations, n_folds: int) -> tuple[Array, Array]:
     """Where the parts that are dealt to the folds begin and end: whole sequences, if many."""
-    bounds, lengths = observed.data.bounds, observed.data.lengths
+    lengths = observed.data.lengths
     counts = np.ones(len(lengths), np.int64)
     if len(lengths) < _LEAST_SEQUENCES * n_folds:
         counts = (lengths // (observed.n_lags + _LEAST_ROWS)).clip(1, _STRETCHES * n_folds)
     if counts.sum() < n_folds:
         raise ValueError(f"X has {observed.n_rows} rows, which is too few for n_folds={n_folds}")
-    sequences = np.arange(len(lengths)).repeat(counts)
-    ranks = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
-    starts = bounds[sequences] + ranks * lengths[sequences] // counts[sequences]
-    return starts, np.append(starts[1:], observed.n_rows)
+    return observed.cut_into(counts)

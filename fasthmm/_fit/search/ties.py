@@ -10,6 +10,7 @@ One principle deals with them: no model is credited with more precision than the
 
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Set
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -111,7 +112,8 @@ class Audit:
     """What one model owes to the ties of a sample, and to rows that it has merely memorised."""
 
     def __init__(self, ties: Ties, model: Model) -> None:
-        self.ties, self.model = ties, model
+        # `ties` holds its audits, and a cycle would keep the data alive after the fit.
+        self.ties, self.model = weakref.proxy(ties), model
         self.holds_outcome = False  # Whether a state has collapsed onto one.
         self.memorised = np.zeros(ties.sample.n_rows, bool)
         if ties.columns:
