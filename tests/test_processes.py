@@ -1,5 +1,6 @@
 """Threads, forks, signals and the compile cache."""
 
+import gc
 import os
 import platform
 import signal
@@ -16,6 +17,7 @@ from numpy.testing import assert_array_equal
 
 import fasthmm
 from fasthmm._engine import threads
+from fasthmm._simd.jit import kernel
 from fasthmm.emissions import Gaussian
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
@@ -261,6 +263,45 @@ def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
     for process in [start(SMALL_KERNEL.format(dtypes=order), **cache) for order in orders]:
         finish(process)
     assert finish(start(SMALL_KERNEL.format(dtypes=dtypes), **cache)) == "4"
+
+
+@posix_only
+def test_only_a_terminal_is_told_of_compiling_and_only_once(tmp_path):
+    ending = "import os; os.write(2, b'.')"
+
+    def told(dtypes, reader, writer):
+        command = [sys.executable, "-c", SMALL_KERNEL.format(dtypes=dtypes) + ending]
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        with open(reader, "rb", buffering=0) as screen, open(writer, "wb") as stderr:
+            subprocess.run(command, env=environment, stderr=stderr, check=True, timeout=300)
+            text = b""
+            while not text.endswith(b"\n.") and text != b".":
+                text += screen.read(4096)
+        return text.count(b"fasthmm is compiling")
+
+    assert told(["i2"], *os.pipe()) == 0
+    assert told(["i2"], *os.openpty()) == 0  # It is cached.
+    assert told(["i4", "i8"], *os.openpty()) == 1
+
+
+def test_a_kernel_gets_its_arguments_and_raises_its_errors():
+    @kernel
+    def echo(array, number, pair, flag, nothing):
+        if number == 0:
+            raise ValueError("no zeros")
+        return array[1, 2], array.size, number, pair[0], pair[1][0], flag
+
+    array = np.arange(24.0).reshape(4, 6)[::-1, ::2]
+    for number in -3, np.int8(-3), np.uint64(2**64 - 1), np.float32(0.5):
+        result = echo(array, number, (0.25, (7, None)), np.True_, None)
+        assert result == (16, 12, number, 0.25, 7, True)
+    with pytest.raises(ValueError, match="no zeros"):
+        echo(array, 0, (0.25, (7, None)), False, None)
+    with pytest.raises(OverflowError):
+        echo(array, 2**70, (0.25, (7, None)), False, None)
+    with pytest.raises(TypeError, match="numbers and arrays"):
+        kernel(lambda number: None)(1j)
+    assert gc.isenabled()
 
 
 def test_it_works_where_nothing_can_be_written():

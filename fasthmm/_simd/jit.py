@@ -1,8 +1,8 @@
-"""The compile policy: flags, the disk cache and safety across `fork`."""
+"""The compile policy: the decorators of compiled functions, their flags and the disk cache."""
 
 import contextlib
+import gc
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from functools import cache
@@ -11,19 +11,23 @@ from typing import Any
 
 import numba
 from numba._dispatcher import compute_fingerprint
-from numba.core import caching, compiler, lowering
+from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import register_pass
 from numba.core.registry import CPUDispatcher
-from numba.core.typed_passes import NativeLowering
 from numba.extending import overload
 
 from fasthmm._simd import recording
+from fasthmm._simd.compiler import Compiler
 
 # Callers own all memory, so kernels run without reference counts (`_nrt`). Of the fast-math
 # flags only `contract` is safe: the others break -inf, NaN tests and rounding tricks.
 _FLAGS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False, "no_cfunc_wrapper": True}
-_INLINE_FLAGS = {**_FLAGS, "forceinline": True, "no_cpython_wrapper": True}
+_INLINE_FLAGS = {
+    **_FLAGS,
+    "forceinline": True,
+    "no_cpython_wrapper": True,
+    "pipeline_class": Compiler,
+}
 
 
 _PACKAGE = Path(__file__).parents[1]
@@ -65,33 +69,10 @@ class _CacheOfSingleEntries(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
-class _Lower(lowering.Lower):
-    def create_cpython_wrapper(self, release_gil: bool = False) -> None:
-        super().create_cpython_wrapper(release_gil)
-        self.library.add_ir_module(recording.entry_module(self.context, self.fndesc))
-
-
-@register_pass(mutates_CFG=True, analysis_only=False)
-class _Lowering(NativeLowering):
-    _name, lowering_class = "fasthmm_lowering", _Lower
-
-
-class _Compiler(compiler.CompilerBase):
-    """Numba's own pipeline, which also gives each kernel the entry point that a replay calls."""
-
-    def define_pipelines(self) -> list[Any]:
-        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        pipeline.passes = [
-            (_Lowering if step is NativeLowering else step, text) for step, text in pipeline.passes
-        ]
-        pipeline.finalize()
-        return [pipeline]
-
-
 class _Kernel(CPUDispatcher):
     def __init__(self, function: Callable[..., Any]) -> None:
         options = {"nopython": True, "nogil": True, **_FLAGS}
-        super().__init__(function, {}, options, pipeline_class=_Compiler)
+        super().__init__(function, {}, options, pipeline_class=Compiler)
         self._entries: dict[bytes, int] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -99,6 +80,14 @@ class _Kernel(CPUDispatcher):
         if (active := _thread.recording) is not None:
             active.add(self._entry(arguments), arguments, result)
         return result
+
+    def compile(self, signature: Any) -> Any:
+        # A compile makes a great many objects, for which Python would search its heap many times.
+        with global_compiler_lock, contextlib.ExitStack() as stack:
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            return super().compile(signature)
 
     def _entry(self, arguments: tuple[Any, ...]) -> int:
         """The address of the version that takes these arguments."""
@@ -130,12 +119,3 @@ def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
     """Like `inline`, with the body that `choose` picks from the types of the arguments."""
     overload(choose, jit_options=_INLINE_FLAGS, strict=False)(choose)
     return choose
-
-
-if hasattr(os, "register_at_fork"):
-    # A child forked during a compile would inherit the compiler's lock, held for ever.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock._lock._at_fork_reinit,
-    )
