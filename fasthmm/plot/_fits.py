@@ -18,7 +18,7 @@ from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, Timeline, axes, legend, st
 from fasthmm.plot._series import WIDE, draw_line
 
 if TYPE_CHECKING:  # They would load scikit-learn.
-    from fasthmm._estimators.selection import Selection
+    from fasthmm._tools.selection import Selection
     from fasthmm.base import BaseHMM
 
 _MOST_WRITTEN, _MOST_CELLS = 10, 200  # States whose entries are written out, and drawn singly.
