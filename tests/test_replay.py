@@ -16,9 +16,11 @@ from fasthmm._simd.jit import kernel
 from fasthmm._simd.recording import Recording, replay
 from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.start import FreeStart
-from tests.families import CASES, START, TRANSMAT
+from tests.families import CASES, CHANCES, RATES, START, TRANSMAT, Case, Exponential
 
 REPLAYED = ["gaussian-spherical", "gaussian-diag", "categorical"]
+REPLAYED += ["bernoulli", "poisson", "multinomial", "negative-binomial", "independent"]
+REPLAYED += ["gamma", "gamma-zeros", "von-mises"]
 
 
 def task(family, X, lengths=None, start=START, transmat=TRANSMAT, **known):
@@ -91,6 +93,48 @@ def test_every_form_of_transitions(n_states, kind):
     start = np.full(n_states, 1 / n_states)
     model, source = task(family, rng.normal(gap * path), None, start, transmat)
     assert_replays_are_steps(model, source, n_steps=3, most_recordings=5)
+
+
+_STEPS = np.array([[0.0, 1.0], [1.0, 2.0], [2.0, 0.0]])
+_EXTREMES = {
+    "poisson with a prior": emissions.Poisson(RATES, RATES / 2, 2.0),
+    "large poisson": emissions.Poisson(1e8 + 2e4 * _STEPS),
+    "large multinomial": emissions.Multinomial(0.25 + 1e-3 * (CHANCES - 0.25), 10**7),
+    "large negative binomial": emissions.NegativeBinomial(1e4 * RATES, 0.1 + _STEPS / 10),
+    "tight gamma": emissions.Gamma(1e4 + 2 * _STEPS, np.ones((3, 2))),
+    "tight gamma with zeros": emissions.Gamma(1e4 + 2 * _STEPS, np.ones((3, 2)), 0.1 + _STEPS / 9),
+    "tight von mises": emissions.VonMises(1 + 2e-4 * _STEPS, np.full((3, 2), 1e8)),
+    "normal, binary and symbols": emissions.Independent(
+        {
+            (0, 2): CASES["gaussian-diag"].family,
+            1: emissions.Bernoulli(CHANCES[:, :1]),
+            3: CASES["categorical"].family,
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("name", _EXTREMES)
+@pytest.mark.parametrize("gaps", [False, True])
+def test_priors_tight_states_and_large_counts(name, gaps):
+    X = Case(_EXTREMES[name], None).draw(400, gaps=gaps)[0]
+    assert_replays_are_steps(*task(_EXTREMES[name], X, [150, 250], weights=np.array([0.7, 3.0])))
+
+
+@pytest.mark.parametrize(
+    ("name", "broad"),
+    [("tight gamma", {"sds": 1e3}), ("tight von mises", {"concentrations": 10.0})],
+)
+def test_states_that_become_tight_after_the_recording(name, broad):
+    family = _EXTREMES[name]
+    model, source = task(family, Case(family, None).draw(400)[0])
+    broad = {parameter: np.full((3, 2), value) for parameter, value in broad.items()}
+    assert_replays_are_steps(model.with_values(broad), source)
+
+
+def test_independent_is_replayed_only_if_all_its_parts_are():
+    assert emissions.Independent({0: emissions.Poisson(), 1: emissions.Gamma()}).is_recordable
+    assert not emissions.Independent({0: emissions.Poisson(), 1: Exponential()}).is_recordable
 
 
 def test_a_subclass_is_not_replayed():

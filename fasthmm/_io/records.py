@@ -11,10 +11,9 @@ from fasthmm._data import Schema
 from fasthmm._fit.online import Running
 from fasthmm._io.registry import newer
 from fasthmm._model.model import Sums
-from fasthmm.emissions import custom, von_mises
-from fasthmm.emissions._exponential import sizes
-from fasthmm.emissions._exponential.histograms import Tally
-from fasthmm.emissions._exponential.spread import Spread
+from fasthmm.emissions import custom, gamma, von_mises
+from fasthmm.emissions._histograms import Tally
+from fasthmm.emissions._linear import Spread
 from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions._normal.regression import Regression
 
@@ -32,7 +31,7 @@ _RECORDS: dict[str, tuple[Any, str]] = {
     "tally": (Tally, "table"),
     "custom": (custom._Sums, "arrays"),
 }
-_DIVERGENCES = {"gamma": sizes.divergence, "squared": von_mises._squared_distance}
+_DIVERGENCES = {"gamma": gamma.divergence, "squared": von_mises.squared_distance}
 KINDS = {kind: name for name, (kind, _) in _RECORDS.items()}
 
 

@@ -160,7 +160,11 @@ _RECORD_FIELDS: dict[str, dict[str, Test]] = {
         "slopes": lambda slopes: _are_finite(slopes) and slopes.ndim == 3,
         "moments": lambda moments: records.KINDS.get(type(moments)) == "moments",
     },
-    "spread": {"count": _are_weights, "mean": _are_floats, "scatter": _are_floats},
+    "spread": {
+        "count": _are_weights,
+        "mean": lambda mean: type(mean) is np.ndarray and mean.dtype in (np.float64, np.complex128),
+        "scatter": _are_floats,
+    },
     "tally": {"table": lambda table: _are_floats(table) and table.ndim == 2},
     "custom": {"arrays": _by_name(_are_numbers)},
 }

@@ -100,6 +100,10 @@ class Emission(Part):
         """The M-step for the parameters named in `free`. A state without weight stays as it is."""
         raise NotImplementedError
 
+    def for_gradient(self) -> Self:
+        """A copy whose E-step also sums what `q_function` needs and `m_step` does not."""
+        return self
+
     def embed(self, data: Dataset) -> Array:
         """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
         return data.values.astype(np.float64)

@@ -12,6 +12,7 @@ import numpy as np
 from fasthmm._data import Dataset
 from fasthmm._data.reading import as_list
 from fasthmm._data.tables import as_table, column_names
+from fasthmm._simd import recordable
 
 Key = tuple[str | int, ...]
 Layout = tuple[tuple[int, ...], ...]  # The positions of each key's columns.
@@ -92,5 +93,5 @@ def split(data: Dataset, layout: Layout) -> list[Dataset]:
         weakref.finalize(data.values, _splits.pop, identity, None)
     known = _splits[identity]
     if layout not in known:
-        known[layout] = [data.select_columns(positions) for positions in layout]
+        known[layout] = [recordable.once(data.select_columns, positions) for positions in layout]
     return known[layout]

@@ -1,8 +1,9 @@
 """Outcomes that are 0 or 1."""
 
+import math
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,21 +12,24 @@ from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Parameter
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load, maximum, splat, store
-from fasthmm._typing import Array
-from fasthmm.emissions._exponential import columns
-from fasthmm.emissions._exponential.linear import LinearLikelihoods
+from fasthmm._typing import Array, Values
+from fasthmm.emissions import _by_column as columns
+from fasthmm.emissions._by_column import share
+from fasthmm.emissions._linear import LinearLikelihoods
 
 _PARAMETERS = (Parameter("probs", "e", "probability"),)
+_ONES, _ZEROS, _SEEN = range(3)  # The features.
 
 
 @dataclass(eq=False)
 class Bernoulli(columns.ByColumn):
     """`probs[k, d]` is the chance that column d is 1, true or the second label, in state k."""
 
-    probs: Any = None
+    probs: Values = None
 
     discrete = True
     takes_labels = True
+    is_recordable = True
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS
@@ -38,16 +42,19 @@ class Bernoulli(columns.ByColumn):
         return self.replace(probs=np.tile(columns.column_means(data.values, 0.5), (n_states, 1)))
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        slopes = np.empty((len(self.probs), 2, data.n_columns))
-        with np.errstate(divide="ignore"):
-            slopes[:, 0], slopes[:, 1] = np.log(self.probs), np.log1p(-self.probs)
-        return _BernoulliLikelihoods(slopes, np.zeros(self.probs.shape), data)
+        _find_terms(self.probs, terms := np.empty((len(self.probs), 3, data.n_columns)))
+        return _BernoulliLikelihoods(terms, data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "probs" not in free:
             return self
-        ones, zeros, _ = sums["features"].transpose(1, 0, 2)
-        return self.replace(probs=columns.share(ones, zeros, self.probs))
+        _maximize(sums["features"], self.probs, probs := np.empty(self.probs.shape))
+        return self.replace(probs=probs)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        ones, up = columns.log_terms(sums["features"][:, _ONES], self.probs)
+        zeros, down = columns.log_terms(sums["features"][:, _ZEROS], 1 - self.probs)
+        return ones + zeros, {"probs": up - down}
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         probs = self.probs.take(states, axis=0)
@@ -65,6 +72,23 @@ class _BernoulliLikelihoods(LinearLikelihoods):
 
     def fill(self, values: Array, features: Array) -> None:
         _fill(values, features)
+
+
+@kernel
+def _find_terms(probs: Array, terms: Array) -> None:
+    for k in range(len(probs)):
+        for d in range(probs.shape[1]):
+            store(terms, math.log(load(probs, k, d)), k, _ONES, d)
+            store(terms, math.log1p(-load(probs, k, d)), k, _ZEROS, d)
+            store(terms, 0.0, k, _SEEN, d)
+
+
+@kernel
+def _maximize(features: Array, old: Array, new: Array) -> None:
+    for k in range(len(old)):
+        for d in range(old.shape[1]):
+            ones, zeros = load(features, k, _ONES, d), load(features, k, _ZEROS, d)
+            store(new, share(ones, zeros, load(old, k, d)), k, d)
 
 
 @kernel

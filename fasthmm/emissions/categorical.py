@@ -12,8 +12,9 @@ from fasthmm._model import discrete
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, derived
 from fasthmm._simd import recordable
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.emissions import _alphabet as alphabet
+from fasthmm.emissions._by_column import log_terms
 from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
@@ -31,9 +32,9 @@ class Categorical(Emission):
     never sees. Otherwise `unknown_symbols` says what the latter are: an "error" or "missing".
     """
 
-    emissionprob: Any = None
+    emissionprob: Values = None
     n_symbols: int | None = None
-    emissionprob_prior: Any = 1.0
+    emissionprob_prior: Values = 1.0
     min_count: int | None = field(default=None, kw_only=True)
     unknown_symbols: str = field(default="error", kw_only=True)
 
@@ -114,6 +115,13 @@ class Categorical(Emission):
             return self
         counts = recordable.rearranged(sums["symbols"], lambda each: each[:-1].T)
         return self.replace(emissionprob=discrete.estimate(self.emissionprob, counts, self._prior))
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        counts, table = sums["symbols"][:-1].T, self.emissionprob
+        prior = self._prior.reshape(table.shape if self._prior.size > 1 else 1)
+        # A zero stays zero, whatever the prior says of it.
+        value, slopes = log_terms(counts + (prior - 1) * (table > 0), table)
+        return value, {"emissionprob": slopes}
 
     def embed(self, data: Dataset) -> Array:
         """Indicators of the commonest symbols."""

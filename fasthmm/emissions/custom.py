@@ -12,6 +12,7 @@ from fasthmm._model.part import Domain, Parameter
 from fasthmm._typing import Array
 
 _WEIGHT = "weight of each state"  # A statistic beside the family's own.
+_STEP_EFFECT = 1e-5  # On the log-density, at which a central difference is most accurate.
 
 
 class CustomEmission(Emission):
@@ -29,6 +30,7 @@ class CustomEmission(Emission):
     domains: ClassVar[dict[str, Domain]] = {}
     handles_gaps = False
     closed_form = False
+    _sums_gradient = False
 
     def initial(self, X: Array) -> dict[str, Any]:
         """The parameters of one state that roughly fits all of `X`, without the state axis."""
@@ -90,7 +92,7 @@ class CustomEmission(Emission):
         return self._accepted(values, n_states, "initial")
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        return _CustomLikelihoods(self, data)
+        return (_GradientLikelihoods if self._sums_gradient else _CustomLikelihoods)(self, data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         own, seen = sums["own"].arrays.copy(), sums["own"].arrays.get(_WEIGHT, np.zeros(1)) > 0
@@ -105,6 +107,15 @@ class CustomEmission(Emission):
             checks.require_shape(estimates[name], what, values[name].shape, f"that of {name}")
             values[name] = np.where(seen, estimates[name].T, values[name].T).T
         return self._accepted(values, len(seen), "estimate")
+
+    def for_gradient(self) -> Self:
+        return self.replace(_sums_gradient=True)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        """Only at the parameters of the E-step, which must be that of `for_gradient()`."""
+        if "q" not in sums:
+            raise ValueError(f"these statistics of {type(self).__name__} are not for_gradient()")
+        return float(sums["q"][0]), {name: sums[f"gradient of {name}"] for name in self.domains}
 
     def _complete(self, values: Any, method: str) -> dict[str, Array]:
         if not isinstance(values, dict) or values.keys() != self.domains.keys():
@@ -182,10 +193,59 @@ class _CustomLikelihoods(Likelihoods):
         own = seen & (np.arange(len(X))[:, None] < np.diff(window.cuts))
         if not own.any():
             return
-        by_row = weights[steps].transpose(0, 2, 1)[own]
-        arrays = {_WEIGHT: by_row.sum(axis=0)}
-        for name, value in self.family.statistics(X[own], by_row).items():
+        self.add_rows(X[own], weights[steps].transpose(0, 2, 1)[own], sums)
+
+    def add_rows(self, X: Array, weights: Array, sums: Statistics) -> None:
+        arrays = {_WEIGHT: weights.sum(axis=0)}
+        for name, value in self.family.statistics(X, weights).items():
             what = f"{name!r} from {self.name}.statistics"
             arrays[name] = checks.as_floats(value, what).copy()
             checks.require_between(arrays[name], what, "finite")
         sums["own"] += _Sums(arrays)
+
+
+class _GradientLikelihoods(_CustomLikelihoods):
+    """It sums the weighted log-density and its gradient, in place of the family's statistics."""
+
+    def new_statistics(self) -> Statistics:
+        shapes = {f"gradient of {name}": each.shape for name, each in self.family.values().items()}
+        return {name: np.zeros(shape) for name, shape in (shapes | {"q": (1,)}).items()}
+
+    def add_rows(self, X: Array, weights: Array, sums: Statistics) -> None:
+        def log_density(**changes: Array) -> Array:
+            with np.errstate(all="ignore"):
+                return np.where(weights > 0, self.family.replace(**changes).log_density(X), 0.0)
+
+        middle, total = log_density(), np.maximum(weights.sum(axis=0), 1e-300)
+        sums["q"] += (weights * middle).sum()
+        for name, value in self.family.values().items():
+            domain = self.family.domains[name]
+            room = _room(value, domain)
+            # A state's density depends on its own entries alone, so all states move at once.
+            for index in np.ndindex(value.shape[1:]):
+                entry, direction = (slice(None), *index), np.zeros(value.shape)
+                direction[entry] = 1
+                if domain == "covariance":
+                    direction = (direction + direction.swapaxes(-1, -2)) / 2
+                step = _STEP_EFFECT * np.where(value[entry] == 0, 1, abs(value[entry]))
+                for _ in range(8):  # The parameter's scale is unknown, so the step is tuned.
+                    step = np.minimum(step, 1e-3 * room[entry])
+                    shift = (direction.T * step).T
+                    up, down = (log_density(**{name: value + each}) for each in (shift, -shift))
+                    effect = (weights * (abs(up - middle) + abs(down - middle))).sum(axis=0) / total
+                    slope = (weights * (up - down)).sum(axis=0) / np.maximum(2 * step, 1e-300)
+                    factor = _STEP_EFFECT / np.fmax(np.fmin(effect, 1e-2), 1e-8)
+                    is_stuck = (step == 1e-3 * room[entry]) | ~weights.any(axis=0)
+                    if ((factor > 0.1) & ((factor < 10) | is_stuck)).all():
+                        break
+                    step = step * factor
+                sums[f"gradient of {name}"][entry] += slope
+
+
+def _room(value: Array, domain: Domain) -> Array:
+    """How far each entry can move either way within its domain."""
+    if domain == "covariance":
+        return np.broadcast_to(np.linalg.eigvalsh(value)[..., :1, None], value.shape)
+    if domain in ("real", "angle"):
+        return np.full(value.shape, np.inf)
+    return np.minimum(value, 1 - value) if domain in ("probability", "simplex") else value

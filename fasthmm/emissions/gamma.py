@@ -10,10 +10,20 @@ import numpy as np
 from fasthmm._data import Dataset
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Parameter
-from fasthmm._simd.jit import kernel
-from fasthmm._simd.special import digamma_gap
-from fasthmm._typing import Array
-from fasthmm.emissions._exponential import columns, sizes, spread
+from fasthmm._simd.elementary import log
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.special import deviance, digamma_gap, log_peak
+from fasthmm._simd.vectors import load, maximum, minimum, splat, store, where
+from fasthmm._typing import Array, Values
+from fasthmm.emissions import _by_column as columns
+from fasthmm.emissions._by_column import LEAST_WEIGHT, share
+from fasthmm.emissions._linear import (
+    FEATURE_ROUNDING,
+    LINEAR_PRECISION,
+    CentredLikelihoods,
+    Spread,
+    add_divergences,
+)
 
 _PARAMETERS = (
     Parameter("means", "e", "positive"),
@@ -21,6 +31,8 @@ _PARAMETERS = (
     Parameter("zero_mass", "e", "probability"),
 )
 _LARGEST_VALUE = 1e150
+# The features. Without a mass at zero, the weight of what is seen takes the place of _POSITIVE.
+_VALUE, _LOG, _POSITIVE, _ZERO = range(4)
 
 
 @dataclass(eq=False)
@@ -31,11 +43,12 @@ class Gamma(columns.ByColumn):
     values by state and column.
     """
 
-    means: Any = None
-    sds: Any = None
-    zero_mass: Any = False
+    means: Values = None
+    sds: Values = None
+    zero_mass: bool | Values = False
 
     closed_form = False  # A very tight state gets its last digits from a second step.
+    is_recordable = True
     _cap: Array = field(init=False, repr=False)
 
     @property
@@ -67,10 +80,10 @@ class Gamma(columns.ByColumn):
     def prepare(self, n_states: int, data: Dataset) -> Self:
         if data.high > _LARGEST_VALUE:
             data.require(lambda x: x <= _LARGEST_VALUE, "numbers of size 1e150 at most")
-        values = spread.sample_rows(data.values)
+        values = columns.sample_rows(data.values)
         values[values == 0] = np.nan
         logs = np.log(np.maximum(values / np.fmax.reduce(values), 5e-324))
-        return super().prepare(n_states, data).replace(_cap=spread.precision_cap(logs))
+        return super().prepare(n_states, data).replace(_cap=columns.precision_cap(logs))
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         positive = data.values > 0
@@ -84,23 +97,36 @@ class Gamma(columns.ByColumn):
         return self.with_values({name: np.tile(row, (n_states, 1)) for name, row in values.items()})
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        zero_mass = self.zero_mass if self.has_zeros else None
-        return sizes.GammaLikelihoods(self.means, self.shapes(), zero_mass, data)
+        return _GammaLikelihoods(self, data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
-        positive = sizes.spread_of(sums["features"])
+        positive, new = _spread_of(sums["features"]), np.empty((3, *self.means.shape))
         positive += sums["spread"]
-        seen, fitted = positive.count > columns.LEAST_WEIGHT, self.values()
-        if "means" in free:
-            fitted["means"] = np.where(seen, positive.mean, self.means)
-        if "sds" in free:
-            gaps = columns.ratio(positive.about(fitted["means"]), positive.count, 1.0)
-            _solve_shapes(gaps, self._cap, shapes := np.empty(gaps.shape))
-            fitted["sds"] = np.where(seen, fitted["means"] / np.sqrt(shapes), self.sds)
-        if "zero_mass" in free and self.has_zeros:
-            zeros = sums["features"][:, sizes.ZERO]
-            fitted["zero_mass"] = columns.share(zeros, positive.count, self.zero_mass)
-        return self.with_values(fitted)
+        old = self.means, self.sds, self.zero_mass if self.has_zeros else self.sds
+        moments = positive.count, positive.mean, positive.scatter
+        _maximize(sums["features"], *moments, self._cap, "means" in free, *old, new)
+        if "means" in free and "sds" not in free:
+            _maximize_means(*moments, self.means, self.sds, new[0])
+        fitted = zip(self.parameters(), new, strict=False)
+        return self.replace(**{each.name: value for each, value in fitted if each.name in free})
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        positive, shapes = _spread_of(sums["features"]), self.shapes()
+        positive += sums["spread"]
+        count, scatter = positive.count, positive.about(self.means)
+        normalizers, slopes = columns.gamma_terms(shapes)
+        value = float((count * normalizers - shapes * scatter).sum())
+        by_log_shape = shapes * (count * slopes - scatter)
+        by_log_mean = shapes * count * ((positive.mean - self.means) / self.means)
+        gradient = {
+            "means": (by_log_mean + 2 * by_log_shape) / self.means,
+            "sds": -2 * by_log_shape / self.sds,
+        }
+        if not self.has_zeros:
+            return value, gradient
+        zeros, up = columns.log_terms(sums["features"][:, _ZERO], self.zero_mass)
+        others, down = columns.log_terms(count, 1 - self.zero_mass)
+        return value + zeros + others, gradient | {"zero_mass": up - down}
 
     def embed(self, data: Dataset) -> Array:
         """Logarithms, with zeros at half the least positive value."""
@@ -112,7 +138,7 @@ class Gamma(columns.ByColumn):
         return np.log(np.where(data.values > 0, data.values, np.nan), dtype=np.float64)
 
     def collapsed(self) -> Array:
-        return spread.at_cap(self.shapes(), self._cap)
+        return columns.at_cap(self.shapes(), self._cap)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         shapes = self.shapes()
@@ -134,16 +160,207 @@ class Gamma(columns.ByColumn):
         return np.where(values < 0, 0.0, self.zero_mass + (1 - self.zero_mass) * positive)
 
 
+class _GammaLikelihoods(CentredLikelihoods):
+    """Its spread is that of the positive values."""
+
+    def __init__(self, family: Gamma, data: Dataset) -> None:
+        means, has_zeros, self.divergence = family.means, family.has_zeros, divergence
+        self.terms = np.empty((len(means), 5 if has_zeros else 3, data.n_columns))
+        self.means, self.shapes, self.peaks = means, np.empty(means.shape), np.empty(means.shape)
+        given = means, family.sds, family.zero_mass if has_zeros else means
+        self.is_tight = _find_terms(*given, self.shapes, self.peaks, self.terms)
+        super().__init__(self.terms, data)
+        self.cost += 1.5 * means.size * self.is_tight
+
+    def fill(self, values: Array, features: Array) -> None:
+        _fill(values, self.shape[1] > _ZERO, features)
+
+    def centred_densities(self, values: Array, features: Array, out: Array) -> None:
+        _centred_densities(values, features, self.means, self.shapes, self.peaks, self.terms, out)
+
+    def spread_of(self, features: Array) -> Spread:
+        return _spread_of(features)
+
+    def add_scatter(self, values: Array, features: Array, weights: Array, spread: Spread) -> None:
+        _add_scatter(values, features, weights, spread.mean, spread.scatter)
+
+
 @kernel
-def _solve_shapes(gaps: Array, cap: Array, shapes: Array) -> None:
-    """Solve log a - ψ(a) = gap. That is nearly 1 / a, so scaling by the miss converges."""
-    for k in range(len(gaps)):
-        for d in range(gaps.shape[1]):
-            gap = min(max(gaps[k, d], 0.25 / cap[d]), 1e100)
-            shape = 0.5 / gap
-            for _ in range(40):
-                miss = digamma_gap(shape) / gap
-                shape *= miss
-                if math.fabs(miss - 1) < 1e-14:
+def _find_terms(
+    means: Array, sds: Array, zero_mass: Array, shapes: Array, peaks: Array, terms: Array
+) -> bool:
+    """Say whether any state is tight. `peaks` is the log-density of log x, at the mean."""
+    is_tight = False
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            mean, ratio = load(means, k, d), load(means, k, d) / load(sds, k, d)
+            shape = minimum(maximum(ratio * ratio, 1e-300), 1e300)
+            peak, is_tight = (
+                log_peak(shape) + math.log(shape),
+                is_tight or shape >= LINEAR_PRECISION,
+            )
+            if terms.shape[1] > _ZERO:
+                peak += math.log1p(-load(zero_mass, k, d))
+                store(terms, math.log(load(zero_mass, k, d)), k, _ZERO, d)
+                store(terms, 0.0, k, _ZERO + 1, d)
+            store(terms, -shape / mean, k, _VALUE, d)
+            store(terms, shape - 1, k, _LOG, d)
+            store(terms, peak + shape * (1 - math.log(mean)), k, _POSITIVE, d)
+            store(shapes, shape, k, d)
+            store(peaks, peak, k, d)
+    return is_tight
+
+
+@kernel
+def _fill(values: Array, with_zeros: bool, features: Array) -> None:
+    size = values.shape[1]
+    for t in range(len(values)):
+        for d in range(size):
+            value = load(values, t, d)
+            store(features, maximum(value, 0.0), t, _VALUE * size + d)
+            store(features, where(value > 0.0, log(value), 0.0), t, _LOG * size + d)
+            if with_zeros:
+                store(features, where(value > 0.0, 1.0, 0.0), t, _POSITIVE * size + d)
+                store(features, where(value == 0.0, 1.0, 0.0), t, _ZERO * size + d)
+        store(features, splat(0.0), t, features.shape[1] - 1)
+
+
+def _spread_of(features: Array) -> Spread:
+    _find_spread(features, moments := np.empty((3, *features.shape[::2])))
+    return Spread(divergence, *moments)
+
+
+@kernel
+def _find_spread(features: Array, moments: Array) -> None:
+    """The count, mean and scatter. A scatter below the rounding of the sums is raised to it."""
+    for k in range(len(features)):
+        for d in range(features.shape[2]):
+            count = load(features, k, _POSITIVE, d)
+            mean = load(features, k, _VALUE, d) / count if count > LEAST_WEIGHT else 1.0
+            mean = maximum(mean, 1e-300)
+            log_mean = math.log(mean)
+            rounding = count * FEATURE_ROUNDING * (1 + math.fabs(log_mean))
+            store(moments, count, 0, k, d)
+            store(moments, mean, 1, k, d)
+            store(
+                moments, maximum(count * log_mean - load(features, k, _LOG, d), rounding), 2, k, d
+            )
+
+
+@kernel
+def _maximize(
+    features: Array,
+    counts: Array,
+    averages: Array,
+    scatters: Array,
+    cap: Array,
+    fits_means: bool,
+    means: Array,
+    sds: Array,
+    zero_mass: Array,
+    new: Array,
+) -> None:
+    """Write the likeliest means, sds and masses at zero to the three rows of `new`."""
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            count, mean, sd = load(counts, k, d), load(means, k, d), load(sds, k, d)
+            if count > LEAST_WEIGHT:
+                average = load(averages, k, d)
+                mean = average if fits_means else mean
+                offset = _divergence(average, math.log(average), mean, math.log(mean))
+                gap = load(scatters, k, d) / count + offset
+                gap = minimum(maximum(gap, 0.25 / load(cap, d)), 1e100)
+                # Solve log a - ψ(a) = gap. That is nearly 1 / a, so scaling by the miss converges.
+                shape = 0.5 / gap
+                for _ in range(40):
+                    miss = digamma_gap(shape) / gap
+                    shape *= miss
+                    if math.fabs(miss - 1) < 1e-14:
+                        break
+                sd = mean / math.sqrt(minimum(shape, load(cap, d)))
+            store(new, mean, 0, k, d)
+            store(new, sd, 1, k, d)
+            if features.shape[1] > _ZERO:
+                store(
+                    new, share(load(features, k, _ZERO, d), count, load(zero_mass, k, d)), 2, k, d
+                )
+
+
+@kernel
+def _maximize_means(
+    counts: Array, averages: Array, scatters: Array, means: Array, sds: Array, new: Array
+) -> None:
+    """With the sd held, the shape moves with the mean, so the average is not the best mean."""
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            count, mean, sd = load(counts, k, d), load(means, k, d), load(sds, k, d)
+            average, step, growth = load(averages, k, d), minimum(sd / mean, 0.25), 2.0
+            # Go uphill in log mean by steps that double until the slope turns, and then bisect.
+            for turn in range(200 if count > LEAST_WEIGHT else 0):
+                gap = load(scatters, k, d) / count
+                gap += _divergence(average, math.log(average), mean, math.log(mean))
+                shape = minimum(maximum((mean / sd) * (mean / sd), 1e-300), 1e300)
+                slope = (average - mean) / mean + 2 * (digamma_gap(shape) - gap)
+                if turn and (slope > 0) != (step > 0):
+                    growth = 0.5
+                step = math.copysign(minimum(math.fabs(step) * growth, 8.0), slope)
+                if math.fabs(step) < 1e-16:
                     break
-            shapes[k, d] = min(shape, cap[d])
+                mean *= math.exp(step)
+            store(new, mean, k, d)
+
+
+def divergence(values: Array, means: Array) -> Array:
+    """r - 1 - log r, for r = values / means."""
+    _divergences(values, means, out := np.empty(means.shape))
+    return out
+
+
+@inline
+def _divergence(value: Any, log_value: Any, mean: float, log_mean: float) -> Any:
+    return deviance(1.0, (value - mean) * (1 / mean), log_value - log_mean)
+
+
+@kernel
+def _divergences(values: Array, means: Array, out: Array) -> None:
+    for k in range(len(out)):
+        for d in range(out.shape[1]):
+            value, mean = values[k, d], means[k, d]
+            out[k, d] = minimum(_divergence(value, math.log(value), mean, math.log(mean)), 1e300)
+
+
+@inline
+def _divergence_at(values: Array, features: Array, t: int, d: int, mean: float) -> Any:
+    """Of one step's values in column d, and 0 for those that are not positive."""
+    value, log_value = load(values, t, d), load(features, t, _LOG * values.shape[1] + d)
+    return where(value > 0.0, _divergence(value, log_value, mean, math.log(mean)), 0.0)
+
+
+@kernel
+def _centred_densities(
+    values: Array,
+    features: Array,
+    means: Array,
+    shapes: Array,
+    peaks: Array,
+    terms: Array,
+    out: Array,
+) -> None:
+    n_states, size = means.shape
+    for k in range(n_states):
+        for d in range(size):
+            mean, shape = load(means, k, d), load(shapes, k, d)
+            at_zero = load(terms, k, _ZERO, d) if terms.shape[1] > _ZERO else 0.0
+            for t in range(len(out)):
+                value, log_value = load(values, t, d), load(features, t, _LOG * size + d)
+                misfit = shape * _divergence_at(values, features, t, d, mean)
+                other = where(value == 0.0, at_zero, 0.0)
+                density = where(value > 0.0, load(peaks, k, d) - log_value - misfit, other)
+                store(out, density + (load(out, t, k) if d else splat(0.0)), t, k)
+
+
+@kernel
+def _add_scatter(
+    values: Array, features: Array, weights: Array, means: Array, scatter: Array
+) -> None:
+    add_divergences(_divergence_at, values, features, weights, means, scatter)

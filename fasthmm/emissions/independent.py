@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, Schema, read_dataset
-from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter, derived
+from fasthmm._simd import recordable
 from fasthmm._typing import Array
 from fasthmm.emissions._columns import Key, Layout, locate, only_named, read_keys, split
-from fasthmm.emissions._products import ProductLikelihoods, sums_by_part
+from fasthmm.emissions._normal.rows import keep_rows, past_lags
 
 
 @dataclass(eq=False)
@@ -35,6 +36,10 @@ class Independent(Emission):
     @property
     def closed_form(self) -> bool:  # type: ignore[override]
         return all(part.closed_form for part in self.parts.values())
+
+    @property
+    def is_recordable(self) -> bool:  # type: ignore[override]
+        return all(part.is_recordable for part in self.parts.values())
 
     @property
     def discrete(self) -> Any:  # type: ignore[override]
@@ -185,7 +190,7 @@ class Independent(Emission):
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
         likelihoods = [part.likelihoods(own) for part, own in self._with_data(data)]
-        return ProductLikelihoods(likelihoods, self._count_states(), data.bounds, self.n_lags)
+        return _ProductLikelihoods(likelihoods, self._count_states(), data.bounds, self.n_lags)
 
     @derived
     def _count_states(self) -> int:
@@ -195,11 +200,22 @@ class Independent(Emission):
         )
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
-        by_part = sums_by_part(sums, len(self.parts))
+        by_part = _sums_by_part(sums, len(self.parts))
         return self._with_parts(
             part.m_step(own, _own(prefix, part, free))
             for (prefix, part), own in zip(self._prefixed(), by_part, strict=True)
         )
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        value, gradient, by_part = 0.0, {}, _sums_by_part(sums, len(self.parts))
+        for (prefix, part), own in zip(self._prefixed(), by_part, strict=True):
+            term, slopes = part.q_function(own)
+            value += term
+            gradient |= {prefix + name: slope for name, slope in slopes.items()}
+        return value, gradient
+
+    def for_gradient(self) -> Self:
+        return self._with_parts(part.for_gradient() for part in self.parts.values())
 
     def embed(self, data: Dataset) -> Array:
         return np.hstack([part.embed(own) for part, own in self._with_data(data)])
@@ -239,6 +255,52 @@ class Independent(Emission):
             part.simulate(states, _last_rows(history, part, own), rng)
             for part, own in self._with_positions()
         )
+
+
+class _ProductLikelihoods(Likelihoods):
+    """The statistics of each part are named with its index and a dot in front."""
+
+    def __init__(self, parts: list[Likelihoods], n_states: int, bounds: Array, n_lags: int) -> None:
+        self.parts, self.bounds, self.n_lags = parts, bounds, n_lags
+        self.width = n_states + 1 + sum(part.width for part in parts)
+        self.cost = sum(part.cost + 0.2 * n_states for part in parts)
+        self.n_statistics = sum(part.n_statistics for part in parts)
+
+    def read(self, window: Window) -> list[Any]:
+        return [part.read(window) for part in self.parts]
+
+    def log_density(self, window: Window, observed: list[Any], out: Array) -> None:
+        first, *others = self.parts
+        first.log_density(window, observed[0], out)
+        term = window.take(*out.shape)
+        for part, seen in zip(others, observed[1:], strict=True):
+            part.log_density(window, seen, term)
+            recordable.add(out, term)
+        if self.n_lags:  # No part may rule out a state in a row that is conditioned on.
+            keep_rows(past_lags(window, self.bounds, self.n_lags), out, out)
+
+    def new_statistics(self) -> Statistics:
+        return {
+            f"{index}.{name}": value
+            for index, part in enumerate(self.parts)
+            for name, value in part.new_statistics().items()
+        }
+
+    def accumulate(
+        self, window: Window, observed: list[Any], weights: Array, sums: Statistics
+    ) -> None:
+        by_part = _sums_by_part(sums, len(self.parts))
+        for index, (part, seen, own) in enumerate(zip(self.parts, observed, by_part, strict=True)):
+            part.accumulate(window, seen, weights, own)
+            sums.update((f"{index}.{name}", value) for name, value in own.items())
+
+
+def _sums_by_part(sums: Statistics, n_parts: int) -> list[Statistics]:
+    by_index: dict[str, Statistics] = {}
+    for name, value in sums.items():
+        index, _, own_name = name.partition(".")
+        by_index.setdefault(index, {})[own_name] = value
+    return [by_index.get(str(index), {}) for index in range(n_parts)]
 
 
 def _last_rows(history: Array, part: Emission, columns: list[int]) -> Array:

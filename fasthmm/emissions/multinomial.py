@@ -1,19 +1,25 @@
 """How many of a row's trials fell in each column."""
 
+import math
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from fasthmm._data import Dataset, checks
 from fasthmm._data.dataset import row_slices
-from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.part import Parameter
-from fasthmm._simd.jit import kernel
-from fasthmm._typing import Array
-from fasthmm.emissions._exponential import columns
-from fasthmm.emissions._exponential.trials import TrialLikelihoods
+from fasthmm._simd import recordable
+from fasthmm._simd.elementary import log
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.special import deviance, log_factorial, log_peak
+from fasthmm._simd.vectors import load, maximum, splat, store, where
+from fasthmm._typing import Array, Values
+from fasthmm.emissions import _by_column as columns
+from fasthmm.emissions._by_column import LEAST_WEIGHT
+from fasthmm.emissions._linear import LinearLikelihoods, Observed, add_poisson_densities, put_counts
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
 _UNKNOWN = np.array([-1.0])
@@ -27,11 +33,12 @@ class Multinomial(columns.ByColumn):
     has as many trials as it shows. A row that is partly missing needs a single `n_trials`.
     """
 
-    emissionprob: Any = None
-    n_trials: Any = None
+    emissionprob: Values = None
+    n_trials: int | Values = None
 
     discrete = True
     takes_vectors = False
+    is_recordable = True
     # The total that all rows had in the last fit.
     _fitted_trials: int | None = field(default=None, init=False, repr=False)
 
@@ -91,16 +98,19 @@ class Multinomial(columns.ByColumn):
         return self.replace(emissionprob=np.tile(means / means.sum(), (n_states, 1)))
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        totals = self._totals() if data.has_missing else _UNKNOWN
+        totals = recordable.once(self._totals) if data.has_missing else _UNKNOWN
         n_trials = max(int(totals[0]), 0) if len(totals) == 1 else 0
-        return TrialLikelihoods(self.emissionprob, n_trials, data)
+        return _MultinomialLikelihoods(self.emissionprob, n_trials, data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "emissionprob" not in free:
             return self
-        counts = sums["features"][:, 0]
-        totals = counts.sum(axis=1, keepdims=True)
-        return self.replace(emissionprob=columns.ratio(counts, totals, self.emissionprob))
+        _maximize(sums["features"], self.emissionprob, new := np.empty(self.emissionprob.shape))
+        return self.replace(emissionprob=new)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        value, slopes = columns.log_terms(sums["features"][:, 0], self.emissionprob)
+        return value, {"emissionprob": slopes}
 
     def embed(self, data: Dataset) -> Array:
         """The square roots of each row's shares."""
@@ -161,3 +171,160 @@ def _first_misfit(values: Array, totals: Array, single: bool) -> int:
         elif n_seen and (total > expected or not single):
             return row
     return -1
+
+
+class _MultinomialLikelihoods(LinearLikelihoods):
+    """The missing columns of a row act as one, which holds the rest of `n_trials`.
+
+    With an `n_trials` of 0, each row has as many trials as it shows.
+    """
+
+    def __init__(self, probabilities: Array, n_trials: int, data: Dataset) -> None:
+        self.terms = np.empty((len(probabilities), 2, data.n_columns))
+        _find_terms(probabilities, self.terms)
+        super().__init__(self.terms, data)
+        self.probabilities, self.n_trials = probabilities, float(n_trials)
+        self.linear = max(data.high, n_trials * self.has_missing) < columns.LINEAR_COUNTS
+        self.has_rests = self.has_missing and n_trials > 0
+        self.cost += (0 if self.linear else 3 * probabilities.size) + 4 * self.has_rests
+
+    def fill(self, values: Array, features: Array) -> None:
+        _fill(values, self.n_trials * self.has_rests, columns.log_factorials(), features)
+
+    def _rests(self, window: Window, values: Array) -> tuple[Array, Array]:
+        """The trials that fell in missing columns, and each state's chance of those columns."""
+        rests, chances = window.buffer(1), window.buffer(len(self.probabilities))
+        for begin, end in window.slices(self.cost, 0, len(values)):
+            steps = slice(begin, end)
+            _find_rests(
+                values[steps], self.n_trials, self.probabilities, rests[steps], chances[steps]
+            )
+        return rests, chances
+
+    def log_density(self, window: Window, observed: Observed, out: Array) -> None:
+        values = observed.values
+        if self.linear:
+            super().log_density(window, observed, out)
+            if self.has_rests:
+                _add_rests(*self._rests(window, values), columns.log_factorials(), out)
+            return
+        rests, chances = self._rests(window, values)
+        for begin, end in window.slices(self.cost, 0, len(out)):
+            steps = slice(begin, end)
+            _densities_of_large_counts(
+                values[steps],
+                self.probabilities,
+                self.terms,
+                rests[steps],
+                chances[steps],
+                out[steps],
+            )
+
+    def accumulate(
+        self, window: Window, observed: Observed, weights: Array, sums: Statistics
+    ) -> None:
+        super().accumulate(window, observed, weights, sums)
+        if self.has_rests:  # Each rest is shared out as the state expects.
+            rests, chances = self._rests(window, observed.values)
+            gaps, shares = window.buffer(self.shape[2]), recordable.zeros(self.probabilities.shape)
+            _weigh_rests(observed.values, weights, rests, window.begin, window.end, chances, gaps)
+            window.add_outer_products(chances, gaps, shares)
+            _add_shares(shares, self.probabilities, sums["features"])
+
+
+@kernel
+def _find_terms(probabilities: Array, terms: Array) -> None:
+    for k in range(len(probabilities)):
+        for d in range(probabilities.shape[1]):
+            store(terms, math.log(load(probabilities, k, d)), k, 0, d)
+            store(terms, 0.0, k, 1, d)
+
+
+@kernel
+def _maximize(features: Array, old: Array, new: Array) -> None:
+    for k in range(len(old)):
+        total = 0.0
+        for d in range(old.shape[1]):
+            total += load(features, k, 0, d)
+        for d in range(old.shape[1]):
+            share = load(features, k, 0, d) / total
+            store(new, share if total > LEAST_WEIGHT else load(old, k, d), k, d)
+
+
+@inline
+def _seen_trials(values: Array, t: int) -> tuple[Array, Array]:
+    """The total of a row, and whether any of it is seen."""
+    total, largest = splat(0.0), splat(-1.0)
+    for d in range(values.shape[1]):
+        total += maximum(load(values, t, d), 0.0)
+        largest = maximum(load(values, t, d), largest)
+    return total, largest >= 0.0
+
+
+@kernel
+def _fill(values: Array, n_trials: float, log_factorials: Array, features: Array) -> None:
+    for t in range(len(values)):
+        total, seen = _seen_trials(values, t)
+        base = log_factorial(where(seen, maximum(total, n_trials), 0.0), log_factorials)
+        put_counts(values, t, base, log_factorials, features)
+
+
+@kernel
+def _find_rests(
+    values: Array, n_trials: float, probabilities: Array, rests: Array, chances: Array
+) -> None:
+    for t in range(len(values)):
+        total, seen = _seen_trials(values, t)
+        store(rests, where(seen, maximum(n_trials - total, 0.0), 0.0), t, 0)
+        for k in range(len(probabilities)):
+            chance = splat(0.0)
+            for d in range(values.shape[1]):
+                chance += where(load(values, t, d) >= 0.0, 0.0, load(probabilities, k, d))
+            store(chances, chance, t, k)
+
+
+@kernel
+def _add_rests(rests: Array, chances: Array, log_factorials: Array, out: Array) -> None:
+    for t in range(len(out)):
+        rest = load(rests, t, 0)
+        orders = log_factorial(rest, log_factorials)
+        for k in range(out.shape[1]):
+            term = where(rest > 0.0, rest * log(load(chances, t, k)) - orders, 0.0)
+            store(out, load(out, t, k) + term, t, k)
+
+
+@kernel
+def _weigh_rests(
+    values: Array, weights: Array, rests: Array, begin: int, end: int, chances: Array, gaps: Array
+) -> None:
+    """Turn `chances` into weight · rest / chance, and mark the missing values in `gaps`."""
+    for t in range(begin, end):
+        for k in range(chances.shape[1]):
+            trials = load(weights, t, k) * load(rests, t, 0)
+            store(chances, trials / maximum(load(chances, t, k), 1e-280), t, k)
+        for d in range(values.shape[1]):
+            store(gaps, where(load(values, t, d) >= 0.0, 0.0, 1.0), t, d)
+
+
+@kernel
+def _add_shares(shares: Array, probabilities: Array, features: Array) -> None:
+    for k in range(len(shares)):
+        for d in range(shares.shape[1]):
+            counts = load(shares, k, d) * load(probabilities, k, d)
+            store(features, load(features, k, 0, d) + counts, k, 0, d)
+
+
+@kernel
+def _densities_of_large_counts(
+    values: Array, probabilities: Array, terms: Array, rests: Array, chances: Array, out: Array
+) -> None:
+    """Independent Poisson counts, given their total."""
+    for t in range(len(out)):
+        rest = load(rests, t, 0)
+        total = _seen_trials(values, t)[0] + rest
+        peak = log_peak(rest) - log_peak(total)
+        for k in range(len(probabilities)):
+            mean = total * load(chances, t, k)
+            misfit = deviance(rest, mean - rest, log(mean / rest))
+            store(out, peak - misfit, t, k)
+        add_poisson_densities(values, t, total, probabilities, terms, out)

@@ -3,22 +3,23 @@
 import math
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from fasthmm._data import Dataset
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.part import Parameter
+from fasthmm._simd import recordable
 from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.rows import indices, take
-from fasthmm._simd.special import deviance, log_peak
-from fasthmm._simd.vectors import LANES, load, splat, store, where
-from fasthmm._typing import Array
-from fasthmm.emissions._exponential import columns, histograms
-from fasthmm.emissions._exponential.dispersions import fit_column
-from fasthmm.emissions._exponential.histograms import Tally
+from fasthmm._simd.special import deviance, digamma_gap, log_peak
+from fasthmm._simd.vectors import LANES, load, maximum, minimum, splat, store, where
+from fasthmm._typing import Array, Values
+from fasthmm.emissions import _by_column as columns
+from fasthmm.emissions import _histograms as histograms
+from fasthmm.emissions._histograms import Tally
 from fasthmm.emissions.poisson import Poisson
 
 _PARAMETERS = (
@@ -26,6 +27,9 @@ _PARAMETERS = (
     Parameter("dispersions", "e", "non-negative"),
 )
 _LEAST_DISPERSION = 1e-40  # Poisson, to every digit.
+# A state of zeros with a trace of other counts would go on for ever.
+_LARGEST_LOG_DISPERSION = math.log(1e12)
+_NEARLY_POISSON = 1e-6  # Of dispersion · mean. Below it, moments have more digits than slopes.
 _LARGEST_TABLE = 2**20
 _MEAN, _SIZE, _SUCCESS, _LOG_FAILURE, _LOG_SUM, _CONSTANT = range(6)
 
@@ -34,10 +38,11 @@ _MEAN, _SIZE, _SUCCESS, _LOG_FAILURE, _LOG_SUM, _CONSTANT = range(6)
 class NegativeBinomial(columns.ByColumn):
     """The variance is mean + dispersion · mean², so that a dispersion of 0 gives the Poisson."""
 
-    means: Any = None
-    dispersions: Any = None
+    means: Values = None
+    dispersions: Values = None
 
     discrete = True
+    is_recordable = True
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS
@@ -59,15 +64,38 @@ class NegativeBinomial(columns.ByColumn):
         )
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        return _NegativeBinomialLikelihoods(self.means, self.sizes(), data)
+        return _NegativeBinomialLikelihoods(self.means, self.dispersions, data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
-        fitted = {name: value.copy() for name, value in self.values().items()}
-        moments = histograms.binned(sums["counts"], sums["moments"], self.means.shape[1])
-        scratch = np.empty((2, 2 * len(moments)))
-        for d in range(self.means.shape[1]):
-            fit_column(moments, d, "means" in free, scratch, *fitted.values())
-        return self.with_values({name: fitted[name] for name in fitted.keys() & free})
+        points = histograms.quadrature(sums["counts"], sums["moments"], self.means.shape[1])
+        new = np.empty((2, *self.means.shape))
+        _maximize(*points, "means" in free, self.means, self.dispersions, new)
+        fitted = zip(self.parameters(), new, strict=True)
+        return self.replace(**{each.name: value for each, value in fitted if each.name in free})
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        x, weights, used = histograms.quadrature(
+            sums["counts"], sums["moments"], self.means.shape[1]
+        )
+        is_used = np.arange(x.shape[2]) < used[..., None]
+        x, weights = np.where(is_used, x.clip(0), 0), np.where(is_used, weights, 0)
+        means, sizes = self.means[..., None], self.sizes()[..., None]
+        value, slopes = columns.log_terms((weights * x).sum(axis=2), self.means)
+        excess = (x - means) / (sizes + means)
+        log_ratio = np.where(
+            excess > -0.5, np.log1p(excess.clip(-0.5)), np.log((sizes + x) / (sizes + means))
+        )
+        (own, own_slope), (joint, joint_slope) = map(columns.gamma_terms, (sizes, sizes + x))
+        value += float((weights * (own - joint + (sizes + x) * log_ratio)).sum())
+        by_dispersion = np.where(
+            np.maximum(means, 1) < _NEARLY_POISSON * sizes,
+            ((x - means) ** 2 - x) / 2,
+            sizes**2 * (excess - log_ratio + (joint_slope - own_slope)),
+        )
+        return value, {
+            "means": slopes - (weights * (1 + excess)).sum(axis=2),
+            "dispersions": (weights * by_dispersion).sum(axis=2),
+        }
 
     def embed(self, data: Dataset) -> Array:
         return np.log1p(data.values, dtype=np.float64)
@@ -103,9 +131,9 @@ class NegativeBinomial(columns.ByColumn):
 class _NegativeBinomialLikelihoods(Likelihoods):
     """Where a table of all counts is smaller than the data, they are looked up and tallied."""
 
-    def __init__(self, means: Array, sizes: Array, data: Dataset) -> None:
+    def __init__(self, means: Array, dispersions: Array, data: Dataset) -> None:
         self.means, self.values, self.terms = means, data.values, np.empty((*means.shape, 6))
-        _find_terms(means, sizes, self.terms)
+        _find_terms(means, dispersions, self.terms)
         largest, self.width = float(max(data.high, 0)), means.shape[1]
         self.n_counts, self.n_bins = int(largest) + 1, 0
         if self.n_counts <= min(data.n_rows, _LARGEST_TABLE // means.size):
@@ -113,8 +141,9 @@ class _NegativeBinomialLikelihoods(Likelihoods):
             counts = np.arange(self.n_counts + LANES - self.n_counts % LANES, dtype=np.float64)
             table = np.empty((len(counts) // LANES, *means.T.shape, LANES))
             _tabulate(counts.reshape(-1, LANES), self.terms, table)
-            self.table = table.transpose(0, 3, 1, 2).copy().reshape(-1, len(means))
-            self.table[-self.width :] = 0
+            table = recordable.rearranged(table, lambda each: each.transpose(0, 3, 1, 2))
+            self.table = table.reshape(-1, len(means))
+            recordable.assign(self.table[-self.width :], np.zeros(means.T.shape))
         else:
             self.n_counts, self.n_bins = 0, histograms.count_bins(largest)
         self.n_statistics = (self.n_counts + histograms.MOMENTS * self.n_bins) * means.size
@@ -144,23 +173,27 @@ class _NegativeBinomialLikelihoods(Likelihoods):
 
 
 @kernel
-def _find_terms(means: Array, sizes: Array, terms: Array) -> None:
+def _find_terms(means: Array, dispersions: Array, terms: Array) -> None:
     for k in range(len(means)):
         for d in range(means.shape[1]):
-            mean, size, own = means[k, d], sizes[k, d], terms[k, d]
-            own[_MEAN], own[_SIZE], own[_SUCCESS] = mean, size, size / (size + mean)
-            own[_LOG_FAILURE], own[_LOG_SUM] = log(mean / (size + mean)), math.log(size + mean)
-            own[_CONSTANT] = log_peak(size) + math.log(size)
+            mean, size = load(means, k, d), 1 / maximum(load(dispersions, k, d), _LEAST_DISPERSION)
+            store(terms, mean, k, d, _MEAN)
+            store(terms, size, k, d, _SIZE)
+            store(terms, size / (size + mean), k, d, _SUCCESS)
+            store(terms, math.log(mean / (size + mean)), k, d, _LOG_FAILURE)
+            store(terms, math.log(size + mean), k, d, _LOG_SUM)
+            store(terms, log_peak(size) + math.log(size), k, d, _CONSTANT)
 
 
 @inline
-def _log_probability(count: Array, log_count: Array, terms: Array) -> Array:
+def _log_probability(count: Array, log_count: Array, terms: Array, k: int, d: int) -> Array:
     """But for `log_peak(count)`. It is size / trials times a binomial of size + count trials."""
-    trials, excess = count + terms[_SIZE], (count - terms[_MEAN]) * terms[_SUCCESS]
-    log_trials = log(trials)
-    misfit = deviance(count, -excess, log_trials - log_count + terms[_LOG_FAILURE])
-    misfit += deviance(terms[_SIZE], excess, log_trials - terms[_LOG_SUM])
-    return terms[_CONSTANT] - log_trials - log_peak(trials) - misfit
+    size = load(terms, k, d, _SIZE)
+    excess = (count - load(terms, k, d, _MEAN)) * load(terms, k, d, _SUCCESS)
+    log_trials = log(count + size)
+    misfit = deviance(count, -excess, log_trials - log_count + load(terms, k, d, _LOG_FAILURE))
+    misfit += deviance(size, excess, log_trials - load(terms, k, d, _LOG_SUM))
+    return load(terms, k, d, _CONSTANT) - log_trials - log_peak(count + size) - misfit
 
 
 @kernel
@@ -170,7 +203,7 @@ def _tabulate(counts: Array, terms: Array, table: Array) -> None:
         peak, log_count = log_peak(count), log(count)
         for d in range(terms.shape[1]):
             for k in range(len(terms)):
-                store(table, peak + _log_probability(count, log_count, terms[k, d]), t, d, k)
+                store(table, peak + _log_probability(count, log_count, terms, k, d), t, d, k)
 
 
 @kernel
@@ -191,6 +224,77 @@ def _densities(values: Array, terms: Array, out: Array) -> None:
             count = load(values, t, d)
             peak, log_count = log_peak(count), log(count)
             for k in range(len(terms)):
-                density = peak + _log_probability(count, log_count, terms[k, d])
+                density = peak + _log_probability(count, log_count, terms, k, d)
                 before = load(out, t, k) if d else splat(0.0)
                 store(out, before + where(count == count, density, 0.0), t, k)
+
+
+@kernel
+def _maximize(
+    points: Array,
+    weights: Array,
+    used: Array,
+    fits_means: bool,
+    means: Array,
+    dispersions: Array,
+    new: Array,
+) -> None:
+    """Write the likeliest means and dispersions to the two rows of `new`. It rescales `weights`."""
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            mean, dispersion, n = load(means, k, d), load(dispersions, k, d), used[k, d]
+            total = average = 0.0
+            for i in range(n):
+                total += load(weights, k, d, i)
+            for i in range(n):
+                store(weights, load(weights, k, d, i) / total, k, d, i)
+                average += load(weights, k, d, i) * load(points, k, d, i)
+            if n:
+                mean = average if fits_means else mean
+                dispersion = _likeliest_dispersion(mean, points[k, d], weights[k, d], n)
+            store(new, mean, 0, k, d)
+            store(new, dispersion, 1, k, d)
+
+
+@inline
+def _likeliest_dispersion(mean: float, points: Array, weights: Array, n: int) -> float:
+    """For n weights that sum to 1. There is one maximum, at 0 unless variance exceeds mean."""
+    excess = 0.0
+    for i in range(n):
+        count = load(points, i)
+        excess += load(weights, i) * ((count - mean) * (count - mean) - count)
+    if excess <= 0 or mean == 0:
+        return 0.0
+    new = minimum(math.log(excess) - 2 * math.log(mean), _LARGEST_LOG_DISPERSION)
+    if math.exp(new) * maximum(mean, 1.0) < _NEARLY_POISSON:
+        return math.exp(new)
+    old, old_slope, stride = new, 0.0, 0.25
+    for _ in range(100):  # Stride until the root is passed, then close in by false position.
+        size = math.exp(-new)
+        gap, slope = digamma_gap(size), 0.0
+        for i in range(n):
+            count = load(points, i)
+            log_ratio = math.log((size + count) / (size + mean))
+            divergence = deviance(1.0, (count - mean) / (size + mean), log_ratio)
+            slope += load(weights, i) * (divergence + (digamma_gap(size + count) - gap))
+        slope *= size  # The derivative of the log-likelihood by the log of the dispersion.
+        if slope == 0 or (slope > 0 and new == _LARGEST_LOG_DISPERSION):
+            break
+        if old_slope == 0 or (stride > 0 and (slope > 0) == (old_slope > 0)):
+            old, old_slope = new, slope
+            new, stride = (
+                minimum(new + math.copysign(stride, slope), _LARGEST_LOG_DISPERSION),
+                2 * stride,
+            )
+            last, last_slope = old, slope
+            continue
+        stride = 0.0
+        if (slope > 0) == (last_slope > 0):  # Anderson and Björck's way to free a stuck end.
+            old_slope *= 1 - slope / last_slope if math.fabs(slope) < math.fabs(last_slope) else 0.5
+        else:
+            old, old_slope = last, last_slope
+        last, last_slope = new, slope
+        new -= slope * (new - old) / (slope - old_slope)
+        if math.fabs(new - last) < 1e-9:
+            break
+    return math.exp(new)

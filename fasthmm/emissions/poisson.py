@@ -1,8 +1,9 @@
 """Counts of events that come at a steady rate in each state."""
 
+import math
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -10,13 +11,12 @@ from fasthmm._data import Dataset, checks
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model import discrete
 from fasthmm._model.part import Parameter
-from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import kernel
-from fasthmm._simd.special import deviance, log_peak
-from fasthmm._simd.vectors import load, splat, store, where
-from fasthmm._typing import Array
-from fasthmm.emissions._exponential import columns
-from fasthmm.emissions._exponential.linear import LinearLikelihoods, Observed, put_counts
+from fasthmm._simd.vectors import load, minimum, splat, store
+from fasthmm._typing import Array, Values
+from fasthmm.emissions import _by_column as columns
+from fasthmm.emissions._by_column import COUNT_LIMIT, LEAST_WEIGHT
+from fasthmm.emissions._linear import LinearLikelihoods, Observed, add_poisson_densities, put_counts
 
 _PARAMETERS = (Parameter("lambdas", "l", "non-negative"),)
 
@@ -28,12 +28,13 @@ class Poisson(columns.ByColumn):
     A fit imagines `lambdas_prior` more events in `lambdas_weight` more rows, for each state.
     """
 
-    lambdas: Any = None
-    lambdas_prior: Any = 0.0
-    lambdas_weight: Any = 0.0
+    lambdas: Values = None
+    lambdas_prior: Values = 0.0
+    lambdas_weight: Values = 0.0
 
     discrete = True
-    _prior: tuple[Array, ...] = field(init=False, repr=False)
+    is_recordable = True
+    _prior: Array = field(init=False, repr=False)  # Events and then rows, each `(K, D)`.
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS
@@ -50,7 +51,8 @@ class Poisson(columns.ByColumn):
             return checks.broadcast(value, name, (n_states, data.n_columns))
 
         family = super().prepare(n_states, data)
-        return family.replace(_prior=(by_state("lambdas_prior"), by_state("lambdas_weight")))
+        prior = np.array([by_state("lambdas_prior"), by_state("lambdas_weight")], order="C")
+        return family.replace(_prior=prior)
 
     def states_are_alike(self) -> bool:
         return not np.ptp(self._prior, axis=1).any()
@@ -64,11 +66,13 @@ class Poisson(columns.ByColumn):
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "lambdas" not in free:
             return self
-        events, rows = sums["features"].transpose(1, 0, 2)
-        more_events, more_rows = self._prior
-        rates = columns.ratio(events + more_events, (rows + more_rows) * (rows > 0), self.lambdas)
-        # Imagined events in no imagined rows would send a state that is dying out to infinity.
-        return self.replace(lambdas=np.minimum(rates, columns.COUNT_LIMIT))
+        _maximize(sums["features"], self._prior, self.lambdas, new := np.empty(self.lambdas.shape))
+        return self.replace(lambdas=new)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        events, rows = sums["features"].transpose(1, 0, 2) + self._prior
+        value, slopes = columns.log_terms(events, self.lambdas)
+        return value - float((rows * self.lambdas).sum()), {"lambdas": slopes - rows}
 
     def embed(self, data: Dataset) -> Array:
         """Square roots, whose spread is the same at any rate."""
@@ -99,8 +103,9 @@ class Poisson(columns.ByColumn):
 
 class _PoissonLikelihoods(LinearLikelihoods):
     def __init__(self, lambdas: Array, data: Dataset) -> None:
-        self.logs = columns.log_or_never(lambdas)
-        super().__init__(self.logs[:, None], -lambdas, data)
+        self.terms = np.empty((len(lambdas), 2, data.n_columns))
+        _find_terms(lambdas, self.terms)
+        super().__init__(self.terms, data)
         self.lambdas, self.linear = lambdas, data.high < columns.LINEAR_COUNTS
         self.cost += 0 if self.linear else 1.5 * lambdas.size
 
@@ -116,8 +121,28 @@ class _PoissonLikelihoods(LinearLikelihoods):
             return
         for begin, end in window.slices(self.cost, 0, len(out)):
             _densities_of_large_counts(
-                observed.values[begin:end], self.lambdas, self.logs, out[begin:end]
+                observed.values[begin:end], self.lambdas, self.terms, out[begin:end]
             )
+
+
+@kernel
+def _find_terms(lambdas: Array, terms: Array) -> None:
+    for k in range(len(lambdas)):
+        for d in range(lambdas.shape[1]):
+            store(terms, math.log(load(lambdas, k, d)), k, 0, d)
+            store(terms, -load(lambdas, k, d), k, 1, d)
+
+
+@kernel
+def _maximize(features: Array, prior: Array, old: Array, new: Array) -> None:
+    for k in range(len(old)):
+        for d in range(old.shape[1]):
+            events = load(features, k, 0, d) + load(prior, 0, k, d)
+            rows = load(features, k, 1, d) + load(prior, 1, k, d)
+            has_weight = load(features, k, 1, d) > 0 and rows > LEAST_WEIGHT
+            rate = events / rows if has_weight else load(old, k, d)
+            # A prior with events but no rows would send a state that is dying out to infinity.
+            store(new, minimum(rate, COUNT_LIMIT), k, d)
 
 
 @kernel
@@ -127,12 +152,8 @@ def _fill(values: Array, log_factorials: Array, features: Array) -> None:
 
 
 @kernel
-def _densities_of_large_counts(values: Array, lambdas: Array, logs: Array, out: Array) -> None:
+def _densities_of_large_counts(values: Array, lambdas: Array, terms: Array, out: Array) -> None:
     for t in range(len(out)):
-        for d in range(values.shape[1]):
-            count = load(values, t, d)
-            peak, log_count = log_peak(count), log(count)
-            for k in range(len(lambdas)):
-                misfit = deviance(count, load(lambdas, k, d) - count, load(logs, k, d) - log_count)
-                before = load(out, t, k) if d else splat(0.0)
-                store(out, before + where(count == count, peak - misfit, 0.0), t, k)
+        for k in range(len(lambdas)):
+            store(out, splat(0.0), t, k)
+        add_poisson_densities(values, t, 1.0, lambdas, terms, out)

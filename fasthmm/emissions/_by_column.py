@@ -8,11 +8,15 @@ import numpy as np
 
 from fasthmm._data import Dataset, checks
 from fasthmm._model.emission import Emission
+from fasthmm._simd.symbolic import Real
+from fasthmm._simd.tracing import traced
 from fasthmm._typing import Array
+from fasthmm.emissions._normal import floors
 
 LEAST_WEIGHT = 1e-140  # Products of less with the data may underflow.
 COUNT_LIMIT = 2**53  # From here on, float64 skips whole numbers.
 LINEAR_COUNTS = 2**18  # Below this, x log(rate) - log x! is good to about 1e-9.
+_FINEST = 1e-13  # The least spread of logarithms or angles that keeps a few digits.
 
 
 class ByColumn(Emission):
@@ -44,10 +48,10 @@ def require_counts(data: Dataset) -> None:
     data.require_counts(COUNT_LIMIT, "counts (whole numbers from 0 to below 2**53)")
 
 
-def column_means(values: Array, imagined: float) -> Array:
-    """The mean of what is seen in each column, and of one more row that holds `imagined`."""
+def column_means(values: Array, pseudo_value: float) -> Array:
+    """The mean of what is seen in each column, and of one more row that holds `pseudo_value`."""
     total = np.nansum(values, axis=0, dtype=np.float64)
-    return (total + imagined) / ((values == values).sum(axis=0) + 1)
+    return (total + pseudo_value) / ((values == values).sum(axis=0) + 1)
 
 
 def ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:
@@ -58,14 +62,47 @@ def ratio(numerator: Array, denominator: Array, otherwise: Any) -> Array:
     return np.where(weighty, numerator / np.where(weighty, denominator, 1), otherwise)
 
 
-def share(part: Array, rest: Array, otherwise: Array) -> Array:
+@traced
+def share(part: Real, rest: Real, otherwise: Real) -> Real:
     """part / (part + rest), never rounded up to 1, which would make the rest impossible."""
-    return np.minimum(ratio(part, part + rest, otherwise), np.where(rest > 0, 1 - 2**-53, 1))
+    weight = part + rest
+    found = (weight > LEAST_WEIGHT).choose(part / weight, otherwise)
+    return found.at_most((rest > 0.0).choose(1 - 2**-53, 1.0))
 
 
-def log_or_never(values: Array) -> Array:
-    """The logarithm, with no warning at zero."""
-    return np.log(values, out=np.full(values.shape, -math.inf), where=values > 0)
+def log_terms(counts: Array, chances: Array) -> tuple[float, Array]:
+    """Σ counts · log chances, in which 0 log 0 is 0, and its gradient."""
+    slopes = np.divide(counts, chances, out=np.zeros(chances.shape), where=chances > 1e-300)
+    with np.errstate(divide="ignore"):
+        return float((counts * np.log(np.where(counts == 0, 1, chances))).sum()), slopes
+
+
+def gamma_terms(shapes: Array) -> tuple[Array, Array]:
+    """a log a - a - log Γ(a) and its derivative, log a - ψ(a). Large a take Stirling's series."""
+    from scipy.special import digamma, gammaln
+
+    small, inverse = np.minimum(shapes, 300), 1 / np.maximum(shapes, 300)
+    series = inverse * (inverse**2 / 360 - 1 / 12) - np.log(2 * math.pi * inverse) / 2
+    slope = inverse * (1 / 2 + inverse / 12 - inverse**3 / 120)
+    return (
+        np.where(shapes < 300, small * np.log(small) - small - gammaln(small), series),
+        np.where(shapes < 300, np.log(small) - digamma(small), slope),
+    )
+
+
+def sample_rows(values: Array) -> Array:
+    """A bounded number of evenly spaced rows, as float64."""
+    return values[:: -(-len(values) // floors.SAMPLE_ROWS)].astype(np.float64)
+
+
+def precision_cap(offsets: Array) -> Array:
+    """For each column, the largest 1 / variance that its resolution supports."""
+    return np.maximum(floors.resolution(offsets), _FINEST) ** -2
+
+
+def at_cap(precisions: Array, cap: Array) -> Array:
+    """Which states and columns only the cap holds."""
+    return precisions >= cap / 2
 
 
 @cache

@@ -1,1 +1,0 @@
-"""What the families of counts, sizes and angles share."""
