@@ -14,7 +14,7 @@ from fasthmm._variational.normal_wishart import NormalWishart, per_entry
 from fasthmm.base import _N_ITER, _TOL, VariationalBaseHMM
 from fasthmm.emissions._named_columns import by_name
 from fasthmm.emissions._normal import shapes
-from fasthmm.emissions._normal.factors import whiten
+from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
 

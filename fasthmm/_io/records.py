@@ -15,7 +15,7 @@ from fasthmm.emissions import custom, gamma, von_mises
 from fasthmm.emissions._histograms import Tally
 from fasthmm.emissions._linear import Spread
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions._normal.regression import Regression
+from fasthmm.emissions.autoregressive import Regression
 
 # The names and fields are part of the format. If a class changes, convert here.
 _RECORDS: dict[str, tuple[Any, str]] = {

@@ -15,7 +15,7 @@ from fasthmm._typing import Array
 from fasthmm._variational.dirichlet import read_positive
 from fasthmm.emissions._normal import floors, shapes
 from fasthmm.emissions._normal.density import NormalLikelihoods
-from fasthmm.emissions._normal.factors import whiten
+from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions.gaussian import Gaussian
 
@@ -168,7 +168,7 @@ class NormalWishart(Gaussian):
         new.covars, new.dof = scale / per_entry(dof, scale), dof if "dof" in free else self.dof
         if self.has_matrices:  # Rounding may swallow a prior that is tiny beside collinear data.
             matrices = new.covars.reshape(-1, *scale.shape[-2:])
-            new.covars = floors.floor_matrices(matrices, np.zeros(1)).reshape(scale.shape)
+            new.covars = floors.floor_matrices(matrices, 0 * matrices[:, 0]).reshape(scale.shape)
         return new
 
     def _completed(self, sums: Statistics) -> Moments:

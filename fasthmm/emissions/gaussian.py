@@ -1,8 +1,9 @@
 """Real vectors, normally distributed in each state."""
 
+import math
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -10,11 +11,14 @@ from fasthmm._data import Dataset, checks
 from fasthmm._engine import Statistics
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, derived
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 from fasthmm.emissions._normal import floors, shapes
 from fasthmm.emissions._normal.density import NormalLikelihoods, factorise
-from fasthmm.emissions._normal.estimates import Prior, best_matrices, best_means, best_variances
-from fasthmm.emissions._normal.factors import whiten
+from fasthmm.emissions._normal.floors import floor_near
+from fasthmm.emissions._normal.matrices import whiten
+from fasthmm.emissions._normal.moments import Moments
 
 Family = TypeVar("Family", bound=Emission)
 
@@ -25,6 +29,15 @@ _PARAMETERS = {
     "full": (_MEANS, Parameter("covars", "c", "covariance")),
     "tied": (_MEANS, Parameter("covars", "c", "covariance", ())),
 }
+
+
+class Prior(NamedTuple):
+    """Pseudo-observations: `weight` rows at `means`, and `n_rows` whose scatter is `scatter`."""
+
+    means: Array  # (K, D)
+    weight: Array  # (K, D)
+    scatter: Array  # (K, D), or in the compact shape of matrices.
+    n_rows: Array  # (K, D), or broadcasts against matrices.
 
 
 @dataclass(eq=False)
@@ -47,7 +60,7 @@ class Gaussian(Emission):
     unbounded = reads_plain_rows = True
     is_recordable = True
     _floor: Array = field(init=False, repr=False)
-    _prior: Prior | None = field(init=False, repr=False)
+    _prior: Prior | None = field(default=None, init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS[shapes.read_covariance_type(self.covariance_type)]
@@ -155,9 +168,9 @@ class Gaussian(Emission):
         if moments.count.shape != means.shape:  # They may have come from a subclass's hooks.
             raise ValueError(f"the sums have shape {moments.count.shape}, but means_ {means.shape}")
         if "means" in free:
-            means = best_means(moments, prior, means)
+            means = _best_means(moments, prior, means)
         if "covars" in free:
-            best = best_matrices if self.has_matrices else best_variances
+            best = _best_matrices if self.has_matrices else _best_variances
             covars = best(moments, prior, means, self._floor, covars)
         return self.replace(means=means, covars=covars)
 
@@ -207,3 +220,126 @@ def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:
     """An M-step that fills gaps with their expectations takes iteration, even on known states."""
     iterates = fills_gaps and data.has_missing and data.n_columns > 1
     return family.replace(closed_form=type(family).closed_form and not iterates)
+
+
+class AroundGaussian(Emission):
+    """A family that leaves its floors, and the checks of its data, to a `Gaussian` within it."""
+
+    covariance_type: str
+    min_covar: float | None
+    _floor: Any = None
+
+    def _means_and_covars(self) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def as_normal(self) -> Gaussian:
+        normal = Gaussian(*self._means_and_covars(), self.covariance_type, self.min_covar)
+        normal._floor = self._floor
+        return normal
+
+    def n_columns(self) -> int | None:
+        return self.as_normal().n_columns()
+
+    def prepare(self, n_states: int, data: Dataset) -> Self:
+        return self.replace(_floor=self.as_normal().prepare(n_states, data)._floor)
+
+    def continuous(self, data: Dataset) -> Array | None:
+        return self.as_normal().continuous(data)
+
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        return self.replace(_floor=self.as_normal().floored(variances, data)._floor)
+
+    def collapsed(self) -> Array:
+        return self.as_normal().collapsed()
+
+
+def _best_means(moments: Moments, prior: Prior | None, old: Array) -> Array:
+    means = recordable.copy(old)
+    _move_means(moments.count, moments.mean, prior and prior[:2], means)
+    return means
+
+
+@kernel
+def _move_means(count: Array, mean: Array, prior: tuple[Array, Array] | None, means: Array) -> None:
+    for k in range(means.shape[0]):
+        for d in range(means.shape[1]):
+            if count[k, d] > 0:
+                means[k, d] = mean[k, d]
+            if prior is not None:
+                centre, weight = prior[0][k, d], prior[1][k, d]
+                if weight > 0:
+                    means[k, d] += weight / (weight + count[k, d]) * (centre - means[k, d])
+
+
+def _best_variances(
+    moments: Moments, prior: Prior | None, means: Array, floor: Array, old: Array
+) -> Array:
+    """`old` is `(K, D)`, or `(K,)` where the columns share a variance."""
+    variances = recordable.copy(old)
+    by_column = variances if old.ndim == 2 else variances[:, None]
+    _move_variances(moments.count, moments.mean, moments.scatter, prior, means, floor, by_column)
+    return variances
+
+
+@kernel
+def _move_variances(
+    count: Array,
+    mean: Array,
+    scatter: Array,
+    prior: Prior | None,
+    means: Array,
+    floor: Array,
+    variances: Array,
+) -> None:
+    n_shared = means.shape[1] // variances.shape[1]
+    for k in range(variances.shape[0]):
+        for group in range(variances.shape[1]):
+            squares, n_rows, seen, least = 0.0, 0.0, False, math.inf
+            for d in range(group * n_shared, (group + 1) * n_shared):
+                offset = mean[k, d] - means[k, d]
+                squares += scatter[k, d, 0] + count[k, d] * offset * offset
+                n_rows, seen = n_rows + count[k, d], seen or count[k, d] > 0
+                least = min(least, floor_near(means[k, d], floor[d]))
+                if prior is not None:
+                    offset = prior.means[k, d] - means[k, d]
+                    squares += prior.scatter[k, d] + prior.weight[k, d] * offset * offset
+                    n_rows += prior.n_rows[k, d]
+            variance = squares / n_rows if seen and n_rows > 0 else variances[k, group]
+            variances[k, group] = max(variance, least)
+
+
+def _best_matrices(
+    moments: Moments, prior: Prior | None, means: Array, floor: Array, old: Array
+) -> Array:
+    """`old` has a matrix for each state, or one for each run of states that share it."""
+    covars = recordable.copy(old).reshape(-1, *old.shape[-2:])
+    if prior is not None:
+        zeros = np.zeros(covars.shape)
+        prior = prior._replace(scatter=prior.scatter + zeros, n_rows=prior.n_rows + zeros)
+    _move_matrices(moments.count, moments.scatter_about(means), prior, means, covars)
+    least = floors.shared_floors(means, floor, len(covars))
+    return floors.floor_matrices(covars, least).reshape(old.shape)
+
+
+@kernel
+def _move_matrices(
+    count: Array, scatter: Array, prior: Prior | None, means: Array, covars: Array
+) -> None:
+    """`scatter` is about `means`. Only the lower triangles are written."""
+    n_shared = len(means) // len(covars)
+    for group in range(len(covars)):
+        for i in range(means.shape[1]):
+            for j in range(i + 1):
+                squares, n_rows = 0.0, 0.0
+                for k in range(group * n_shared, (group + 1) * n_shared):
+                    squares, n_rows = squares + scatter[k, i, j], n_rows + count[k, 0]
+                    if prior is not None:
+                        left = math.sqrt(prior.weight[k, i]) * (means[k, i] - prior.means[k, i])
+                        right = math.sqrt(prior.weight[k, j]) * (means[k, j] - prior.means[k, j])
+                        squares += left * right
+                is_seen = n_rows > 0
+                if prior is not None:
+                    squares += (prior.scatter[group, i, j] + prior.scatter[group, j, i]) / 2
+                    n_rows += prior.n_rows[group, i, j]
+                if is_seen and n_rows > 0:
+                    covars[group, i, j] = squares / n_rows

@@ -13,10 +13,9 @@ from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load, splat, store, where
 from fasthmm._typing import Array
-from fasthmm.emissions._around_gaussian import AroundGaussian
 from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
-from fasthmm.emissions.gaussian import minding_gaps
+from fasthmm.emissions.gaussian import AroundGaussian, minding_gaps
 
 
 @dataclass(eq=False)
@@ -27,6 +26,8 @@ class LogNormal(AroundGaussian):
     covars: Any = None
     covariance_type: str = "diag"
     min_covar: float | None = None
+
+    is_recordable = True
 
     def _means_and_covars(self) -> tuple[Any, Any]:
         return self.means, self.covars

@@ -1,5 +1,7 @@
 """Real vectors, from a mixture of normal distributions in each state."""
 
+import math
+import sys
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -7,17 +9,29 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, checks
-from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model import discrete
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter
+from fasthmm._simd import recordable
+from fasthmm._simd.elementary import exp, log
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.vectors import (
+    LANES,
+    flush_subnormals,
+    load,
+    maximum,
+    restore_mode,
+    splat,
+    store,
+    total,
+)
 from fasthmm._typing import Array
-from fasthmm.emissions._around_gaussian import AroundGaussian
 from fasthmm.emissions._normal import shapes
-from fasthmm.emissions._normal.estimates import Prior
-from fasthmm.emissions._normal.factors import whiten
-from fasthmm.emissions._normal.mixing import MixtureLikelihoods
-from fasthmm.emissions.gaussian import Gaussian
+from fasthmm.emissions._normal.density import NormalLikelihoods
+from fasthmm.emissions._normal.matrices import whiten
+from fasthmm.emissions._normal.rows import count_seen, keep_rows
+from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, Prior
 
 _WEIGHTS, _MEANS = Parameter("weights", "w", "simplex"), Parameter("means", "m", "real")
 _COVARS = {
@@ -30,6 +44,7 @@ _COVARS = {
     "tied": (Parameter("covars", "c", "covariance"), "(n_components, n_features, n_features)"),
 }
 _SPREAD = 0.8  # Of new components about their state's mean, in its standard deviations.
+_LOWEST = -sys.float_info.max
 
 
 @dataclass(eq=False)
@@ -53,7 +68,7 @@ class GaussianMixture(AroundGaussian):
     covars_prior: Any = None
     covars_weight: Any = None
 
-    closed_form, unbounded = False, True
+    closed_form, unbounded, is_recordable = False, True, True
     _prior: Prior | None = field(default=None, init=False, repr=False)
     _weights_prior: Any = field(default=None, init=False, repr=False)
     _drawn: Any = field(default=None, init=False, repr=False)  # The means that `initialize` drew.
@@ -209,3 +224,92 @@ def _standardised(offsets: Array) -> Array:
     """`(K, M, D)` offsets, centred in each state and of deviation 1 in its widest column."""
     widest = offsets.std(axis=1, keepdims=True).max(axis=2, keepdims=True)
     return (offsets - offsets.mean(axis=1, keepdims=True)) / np.where(widest > 0, widest, 1)
+
+
+@dataclass(slots=True)
+class _Rows:
+    x: Array
+    terms: Array | None = None  # Weighted densities, over the largest of their state.
+
+
+class MixtureLikelihoods(Likelihoods):
+    """`weights` is `(K, M)` and `normal` has the K · M components. It adds the sum "weights"."""
+
+    def __init__(self, weights: Array, normal: NormalLikelihoods) -> None:
+        self.normal, self.log_weights = normal, np.empty(weights.shape)
+        _take_logs(weights, self.log_weights)
+        self.width = normal.width + 2 * weights.size + 1
+        self.cost = normal.cost + weights.size + len(weights)
+        self.n_statistics = normal.n_statistics + weights.size
+
+    def read(self, window: Window) -> _Rows:
+        return _Rows(self.normal.read(window))
+
+    def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
+        observed.terms = terms = window.buffer(self.log_weights.size)
+        self.normal.log_density(window, observed.x, terms)
+        _mix(self.log_weights, terms, out)
+        if self.normal.has_missing:  # A blank row says nothing of the weights.
+            seen = count_seen(window, observed.x)
+            keep_rows(seen, terms, terms)
+            keep_rows(seen, out, out)
+
+    def new_statistics(self) -> Statistics:
+        return self.normal.new_statistics() | {"weights": recordable.zeros(self.log_weights.shape)}
+
+    def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
+        if observed.terms is None:
+            self.log_density(window, observed, window.buffer(len(self.log_weights)))
+        own, size = slice(window.begin, window.end), self.log_weights.size
+        joint, counts = window.buffer(size), window.take(size, LANES)
+        _split_weights(weights[own], observed.terms[own], joint[own], counts, sums["weights"])
+        self.normal.accumulate(window, observed.x, joint, sums)
+
+
+@kernel
+def _take_logs(weights: Array, logs: Array) -> None:
+    for k in range(len(weights)):
+        for m in range(weights.shape[1]):
+            logs[k, m] = math.log(weights[k, m])
+
+
+@kernel
+def _mix(log_weights: Array, terms: Array, out: Array) -> None:
+    """`terms` comes in as the components' log-densities."""
+    mode = flush_subnormals()
+    n_states, n_mix = log_weights.shape
+    for t in range(len(out)):
+        for k in range(n_states):
+            first, peak, summed = k * n_mix, splat(_LOWEST), splat(0.0)
+            for m in range(n_mix):
+                peak = maximum(load(terms, t, first + m) + load(log_weights, k, m), peak)
+            for m in range(n_mix):
+                term = exp(load(terms, t, first + m) + load(log_weights, k, m) - peak)
+                store(terms, term, t, first + m)
+                summed += term
+            store(out, peak + log(summed), t, k)
+    restore_mode(mode)
+
+
+@kernel
+def _split_weights(
+    weights: Array, terms: Array, joint: Array, by_lane: Array, counts: Array
+) -> None:
+    mode = flush_subnormals()
+    n_states, n_mix = counts.shape
+    for j in range(len(by_lane)):
+        store(by_lane, splat(0.0), j)
+    for t in range(len(joint)):
+        for k in range(n_states):
+            components, summed = range(k * n_mix, (k + 1) * n_mix), splat(0.0)
+            for j in components:
+                summed += load(terms, t, j)
+            scale = load(weights, t, k) / maximum(summed, 0.5)  # The sum is 0, or at least 1.
+            for j in components:
+                weight = scale * load(terms, t, j)
+                store(joint, weight, t, j)
+                store(by_lane, load(by_lane, j) + weight, j)
+    for k in range(n_states):
+        for m in range(n_mix):
+            counts[k, m] += total(load(by_lane, k * n_mix + m))
+    restore_mode(mode)

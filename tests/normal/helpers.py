@@ -10,10 +10,16 @@ from sklearn.exceptions import ConvergenceWarning
 
 import fasthmm
 from fasthmm import _engine as engine
+from fasthmm import emissions
 
 KINDS = ["spherical", "diag", "full", "tied"]
 START, TRANSMAT = np.array([0.4, 0.6]), np.array([[0.9, 0.1], [0.2, 0.8]])
 DATA = Path(__file__).parents[3] / "shared" / "data"
+FAMILIES = [
+    f"{name}-{kind}"
+    for name in ("gaussian", "gaussian_prior", "mixture", "mixture_prior", "lognormal", "lagged")
+    for kind in KINDS
+] + ["student-diag", "student-full"]
 
 
 def shared(name):
@@ -38,6 +44,29 @@ def as_matrices(covars, kind, leading, size):
         covars = covars if kind == "full" else covars[..., None, :, :]
         return np.broadcast_to(covars, (*leading, size, size))
     return covars.reshape(*leading, -1, 1) * np.eye(size)
+
+
+def drawn_case(name, size, share, seed=0):
+    """One of `FAMILIES` with two states, and 300 rows from it with a `share` of gaps."""
+    (name, kind), rng = name.split("-"), np.random.default_rng(seed)
+    leading = (2, 2) if "mixture" in name else (2,)
+    means, covars = rng.normal(size=(*leading, size)), random_covars(rng, kind, leading, size)
+    settings = {"covariance_type": kind}
+    if "prior" in name:
+        settings |= {"means_prior": 0.5, "means_weight": 2.0, "covars_weight": 7.0}
+        settings["covars_prior"] = matrices(rng, size) if kind in ("full", "tied") else 0.7
+    if "mixture" in name:
+        weights, prior = np.array([[0.3, 0.7], [0.6, 0.4]]), 3.0 if "prior" in name else 1.0
+        family = emissions.GaussianMixture(weights, means, covars, weights_prior=prior, **settings)
+    elif name == "student":
+        family = emissions.StudentT(means, covars, np.array([3.0, 9.0]), kind)
+    elif name == "lagged":
+        coefficients = rng.normal(size=(2, 2, size, size)) / (4 * size)
+        family = emissions.Autoregressive(2, means, coefficients, covars, kind)
+    else:
+        build = emissions.LogNormal if name == "lognormal" else emissions.Gaussian
+        family = build(means, covars, **settings)
+    return family, with_gaps(preset(family).sample(300, random_state=seed)[0], rng, share)
 
 
 def preset(family, start=START, transmat=TRANSMAT, **settings):

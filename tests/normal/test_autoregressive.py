@@ -9,7 +9,7 @@ from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
 import fasthmm
 from fasthmm.emissions import Autoregressive
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions._normal.regression import Regression
+from fasthmm.emissions.autoregressive import Regression
 from tests import oracles
 from tests.normal.helpers import (
     KINDS,

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 from fasthmm.emissions import Autoregressive, Gaussian, GaussianMixture, LogNormal, StudentT
-from fasthmm.emissions._normal import dofs, floors
-from fasthmm.emissions._normal.factors import whiten
-from fasthmm.emissions._normal.gaps import condition
+from fasthmm.emissions._normal import floors
+from fasthmm.emissions._normal.matrices import diagonalise, whiten
 from fasthmm.emissions._normal.moments import Moments
+from fasthmm.emissions.student import best_tails
 from tests.normal.helpers import (
     KINDS,
     as_matrices,
@@ -137,19 +137,48 @@ def test_whiteners():
         whiten(covars)
 
 
-def test_conditioning():
+@pytest.mark.parametrize("size", [1, 2, 3, 9, 40])
+def test_eigenvectors(size):
+    rng = np.random.default_rng(size)
+    roots = rng.normal(size=(size, size // 2))
+    graded = matrices(rng, size) * np.outer(*[np.logspace(0, 4, size)] * 2)
+    for matrix in matrices(rng, size), roots @ roots.T, graded, np.eye(size), np.ones((size, size)):
+        axes, work = np.empty((size, size)), np.empty((4, size))
+        diagonalise(matrix.copy(), axes, work)
+        assert_allclose(axes @ axes.T, np.eye(size), atol=1e-13)
+        assert_allclose(axes.T * work[0] @ axes, matrix, atol=1e-13 * matrix.max(), rtol=0)
+
+
+@pytest.mark.parametrize(("size", "share"), [(4, 0.4), (21, 0.1), (21, 0.5), (21, 0.9)])
+def test_moments_with_gaps(size, share):
     rng = np.random.default_rng(0)
-    rows, weights = with_gaps(rng.normal(size=(30, 4)), rng, 0.4), rng.random((30, 2))
-    means, covars = rng.normal(size=(2, 4)), matrices(rng, 2, 4)
-    _, filled, spread = condition(rows, means, covars, weights)
+    X = with_gaps(rng.normal(size=(60, size)), rng, share)
+    means, covars = 0.1 * rng.normal(size=(2, size)), matrices(rng, 2, size)
+    model = preset(Gaussian(means, covars, "full"))
+    found, weights = sums_of(model, X)["moments"], model.predict_proba(X)
+    weights[np.isnan(X).all(axis=1)] = 0
     for k, matrix in enumerate(covars):
-        expected = np.zeros((4, 4))
-        for n, row in enumerate(rows):
+        first, second = np.zeros(size), np.zeros((size, size))
+        for weight, row in zip(weights[:, k], X, strict=True):
             seen = ~np.isnan(row)
             gain = matrix[:, seen] @ np.linalg.inv(matrix[np.ix_(seen, seen)])
-            assert_allclose(filled[k, n], means[k] + gain @ (row - means[k])[seen], atol=1e-12)
-            expected += weights[n, k] * (matrix - gain @ matrix[seen])
-        assert_allclose(spread[k], expected, atol=1e-12)
+            offset = gain @ (row - means[k])[seen]
+            first += weight * offset
+            second += weight * (np.outer(offset, offset) + matrix - gain @ matrix[seen])
+        assert_allclose(found.count[k] * (found.mean[k] - means[k]), first, atol=1e-11)
+        assert_allclose(found.scatter_about(means)[k], second, atol=1e-11)
+
+
+@pytest.mark.parametrize("unexplained", [1e-3, 1e-8, 1e-12])
+@pytest.mark.parametrize("missing", [[0], [1], [0, 1], [0, 1, 4], [1, 6]])
+def test_gaps_among_nearly_collinear_columns_cost_no_digits(unexplained, missing):
+    rng = np.random.default_rng(0)
+    roots = rng.normal(size=(8, 20)) / 4
+    roots[1] = roots[0] + np.sqrt(unexplained) * roots[1]
+    matrix, X = roots @ roots.T, rng.normal(size=(5, 20)) @ roots.T
+    X[:, missing] = np.nan
+    found = log_densities(Gaussian(np.zeros((1, 8)), matrix[None], "full"), X, 1)
+    assert_allclose(found[:, 0], [marginal(x, np.zeros(8), matrix) for x in X], atol=1e-10, rtol=0)
 
 
 def test_resolution():
@@ -161,7 +190,7 @@ def test_resolution():
 
 def test_floor_of_matrices_clips_eigenvalues():
     axes = stats.ortho_group.rvs(3, random_state=0)
-    found = floors.floor_matrices((axes * [0, 0.05, 2] @ axes.T)[None], np.full(3, 0.1))[0]
+    found = floors.floor_matrices((axes * [0, 0.05, 2] @ axes.T)[None], np.full((1, 3), 0.1))[0]
     assert_allclose(found, axes * [0.1, 0.1, 2] @ axes.T, atol=1e-12)
     assert_array_equal(found, found.T)
 
@@ -180,7 +209,7 @@ def test_the_gain_of_a_tail_step_is_a_close_lower_bound(true, guess, share):
         StudentT(np.zeros((1, 3)), np.ones((1, 3)), np.array([guess * 1.0])),
     )
     tails = sums_of(preset(old, **one), X)["tails"]
-    nus, factors, gain = dofs.best_tails(tails, old.dispersions, old.dofs, True, np.array([True]))
+    nus, factors, gain = best_tails(tails, old.dispersions, old.dofs, True, np.array([True]))
     new = old.replace(dofs=nus, dispersions=old.dispersions * factors)
     real = preset(new, **one).score(X) - preset(old, **one).score(X)
     assert 0 < 0.8 * real < gain[0] < real + 1e-6

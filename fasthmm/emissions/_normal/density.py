@@ -12,24 +12,16 @@ from fasthmm._simd.symbolic import Real
 from fasthmm._simd.tracing import traced
 from fasthmm._simd.vectors import LANES, load, maximum, splat, store
 from fasthmm._typing import Array
-from fasthmm.emissions._normal.factors import whiten
-from fasthmm.emissions._normal.gaps import add_rows_with_gaps, marginal_log_densities
+from fasthmm.emissions._normal.gaps import Conditionals, find_gaps
+from fasthmm.emissions._normal.matrices import LOG_ROOT_TWO_PI, whiteners_and_peaks
 from fasthmm.emissions._normal.moments import Moments
-
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-
-def log_peaks(whiteners: Array) -> Array:
-    """The log-density of each normal distribution at its mean."""
-    return np.log(whiteners.diagonal(0, 1, 2)).sum(axis=1) - whiteners.shape[1] * _LOG_ROOT_TWO_PI
+from fasthmm.emissions._normal.rows import count_seen, keep_rows
 
 
 def factorise(covars: Array) -> tuple[Array, ...]:
     """What densities need of variances or matrices."""
     if covars.ndim == 3 and covars.shape[1] > 1:
-        recordable.give_up()
-        whiteners = whiten(covars)
-        return whiteners, log_peaks(whiteners)
+        return whiteners_and_peaks(covars)
     terms = np.empty((3, len(covars), covars.shape[1]))
     _diagonal_terms(covars if covars.ndim == 2 else covars[:, 0], terms)
     return (terms,)
@@ -39,8 +31,8 @@ class NormalLikelihoods(Likelihoods):
     """`means` is `(K, D)`, and `covars` is `(K, D)` variances or `(K, D, D)` matrices.
 
     Its one statistic is "moments". `read` gathers `values`; the other methods take any
-    `[step, column, lane]` buffer, so a family may hand them transformed data. `factors` is
-    `factorise(covars)`, if that is at hand.
+    `[step, column, lane]` buffer that depends on the data alone, so a family may hand them
+    transformed data. `factors` is `factorise(covars)`, if that is at hand.
     """
 
     def __init__(
@@ -53,10 +45,14 @@ class NormalLikelihoods(Likelihoods):
         self.factors = factors or factorise(covars)
         self.width, self.n_statistics = size, covars.size + 2 * n_states * size
         self.cost = 1.0 * n_states + 0.3 * size + 0.07 * n_states * size + 0.04 * covars.size
+        if self.full and has_missing:
+            self.conditionals = Conditionals(means, covars, self.factors[0])
 
     def peaks(self) -> Array:
         """The log-density of each state at its mean."""
-        return self.factors[1] if self.full else self.factors[0][2, :, 0].copy()
+        if self.full:
+            return self.factors[1]
+        return recordable.rearranged(self.factors[0], lambda terms: terms[2, :, 0])
 
     def read(self, window: Window) -> Array:
         return window.gather(self.values)
@@ -68,21 +64,39 @@ class NormalLikelihoods(Likelihoods):
             )
             return
         offsets = window.take(self.width, LANES)
-        for begin, end in window.slices(self.cost, 0, len(out)):
-            x, densities = observed[begin:end], out[begin:end]
-            _full_densities(x, self.means, *self.factors, offsets, densities)
+
+        def of_whole_rows(x: Array, *states: int) -> None:
+            for begin, end in window.slices(self.cost, 0, len(out)):
+                _full_densities(
+                    x[begin:end], *states, self.means, *self.factors, offsets, out[begin:end]
+                )
+
         if self.has_missing:
-            marginal_log_densities(window, observed, self.means, self.covars, out)
+            gaps = recordable.once(find_gaps, observed)
+            self.conditionals.log_density(window, observed, gaps, of_whole_rows, out)
+        else:
+            of_whole_rows(observed, 0, len(self.means))
 
     def new_statistics(self) -> Statistics:
         return {"moments": Moments(*self.means.shape, full=self.full)}
 
-    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
+    def accumulate(
+        self,
+        window: Window,
+        observed: Array,
+        weights: Array,
+        sums: Statistics,
+        gap_weights: Array | None = None,
+    ) -> None:
+        """The covariances of what is missing count by `gap_weights`, if those are given."""
         moments = sums["moments"]
-        if self.full and self.has_missing:
-            add_rows_with_gaps(window, observed, weights, self.means, self.covars, moments)
-        else:
+        if not (self.full and self.has_missing):
             moments.add_window(window, observed, weights, self.means, self.has_missing)
+            return
+        keep_rows(count_seen(window, observed), weights, kept := window.buffer(len(self.means)))
+        gaps = recordable.once(find_gaps, observed)
+        gap_weights = weights if gap_weights is None else gap_weights
+        self.conditionals.accumulate(window, observed, gaps, kept, gap_weights, self.means, moments)
 
 
 @kernel
@@ -92,7 +106,7 @@ def _diagonal_terms(variances: Array, terms: Array) -> None:
         terms[2, k, 0] = 0.0
         for d in range(variances.shape[1]):
             terms[0, k, d] = math.sqrt(0.5) / math.sqrt(variances[k, d])
-            terms[1, k, d] = -0.5 * math.log(variances[k, d]) - _LOG_ROOT_TWO_PI
+            terms[1, k, d] = -0.5 * math.log(variances[k, d]) - LOG_ROOT_TWO_PI
             terms[2, k, 0] += terms[1, k, d]
 
 
@@ -130,10 +144,17 @@ def _diagonal_densities(
 
 @kernel
 def _full_densities(
-    x: Array, means: Array, whiteners: Array, constants: Array, offsets: Array, out: Array
+    x: Array,
+    first_state: int,
+    end_state: int,
+    means: Array,
+    whiteners: Array,
+    constants: Array,
+    offsets: Array,
+    out: Array,
 ) -> None:
-    n_states, size = means.shape
-    for k in range(n_states):
+    size = means.shape[1]
+    for k in range(first_state, end_state):
         for t in range(len(out)):
             for d in range(size):
                 store(offsets, load(x, t, d) - load(means, k, d), d)

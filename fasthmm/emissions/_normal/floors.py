@@ -8,9 +8,11 @@ import numpy as np
 
 from fasthmm._data import Dataset, checks
 from fasthmm._engine.threads import Poll, run_tasks
+from fasthmm._simd import recordable
 from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.vectors import load, store
 from fasthmm._typing import Array
-from fasthmm.emissions._normal.factors import try_whiten
+from fasthmm.emissions._normal.matrices import cholesky, diagonalise
 
 SAMPLE_ROWS = 512
 _SEARCHED = 256  # Times as many rows are searched where the sample shows few distinct values.
@@ -110,17 +112,92 @@ def floor_at(means: Any, floor: Any) -> Any:
 floor_near = inline(floor_at)
 
 
+def shared_floors(means: Array, floor: Array, n_groups: int) -> Array:
+    """The least of `floor_at` in each column, over equal runs of states: `(n_groups, D)`."""
+    _find_shared_floors(means, floor, least := np.empty((n_groups, means.shape[1])))
+    return least
+
+
+@kernel
+def _find_shared_floors(means: Array, floor: Array, least: Array) -> None:
+    n_shared = len(means) // len(least)
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            own = floor_near(means[k, d], floor[d])
+            if k % n_shared == 0 or own < least[k // n_shared, d]:
+                least[k // n_shared, d] = own
+
+
 def floor_matrices(covars: Array, floor: Array) -> Array:
-    """The likeliest `(n, D, D)` matrices that exceed diag(`floor`) and factorise with room."""
-    covars = (covars + covars.transpose(0, 2, 1)) / 2
-    floor = np.maximum(floor, _LEAST_UNEXPLAINED * covars.diagonal(0, 1, 2))
-    if try_whiten(covars - floor[:, :, None] * np.eye(covars.shape[1]))[1] < 0:
-        return covars
-    units = np.sqrt(floor)[:, :, None] * np.sqrt(floor)[:, None, :]
-    eigenvalues, axes = np.linalg.eigh(covars / units)
-    axes *= np.sqrt(np.maximum(1 - eigenvalues, 0))[:, None]
-    lift = np.einsum("nik,njk->nij", axes, axes) * units
-    return covars + (lift + lift.transpose(0, 2, 1)) / 2
+    """The likeliest `(n, D, D)` matrices that exceed diag(`floor`) and factorise with room.
+
+    `floor` is `(n, D)`. Only the lower triangles of `covars` count.
+    """
+    covars, size = recordable.copy(covars), covars.shape[1]
+    is_clear, scratch = np.empty(len(covars), bool), np.empty((2, size, size))
+    if not _find_clear(covars, floor, 1.0, np.arange(size), scratch, is_clear):
+        _lift(covars, floor, is_clear, scratch, np.empty((4, size)), np.empty(size))
+    return covars
+
+
+def clear_of_floor(covars: Array, floor: Array) -> Array:
+    """Whether `count_floored` is 0, for `(n, D, D)` matrices or `(n, D, 1)` variances."""
+    width, is_clear = covars.shape[2], np.empty(len(covars), bool)
+    scratch = np.arange(width), np.empty((2, width, width))
+    recordable.ignoring_result(_find_clear, recordable.copy(covars), floor, 2.0, *scratch, is_clear)
+    return is_clear
+
+
+@inline
+def _floor_within(variance: float, floor: float) -> float:
+    return floor if floor > _LEAST_UNEXPLAINED * variance else _LEAST_UNEXPLAINED * variance
+
+
+@kernel
+def _find_clear(
+    covars: Array, floor: Array, times: float, order: Array, scratch: Array, is_clear: Array
+) -> bool:
+    """Make `covars` symmetric, and say whether each, and all, exceed `times` their floor."""
+    n_matrices, size, width = covars.shape
+    excess, all_are_clear = scratch[0], True
+    for k in range(n_matrices):
+        is_clear[k] = True
+        if width == 1:
+            for d in range(size):
+                is_clear[k] &= covars[k, d, 0] > times * floor[k, d]
+        else:
+            for i in range(size):
+                for j in range(i + 1):
+                    excess[i, j] = covars[k, j, i] = covars[k, i, j]
+                excess[i, i] -= times * _floor_within(covars[k, i, i], floor[k, i])
+            is_clear[k] = cholesky(excess, order, len(order), scratch[1])
+        all_are_clear &= is_clear[k]
+    return all_are_clear
+
+
+@kernel
+def _lift(
+    covars: Array, floor: Array, is_clear: Array, scratch: Array, work: Array, units: Array
+) -> None:
+    """In units of the floor, raise each eigenvalue to at least 1."""
+    size, scaled, axes = len(units), scratch[0], scratch[1]
+    for k in range(len(covars)):
+        if is_clear[k]:
+            continue
+        for i in range(size):
+            units[i] = math.sqrt(_floor_within(covars[k, i, i], floor[k, i]))
+            for j in range(i + 1):
+                scaled[i, j] = scaled[j, i] = covars[k, i, j] / (units[i] * units[j])
+        diagonalise(scaled, axes, work)
+        for a in range(size):
+            for i in range(size if work[0, a] < 1 else 0):
+                axes[a, i] *= units[i]
+                along = (1 - work[0, a]) * axes[a, i]
+                for j in range(i + 1):
+                    store(covars, load(covars, k, i, j) + along * load(axes, a, j), k, i, j)
+        for i in range(size):
+            for j in range(i):
+                covars[k, j, i] = covars[k, i, j]
 
 
 def count_floored(covars: Array, floor: Array) -> Array:

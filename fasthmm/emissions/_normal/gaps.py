@@ -1,132 +1,270 @@
-"""Rows with missing columns under a full covariance: exact marginals and EM's expectations."""
+"""Rows with missing columns under a full covariance: exact marginals and EM's expectations.
+
+One state at a time, each gap is filled with its expectation given the rest of its row. The kernels
+for complete rows then do most of the work, and what the gaps change is added to their results.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from fasthmm._engine import Window
-from fasthmm._simd.jit import kernel
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.vectors import LANES, dot, load
 from fasthmm._typing import Array
-from fasthmm.emissions._normal.factors import factor_columns
+from fasthmm.emissions._normal.matrices import LOG_ROOT_TWO_PI, cholesky
 from fasthmm.emissions._normal.moments import Moments
 
-_LOG_TWO_PI = math.log(2 * math.pi)
-_BATCH_ENTRIES = 2**20  # Of the expected rows of all states that are held at one time.
+# The precision matrix costs digits if a missing column is nearly collinear with others. That shows
+# in its pivot, as a share of its precision, or in the share of its variance that they leave open.
+_LEAST_PIVOT, _LEAST_UNEXPLAINED = 1e-4, 1e-9
+_NOTHING = np.empty((0, 0, 0))
 
 
-def _batches(window: Window, x: Array, n_states: int) -> Iterator[tuple[Array, Array, Array]]:
-    """Steps, lanes and values of the rows with gaps, in which like patterns are neighbours."""
-    steps, lanes = np.nonzero(np.isnan(x).any(axis=1))
-    rows = x[steps, :, lanes]
-    order = np.lexsort(np.packbits(np.isnan(rows), axis=1).T)
-    size = _BATCH_ENTRIES // (n_states * x.shape[1] * max(x.shape[1] // 8, 1)) + 1
-    for begin in range(0, len(order), size):
-        window.poll()
-        batch = order[begin : begin + size]
-        yield steps[batch], lanes[batch], rows[batch]
+class Gaps(NamedTuple):
+    """A window's incomplete rows, in groups that lack the same columns."""
+
+    steps: Array
+    lanes: Array
+    rows: Array  # Each row's lags, if the model has any, and then its values.
+    bounds: Array  # The first row of each group, and then the number of rows.
 
 
-def condition(
-    rows: Array, means: Array, covars: Array, weights: Array | None = None
-) -> tuple[Array, Array, Array]:
-    """What each state makes of `(n, D)` rows with NaN in them.
+def find_gaps(x: Array, n_lags: int = 0, wanted: Array | None = None) -> Gaps:
+    """Those of a buffer that begins `n_lags` steps early, where `wanted[step, lane]` is true."""
+    has_gaps, size = np.isnan(x[n_lags:]).any(axis=1), x.shape[1]
+    steps, lanes = np.nonzero(has_gaps if wanted is None else has_gaps & wanted)
+    rows = x[steps[:, None] + np.arange(n_lags + 1), :, lanes[:, None]]
+    patterns = np.packbits(np.isnan(rows[:, -1]), axis=1)
+    order = np.lexsort(patterns.T)
+    patterns, is_bound = patterns[order], np.ones(len(order) + 1, bool)
+    is_bound[1:-1] = (patterns[1:] != patterns[:-1]).any(axis=1)
+    rows = rows[order].reshape(len(order), (n_lags + 1) * size)
+    return Gaps(steps[order], lanes[order], rows, np.flatnonzero(is_bound))
 
-    Returns the `(n, K)` log-densities of what was seen and, given `(n, K)` weights, the
-    `(K, n, D)` expected rows and the `(K, D, D)` weighted sum of the gaps' covariances.
+
+class Conditionals:
+    """What each state's normal distribution makes of rows with gaps.
+
+    With `slopes`, as in `Regression`, the means are intercepts and buffers begin with the lags.
     """
-    n_states, size = means.shape
-    densities, spread = np.empty((len(rows), n_states)), np.zeros(covars.shape)
-    weights = np.empty((0, n_states)) if weights is None else weights
-    filled = np.empty((n_states, len(weights), size))
-    scratch = (np.empty(size, np.int64), np.empty((size, size)), np.empty(size))
-    _condition(rows, means, covars, weights, *scratch, densities, filled, spread)
-    return densities, filled, spread
+
+    def __init__(
+        self, means: Array, covars: Array, whiteners: Array, slopes: Array | None = None
+    ) -> None:
+        self.means, self.covars, self.slopes = means, covars, slopes
+        self.precisions = np.empty(covars.shape)
+        _find_precisions(whiteners, self.precisions)
+
+    def log_density(
+        self,
+        window: Window,
+        x: Array,
+        gaps: Gaps,
+        of_whole_rows: Callable[[Array, int, int], None],
+        out: Array,
+    ) -> None:
+        """`of_whole_rows(x, first_state, end_state)` fills `out` for rows without gaps."""
+        terms = np.empty((len(self.means), len(gaps.steps), 2))
+        filled, fill = self._filler(window, x, gaps, terms)
+        for k in range(len(self.means)):
+            fill(k, _NOTHING, _NOTHING)
+            of_whole_rows(filled, k, k + 1)
+        _marginalise(gaps.steps, gaps.lanes, terms, out)
+
+    def accumulate(
+        self,
+        window: Window,
+        x: Array,
+        gaps: Gaps,
+        weights: Array,
+        gap_weights: Array,
+        centres: Array,
+        moments: Moments,
+    ) -> None:
+        """Add the filled rows under `weights`, and their gaps' covariances under `gap_weights`."""
+        filled, fill = self._filler(window, x, gaps, _NOTHING)
+
+        def fill_and_add(k: int, is_first: bool) -> None:
+            fill(k, gap_weights, moments.scatter if is_first else _NOTHING)
+
+        moments.add_window(window, filled, weights, centres, slopes=self.slopes, fill=fill_and_add)
+
+    def _filler(
+        self, window: Window, x: Array, gaps: Gaps, terms: Array
+    ) -> tuple[Array, Callable[[int, Array, Array], None]]:
+        """A copy of `x`, and a function that runs `_condition` on it for one state."""
+        size, filled = x.shape[1], window.take(*x.shape)
+        recordable.assign(filled, x)
+        slopes = _NOTHING if self.slopes is None else self.slopes
+        model = self.means, slopes, self.covars, self.precisions
+        scratch = np.empty(size, np.int64), np.empty((size, size)), np.empty((3, size))
+        steps = (0, len(x)) if len(terms) else (window.begin, window.end)
+        past_lags = filled[slopes.shape[2] // size :]
+
+        def fill(k: int, weights: Array, scatter: Array) -> None:
+            for groups in window.slices(0.1 * size**3 / LANES, 0, len(gaps.bounds) - 1):
+                _condition(
+                    *gaps, *groups, *steps, k, *model, weights, *scratch, past_lags, terms, scatter
+                )
+
+        return filled, fill
 
 
-def marginal_log_densities(
-    window: Window, x: Array, means: Array, covars: Array, out: Array
-) -> None:
-    """Overwrite `out` for the rows with gaps."""
-    for steps, lanes, rows in _batches(window, x, len(means)):
-        out[steps, :, lanes] = condition(rows, means, covars)[0]
+@kernel
+def _find_precisions(whiteners: Array, precisions: Array) -> None:
+    """Σ⁻¹ = Wᵀ W."""
+    n_states, size, _ = whiteners.shape
+    for k in range(n_states):
+        for i in range(size):
+            row = precisions[k, i]
+            for j in range(i + 1):
+                row[j] = 0.0
+            for m in range(i, size):
+                other, factor = whiteners[k, m], whiteners[k, m, i]
+                for j in range(i + 1):
+                    row[j] += factor * other[j]
+            for j in range(i):
+                precisions[k, j, i] = row[j]
 
 
-def add_rows_with_gaps(
-    window: Window,
-    x: Array,
-    weights: Array,
-    means: Array,
-    covars: Array,
-    moments: Moments,
-    spread_weights: Array | None = None,
-) -> None:
-    """Add all of a window's own rows, each gap by its expectation given the rest of its row.
-
-    The gaps' covariances count by `spread_weights`, where those differ from `weights`.
-    """
-    spread_weights = weights if spread_weights is None else spread_weights
-    gaps = np.isnan(x)
-    complete_weights = np.where(gaps.any(axis=1, keepdims=True), 0.0, weights)
-    moments.add_window(window, np.where(gaps, 0.0, x), complete_weights, means)
-    own = slice(window.begin, window.end)
-    for steps, lanes, rows in _batches(window, x[own], len(means)):
-        seen = ~np.isnan(rows).all(axis=1, keepdims=True)
-        shares = spread_weights[own][steps, :, lanes] * seen
-        _, filled, spread = condition(rows, means, covars, shares)
-        batch = Moments.of_rows(filled, weights[own][steps, :, lanes] * seen)
-        batch.scatter += spread
-        moments += batch
+@kernel
+def _marginalise(steps: Array, lanes: Array, terms: Array, out: Array) -> None:
+    for k in range(len(terms)):
+        for n in range(len(steps)):
+            density = terms[k, n, 0] + (out[steps[n], k, lanes[n]] if terms[k, n, 1] else 0.0)
+            out[steps[n], k, lanes[n]] = density if density > -math.inf else -math.inf
 
 
 @kernel
 def _condition(
+    steps: Array,
+    lanes: Array,
     rows: Array,
+    bounds: Array,
+    first_group: int,
+    end_group: int,
+    begin: int,
+    end: int,
+    k: int,
     means: Array,
+    slopes: Array,
     covars: Array,
+    precisions: Array,
     weights: Array,
     order: Array,
     lower: Array,
-    whitened: Array,
-    densities: Array,
+    work: Array,
     filled: Array,
-    spread: Array,
+    terms: Array,
+    scatter: Array,
 ) -> None:
-    """With the seen columns ordered first, one Cholesky factor gives marginal and conditional."""
-    n_states, size = means.shape
-    begin = 0
-    while begin < len(rows):
-        end, n_seen, alike = begin, 0, True
-        while alike and end < len(rows):
+    """Write state k's expectation of each gap in the steps `begin` to `end` into `filled`.
+
+    A group factorises the precision matrix's block for its missing columns, which is cheap if they
+    are few. If they are many, or nearly collinear, it factorises the covariance of those it has.
+
+    Unless they are empty, `scatter` gains the gaps' covariances under `weights`, and `terms[k, n]`
+    receives a log-density and whether that of the filled row is to be added to it.
+    """
+    size, n_lags, centre, offsets, solved = len(order), slopes.shape[2], work[0], work[1], work[2]
+    for d in range(size):
+        centre[d] = means[k, d]
+    for group in range(first_group, end_group):
+        weight, is_wanted, n_seen = 0.0, False, 0
+        for n in range(bounds[group], bounds[group + 1]):
+            if begin <= steps[n] < end:
+                is_wanted = True
+                weight += weights[steps[n], k, lanes[n]] if len(scatter) else 0.0
+        if not is_wanted:
+            continue
+        for d in range(size):  # The columns that were seen come first.
+            is_missing = math.isnan(load(rows, bounds[group], n_lags + d))
+            order[size - 1 - (d - n_seen) if is_missing else n_seen] = d
+            n_seen += not is_missing
+        missing, n_missing = order[n_seen:], size - n_seen
+        by_precision = n_missing < n_seen and cholesky(precisions[k], missing, n_missing, lower)
+        for i in range(n_missing if by_precision else 0):
+            precision = precisions[k, missing[i], missing[i]]
+            by_precision &= lower[i, i] * lower[i, i] > _LEAST_PIVOT * precision
+            by_precision &= precision * covars[k, missing[i], missing[i]] * _LEAST_UNEXPLAINED < 1
+        if not by_precision:
+            cholesky(covars[k], order, size - n_missing, lower)
+        constant = 0.0
+        for i in range((n_missing if by_precision else n_seen) if len(terms) else 0):
+            constant += (1 if by_precision else -1) * LOG_ROOT_TWO_PI - math.log(lower[i, i])
+
+        for n in range(bounds[group], bounds[group + 1]):
+            for d in range(size if n_lags else 0):
+                centre[d] = means[k, d] + dot(slopes[k, d], 0, rows[n], 0, n_lags)
             for d in range(size):
-                alike &= math.isnan(rows[end, d]) == math.isnan(rows[begin, d])
-            end += alike
-        for d in range(size):
-            missing = math.isnan(rows[begin, d])
-            order[size - 1 - (d - n_seen) if missing else n_seen] = d
-            n_seen += not missing
-        for k in range(n_states):
-            factor_columns(covars[k], order, n_seen, lower)
-            constant, weight = -0.5 * n_seen * _LOG_TWO_PI, 0.0
-            for i in range(n_seen):
-                constant -= math.log(lower[i, i])
-            for n in range(begin, end):
-                density = constant
-                for i in range(size if len(weights) else n_seen):
-                    d, explained = order[i], 0.0
-                    for j in range(min(i, n_seen)):
-                        explained += lower[i, j] * whitened[j]
-                    if i < n_seen:
-                        whitened[i] = (rows[n, d] - means[k, d] - explained) / lower[i, i]
-                        density -= 0.5 * whitened[i] ** 2
-                    if len(weights):
-                        filled[k, n, d] = rows[n, d] if i < n_seen else means[k, d] + explained
-                densities[n, k] = density if density > -math.inf else -math.inf
-                weight += weights[n, k] if len(weights) else 0.0
-            for i in range(n_seen, size if weight > 0 else 0):
-                for j in range(n_seen, size):
-                    unexplained = covars[k, order[i], order[j]]
-                    for m in range(n_seen):
-                        unexplained -= lower[i, m] * lower[j, m]
-                    spread[k, order[i], order[j]] += weight * unexplained
-        begin = end
+                offsets[d] = load(rows, n, n_lags + d) - centre[d]
+            distance = 0.0
+            if by_precision:
+                _expect_by_precision(precisions[k], missing, lower, offsets, solved)
+            else:
+                distance = _expect_by_covariance(order, n_seen, lower, offsets, solved)
+            for d in missing:
+                filled[steps[n], d, lanes[n]] = centre[d] + offsets[d]
+            if len(terms):
+                terms[k, n, 0], terms[k, n, 1] = constant - 0.5 * distance, by_precision
+
+        if not (weight > 0 and n_seen):
+            continue
+        for i in range(n_missing if by_precision else 0):  # Invert the factor, in place.
+            inverse = 1 / lower[i, i]
+            for j in range(i):
+                entry = 0.0
+                for m in range(j, i):
+                    entry += load(lower, i, m) * load(lower, m, j)
+                lower[i, j] = -entry * inverse
+            lower[i, i] = inverse
+        for i in range(n_missing):
+            for j in range(i + 1):
+                if by_precision:
+                    entry = 0.0
+                    for m in range(i, n_missing):
+                        entry += load(lower, m, i) * load(lower, m, j)
+                else:
+                    explained = dot(lower[n_seen + i], 0, lower[n_seen + j], 0, n_seen)
+                    entry = covars[k, missing[i], missing[j]] - explained
+                row, column = n_lags + missing[i], n_lags + missing[j]
+                scatter[k, row, column] += weight * entry
+                scatter[k, column, row] = scatter[k, row, column]
+
+
+@inline
+def _expect_by_precision(
+    precision: Array, missing: Array, lower: Array, offsets: Array, solved: Array
+) -> None:
+    """rᵤ = -Pᵤᵤ⁻¹ Pᵤᵥ rᵥ for the missing `offsets` u and the seen v, where Pᵤᵤ = L Lᵀ."""
+    for d in missing:
+        offsets[d] = 0.0
+    for i in range(len(missing)):
+        rest = -dot(precision[missing[i]], 0, offsets, 0, len(offsets))
+        for j in range(i):
+            rest -= load(lower, i, j) * solved[j]
+        solved[i] = rest / lower[i, i]
+    for i in range(len(missing) - 1, -1, -1):
+        offsets[missing[i]] = value = solved[i] / lower[i, i]
+        for j in range(i):
+            solved[j] -= load(lower, i, j) * value
+
+
+@inline
+def _expect_by_covariance(
+    order: Array, n_seen: int, lower: Array, offsets: Array, whitened: Array
+) -> float:
+    """rᵤ = Σᵤᵥ Σᵥᵥ⁻¹ rᵥ, from the factor of Σ in `order`. Returns rᵥᵀ Σᵥᵥ⁻¹ rᵥ."""
+    distance = 0.0
+    for i in range(len(order)):
+        explained = dot(lower[i], 0, whitened, 0, i if i < n_seen else n_seen)
+        if i < n_seen:
+            whitened[i] = (offsets[order[i]] - explained) / lower[i, i]
+            distance += whitened[i] * whitened[i]
+        else:
+            offsets[order[i]] = explained
+    return distance

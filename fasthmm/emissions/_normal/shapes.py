@@ -44,7 +44,12 @@ def by_state(covars: Array, kind: str, n_states: int, size: int) -> Array:
 def as_matrices(covars: Array, kind: str, n_states: int, size: int) -> Array:
     """Compact covariances as `(K, D, D)`."""
     covars = by_state(covars, kind, n_states, size)
-    return covars if kind in ("full", "tied") else covars[:, :, None] * np.eye(covars.shape[1])
+    if kind in ("full", "tied"):
+        return covars
+    size = covars.shape[1]
+    matrices = recordable.rearranged(covars, lambda each: each[:, :, None].repeat(size, axis=2))
+    recordable.multiply(matrices, np.eye(size)[None].repeat(len(covars), axis=0))
+    return matrices
 
 
 def compacted(value: Any, kind: str, n_states: int, name: str = "covars_") -> Array:
