@@ -38,9 +38,8 @@ print(sum(integer_range.stats.cache_hits.values()))
 
 def start(code, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True
-    )
+    unlimited = {name: text for name, text in os.environ.items() if "_NUM_THREADS" not in name}
+    return subprocess.Popen(command, env=unlimited | environment, stdout=subprocess.PIPE, text=True)
 
 
 def finish(process):
@@ -102,13 +101,8 @@ def test_the_default_follows_the_limits_of_the_moment():
     everything = count_threads(None)
     run_tasks(lambda index, poll: index, 4, None)
     assert count_threads(None) == everything > 1 and count_threads(-2) == everything - 1
-    for name, text in [("OMP", "1"), ("OMP", " 1,4"), ("NUMBA", "1")]:
-        os.environ[name + "_NUM_THREADS"] = text
-        assert is_limited()
-        del os.environ[name + "_NUM_THREADS"]
-    for text in ("", "0", "-1", "many"):
-        os.environ["OMP_NUM_THREADS"] = text
-        assert count_threads(None) == everything
+    os.environ["OMP_NUM_THREADS"] = "1"  # As Dask does for the workers that it starts.
+    assert count_threads(None) == everything
     del os.environ["OMP_NUM_THREADS"]
     with threadpoolctl.threadpool_limits(1):
         assert is_limited()
@@ -124,6 +118,9 @@ def test_the_default_follows_the_limits_of_the_moment():
     print(is_limited())
     """
     assert finish(start(code)) == "True"
+    code = "from fasthmm._engine.threads import count_threads; print(count_threads(None) == 1)"
+    limits = [{"OMP_NUM_THREADS": " 1,4"}, {"NUMBA_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "many"}]
+    assert [finish(start(code, **limit)) for limit in limits] == ["True", "True", "False"]
 
 
 def test_concurrent_fits_leave_the_thread_limits_alone():

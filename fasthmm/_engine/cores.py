@@ -10,25 +10,20 @@ from numba.np.ufunc import parallel
 
 from fasthmm._simd import forks
 
-_VARIABLES = ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS")
+# Read once, as OpenMP does: Dask sets it in the client's process when it starts local workers.
+_FIRST_LEVEL = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+_OMP_LIMIT = int(_FIRST_LEVEL) if _FIRST_LEVEL.isdecimal() else None
 
 
 def usable_cores() -> int:
     """The least of all limits, as they are now. Some belong to a thread, so ask in the caller's."""
     n_allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    limits = [_granted_cores(n_allowed), config.NUMBA_NUM_THREADS]
-    limits += [_read_limit(os.environ.get(name, "")) for name in _VARIABLES]
+    limits = [_granted_cores(n_allowed), config.NUMBA_NUM_THREADS, _OMP_LIMIT]
     limits += [read() for read in _limit_readers(len(sys.modules))]
     # `numba.get_num_threads` would launch Numba's threads, which do not survive a fork.
     if parallel._is_initialized:
         limits.append(parallel._get_num_threads())
     return min(limit for limit in limits if limit and limit > 0)
-
-
-@lru_cache(maxsize=8)
-def _read_limit(text: str) -> int | None:
-    first = text.partition(",")[0].strip()  # OpenMP takes a number for each level of nesting.
-    return int(first) if first.isdecimal() else None
 
 
 @cache
