@@ -213,3 +213,18 @@ def test_angles_tied_up_to_rounding():
     X = np.c_[abs(legs)[1:], np.angle(legs[1:] / legs[:-1])]
     model = HMM(4, Independent({0: Gamma(), 1: VonMises()}), random_state=0).fit(X)
     assert model.emission_[1].concentrations.max() < 1e4
+
+
+# Spare states.
+
+
+@pytest.mark.parametrize("family", [Gaussian(), Poisson()])
+@pytest.mark.parametrize("seed", range(2))
+def test_only_a_needless_state_is_reported(family, seed, recwarn):
+    rng = default_rng(seed)
+    states = sticky_path(rng, 3, 0.9, 800)
+    x = rng.poisson(2 + 8 * states**2) if isinstance(family, Poisson) else rng.normal(3 * states)
+    HMM(3, family, random_state=seed).fit(x)
+    assert not recwarn
+    with pytest.warns(fasthmm.base.SpareStateWarning):
+        HMM(4, family, random_state=seed).fit(x)

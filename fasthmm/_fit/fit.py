@@ -129,7 +129,7 @@ class Fit:
             self.monitor._reset()  # No maximum of the likelihood has the right states.
             self._settle(best.objective(self.source.expect(best)), best)
         if best is run.model and self.monitor.converged:
-            self.has_spare_state = search.has_spare_state(best)
+            self.has_spare_state = search.has_spare_state(run)
 
     def _finish_winner(self, run: Run, is_large: bool) -> Run:
         self.monitor._reset()

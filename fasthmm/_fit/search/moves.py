@@ -52,9 +52,9 @@ class Moves:
     def __iter__(self) -> Iterator[Model]:
         return itertools.chain.from_iterable(zip(self._splits(), self._transfers(), strict=True))
 
-    def merged(self) -> Model:
-        """A start with one state less: the most alike two are copies, which EM leaves together."""
-        table, (kept, freed) = self.posteriors.copy(), self.merges[0]
+    def merged(self, kept: int, freed: int) -> Model:
+        """A start with one state less: the two are copies, which EM leaves together."""
+        table = self.posteriors.copy()
         table[:, [kept, freed]] = table[:, [kept, freed]].mean(axis=1, keepdims=True)
         model = _spliced(self.starts.from_guess(table), self.model, [kept, freed])
         states = np.arange(model.n_states)
@@ -167,8 +167,9 @@ class Moves:
             pairs = list(dict.fromkeys(itertools.chain(*alternating)))
         rarest = int(usage.argmin())
         pair = (int(likeness[rarest].argmax()), rarest)
+        is_first = usage[rarest] < 0.1 * usage.mean() or set(pairs[0]) == set(pair)
         pairs = [other for other in pairs if set(other) != set(pair)]
-        pairs.insert(0 if usage[rarest] < 0.1 * usage.mean() else 1, pair)
+        pairs.insert(0 if is_first else 1, pair)
         return pairs
 
     def _dependence(self, state: int) -> tuple[float, Array]:

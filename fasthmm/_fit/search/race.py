@@ -13,7 +13,7 @@ from fasthmm._model.observations import Observations
 FIRST_STEPS = 3  # That every candidate gets.
 _MOST_STEPS = 100
 _SETTLED = 0.01  # A gain over two steps below which a candidate has arrived.
-_HORIZON = 10.0  # A candidate is dropped if this many times its latest gain would not catch up.
+HORIZON = 10.0  # A candidate is dropped if this many times its latest gain would not catch up.
 _CLOSE = 3.0  # Or come this close, from where a run that crawls may still win.
 _SAME = 0.1  # Optima that are closer than this count as one.
 _MOST_KEPT = 16
@@ -100,7 +100,7 @@ class Race:
         stop = Stop(
             least_progress=self._settled,
             rival=self._bar,
-            horizon=_HORIZON,
+            horizon=HORIZON,
             margin=_CLOSE * self.unit,
             same=_SAME * self.unit / 2,
         )

@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from fasthmm._fit.em import Run, em_step
+from fasthmm._fit.em import Run, Stop, em_step
 from fasthmm._fit.order import is_symmetric
 from fasthmm._fit.search.assigned import assigned_statistics, posteriors
 from fasthmm._fit.search.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
 from fasthmm._fit.search.moves import Moves
 from fasthmm._fit.search.partitions import KINDS
-from fasthmm._fit.search.race import FIRST_STEPS, Race
+from fasthmm._fit.search.race import FIRST_STEPS, HORIZON, Race
 from fasthmm._fit.search.starts import LARGEST_TABLE, OPEN_FORM_STEPS, Starts, hedged
 from fasthmm._fit.search.ties import Ties
 from fasthmm._model.model import Model
@@ -26,7 +26,10 @@ _GROWTH = 8  # From one sample to the next.
 _MOST_FINALISTS, _MOST_CHECKS = 3, 8
 _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
 _MOST_STARTS, _ENOUGH_AGREEING = 27, 6
-_MOST_MOVED_STATES = 100
+_MOST_MOVED_STATES, _MOVES_ABREAST = 100, 4
+_MOST_MERGES, _MOST_MERGED_STEPS = 3, 20
+# For each of its parameters. Akaike's 1 is too little for a state that a search has placed.
+_NEEDLESS_GAIN = 1.4
 _SAME_STATE = 0.1  # The share of its rows that a state may lose, and count as the same.
 _BUDGET = 4e9  # In the engine's rough nanoseconds. No candidate is begun once it is spent.
 _PASS_OVERHEAD = 1e5
@@ -72,7 +75,7 @@ class Search:
         if race.source is self.source:
             return race.leader
         while race.source is not self.source and race.source.n_rows < self._most_rows / 2:
-            is_unsure, finalists = self._may_move and self._is_weak(race), self._finalists(race)
+            is_unsure, finalists = self._is_weak(race), self._finalists(race)
             race = self._race(self._sample(min(_GROWTH * race.source.n_rows, self._most_rows)))
             race.enter(finalists)
             if is_unsure and race.source.n_rows * self.template.n_states <= LARGEST_TABLE:
@@ -139,8 +142,12 @@ class Search:
             self._moves = moves = Moves(race.leader.model, starts)
             is_plain = race.count_agreeing() >= _ENOUGH_AGREEING and not moves.sees_misfit
             patience = n_states + 1 if is_plain else 4 * n_states + 8
-            for model in itertools.islice(moves, patience):
-                if race.enter([model]) or race.n_passes >= most_passes:
+            fresh, n_abreast = (
+                itertools.islice(moves, patience),
+                min(race.n_abreast, _MOVES_ABREAST),
+            )
+            while batch := list(itertools.islice(fresh, n_abreast)):
+                if race.enter(batch) or race.n_passes >= most_passes:
                     break
             else:
                 return
@@ -158,29 +165,38 @@ class Search:
         race.enter([model])
         first = race.leader
         self._try_moves(race, Starts(self.template, race.source, self.rng))
-        if race.leader is first:
-            return []
+        if race.leader is first:  # EM alone may have moved a state to the rows that are new.
+            is_same = _have_same_states(model, first.model, race.source)
+            return [] if is_same else [self._carried(first)]
         margin = (race.leader.objective - first.objective) / race.unit - _SAMPLING_NOISE
         return list(map(self._carried, race.runners_up(margin)[:_MOST_FINALISTS]))
 
-    def _merging_loss(self, model: Model, objective: float, source: Observations) -> float:
-        """At most what `model` would lose with one state less, in its parameters saved."""
+    def _can_merge(
+        self, model: Model, objective: float, source: Observations, price: float
+    ) -> bool:
+        """Whether one state less costs `model` under `price` nats for each parameter saved."""
+        if not (self._may_move and is_symmetric(self.template)):
+            return False
         moves = self._moves
         if moves is None or moves.starts is not self.starts or moves.model is not model:
             moves = Moves(model, self.starts)
-        n_saved = sum(model.count_free(self.free).values())
-        n_saved -= sum(
-            model.take_states(np.arange(model.n_states - 1)).count_free(self.free).values()
+        smaller = model.take_states(np.arange(model.n_states - 1))
+        n_own, n_left = (sum(each.count_free(self.free).values()) for each in (model, smaller))
+        allowed = price * max(n_own - n_left, 1) * source.mean_weight
+        stop = Stop(
+            span=1, least_progress=allowed / 100, rival=objective - allowed, horizon=HORIZON
         )
-        merged = Run.alone(moves.merged(), source, self.free, accelerated=False, n_steps=0)
-        merged.advance(FIRST_STEPS)
-        return (objective - merged.objective) / (max(n_saved, 1) * source.mean_weight)
+        for pair in moves.merges[:_MOST_MERGES]:
+            # Most merges are hopeless at once, and so do not repay a recording.
+            merged = Run.alone(moves.merged(*pair), source, self.free, accelerated=False, n_steps=0)
+            merged.advance(_MOST_MERGED_STEPS, stop)
+            if not allowed <= objective - merged.objective <= HORIZON * allowed:
+                return objective - merged.objective < allowed  # Or the likest pair is far apart.
+        return False
 
     def _is_weak(self, race: Race) -> bool:
         """Whether the sample is too small to tell what one of the leader's states is for."""
-        if not is_symmetric(self.template):
-            return False
-        return self._merging_loss(race.leader.model, race.leader.objective, race.source) < 3
+        return self._can_merge(race.leader.model, race.leader.objective, race.source, price=3)
 
     def without_ties(self, model: Model) -> list[Model]:
         """Models with the states of a fit to untied data, if ties may have decided the search."""
@@ -231,16 +247,20 @@ class Search:
         freed = race.leader.model
         if not freed.emission.closed_form and is_on_floor(freed):
             return None  # A mixture or heavy tails can hide a collapse within a state.
-        before, after = (posteriors(m, self.ties.sample).argmax(axis=1) for m in (model, freed))
-        n_lost = np.bincount(before, before != after)
-        return race.leader if (n_lost <= _SAME_STATE * np.bincount(before)).all() else None
+        return race.leader if _have_same_states(model, freed, self.ties.sample) else None
 
-    def has_spare_state(self, model: Model) -> bool:
-        """Whether a model with one state less is better by Akaike's criterion."""
-        if not (self._may_move and is_symmetric(self.template)):
-            return False
-        for source in dict.fromkeys([self.starts.sample, self.source]):
-            objective = model.objective(source.expect(model))
-            if self._merging_loss(model, objective, source) >= 1:
+    def has_spare_state(self, run: Run) -> bool:
+        """Whether some state gains no more than a needless one would."""
+        price, sample = _NEEDLESS_GAIN, self.starts.sample
+        if sample is not self.source:
+            objective = run.model.objective(sample.expect(run.model))
+            if not self._can_merge(run.model, objective, sample, price):
                 return False
-        return True
+        return self._can_merge(run.model, run.objective, self.source, price)
+
+
+def _have_same_states(model: Model, other: Model, sample: Observations) -> bool:
+    """Whether each state of either model has nearly all of its rows in common with the other's."""
+    paths = [posteriors(each, sample).argmax(axis=1) for each in (model, other)]
+    differs = paths[0] != paths[1]
+    return all((np.bincount(p, differs) <= _SAME_STATE * np.bincount(p)).all() for p in paths)

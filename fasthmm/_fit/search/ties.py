@@ -3,6 +3,7 @@
 One principle deals with them: no model is credited with more precision than the data has.
 
 - A rounded column gets a floor on its variances, at which a grid point has probability one.
+- A value at which a column saturates is spread out into the tail that it has cut off.
 - Any other tied value is a discrete outcome, whose chance may differ by state. A state then gains
   from ties only as far as it predicts when they come.
 - The rows that it takes to determine a tiny state are no evidence for that state.
@@ -33,6 +34,7 @@ LEAST_TIES = 5
 _ROUNDING = 1.5e-8  # Of a column's range. Values that agree to half the digits are tied.
 _NEARLY_ALL = 0.9  # Of a state's rows. A stray row may keep a collapsed state off its floor.
 _MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
+_THINNEST_EDGE = 10  # Times as sparse as the data behind it, and a tie lies apart from the data.
 _SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it.
 
 
@@ -184,6 +186,14 @@ class Untied:
         values, outcomes = data.values.astype(np.float64), np.zeros(data.values.shape, np.int64)
         for position, column in ties.columns.items():
             outcomes[:, position] = column.groups * column.is_outcome[column.groups]
+        rng = np.random.default_rng(0)
+        for family, positions, _ in ties.model.emission.column_groups(data):
+            if outcomes[:, positions].any() and not family.circular:
+                scaled = cast(Array, family.continuous(data.select_columns(positions)))
+                for position, own in zip(positions, scaled.T, strict=True):
+                    if outcomes[:, position].any():
+                        step = ties.columns[position].step
+                        _uncensor(values[:, position], own, outcomes[:, position], step, rng)
         untied = np.where(outcomes > 0, np.nan, values)
         untied = np.column_stack([untied, *_indicators(outcomes, values == values)])
         self.sample = ties.sample.with_data(Dataset(untied, data.bounds, Schema(None, {})))
@@ -223,6 +233,33 @@ class Untied:
             for each in (self.joined(model, chances), *adjusted)
         )
         return np.array([as_it_is, max(by_row, key=np.sum)])
+
+
+def _uncensor(
+    values: Array, scaled: Array, outcomes: Array, step: float, rng: np.random.Generator
+) -> None:
+    """Replace an outcome that cuts a column's tail off, as saturation does, by a tail beyond it.
+
+    It is no event of its own: it comes with the values next to it, in its column and in others.
+    `scaled` holds the values or their logarithms. `values` and `outcomes` are changed in place.
+    """
+    is_logarithmic = not np.array_equal(values, scaled, equal_nan=True)
+    distinct = np.unique(scaled[scaled == scaled])
+    near = distinct[~_lie_apart(distinct)]
+    others = scaled[(outcomes == 0) & (scaled >= near[0]) & (scaled <= near[-1])]
+    for side, edge in (1, near[-1]), (-1, near[0]):
+        outcome = outcomes[np.argmax(scaled == edge)]
+        rows = np.flatnonzero(outcomes == outcome)
+        depths = np.sort(abs(edge - others))[: len(rows)]
+        if not outcome or len(depths) < LEAST_TIES:
+            continue
+        if (depths[LEAST_TIES - 1] - step) / LEAST_TIES < _THINNEST_EDGE * depths[-1] / len(depths):
+            # Half of a normal distribution, with the density that the data has at the edge.
+            n_nearest = max(len(depths) // 4, LEAST_TIES)
+            reach = len(rows) * depths[n_nearest - 1] / n_nearest
+            tail = side * abs(rng.normal(0, math.sqrt(2 / math.pi) * reach, len(rows)))
+            values[rows] = values[rows] * np.exp(tail) if is_logarithmic else values[rows] + tail
+            outcomes[rows] = 0
 
 
 def _log_likelihood_by_row(model: Model, sample: Observations) -> Array:
