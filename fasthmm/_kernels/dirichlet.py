@@ -35,3 +35,19 @@ def dirichlet_modes(counts: Array, prior: Array, offsets: Array, width: int, mod
                 for i in range(begin, end):
                     store(modes, _mode(counts, prior, i, stride, prior_share, modes) / total, i)
                 break
+
+
+@kernel
+def posterior_exponents(
+    counts: Array, prior: Array, offsets: Array, old: Array, out: Array
+) -> None:
+    """Like `dirichlet_modes`, before it divides by the sum of each row."""
+    stride = 1 if len(prior) > 1 else 0
+    for row in range(len(offsets) - 1):
+        for prior_share in (1.0, 0.0):
+            total = 0.0
+            for i in range(offsets[row], offsets[row + 1]):
+                out[i] = _mode(counts, prior, i, stride, prior_share, old)
+                total += out[i]
+            if total > 0:
+                break

@@ -39,6 +39,27 @@ def estimate(old: Array, counts: Array, prior: Array, offsets: Array = _DENSE) -
     return new
 
 
+def exponents(values: Array, counts: Array, prior: Array, offsets: Array = _DENSE) -> Array:
+    """The flat e for which `estimate` maximises Σ e log p, if it starts from `values`."""
+    if not (counts.flags.c_contiguous and values.flags.c_contiguous):
+        recordable.give_up()  # `ravel` makes a copy.
+    offsets = offsets if len(offsets) else dense_offsets(values.size, values.shape[-1])
+    out = np.empty(values.size)
+    dirichlet.posterior_exponents(counts.ravel(), prior, offsets, values.ravel(), out)
+    return out
+
+
+def q_function(
+    values: Array, counts: Array, prior: Array, offsets: Array = _DENSE
+) -> tuple[float, Array]:
+    """What `estimate` maximises, and its gradient, at the probabilities `values`."""
+    powers = exponents(values + counts, counts, prior, offsets).reshape(values.shape)
+    possible = np.where(values > 0, values, 1.0)
+    if powers[values == 0].any():
+        return -np.inf, powers / possible
+    return float((powers * np.log(possible)).sum()), powers / possible
+
+
 def cumulative(probabilities: Array, offsets: Array) -> Array:
     out = np.empty(probabilities.size)
     draws.accumulate_rows(offsets, probabilities.ravel(), out)

@@ -1,4 +1,8 @@
-"""The stationary distribution of a matrix, and the M-step of a chain that starts from it."""
+"""The stationary distribution, by removing states one by one (Grassmann, Taksar and Heyman).
+
+A state's chance of leaving is the sum of its transitions to others, never one less that of staying.
+With no subtraction, even the smallest long-run share keeps its digits.
+"""
 
 import math
 from functools import lru_cache
@@ -7,21 +11,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fasthmm._data import checks
-from fasthmm._kernels import elimination, tied_start
-from fasthmm._kernels.elimination import Envelope
 from fasthmm._model import discrete
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.vectors import dot
 from fasthmm._typing import Array
-from fasthmm.transitions._descent import descend
 
-STARTS = "stationary starts"  # Among the statistics of transitions: the counts of first states.
 SMALL = 32  # States up to which a matrix is not searched for structure.
+DOWN, UP = 0, 1
+_NOTHING = -(2**40)  # The exponent of a share of zero.
 _CALL_WORK = 5e7  # Multiplications in one kernel call.
 _WIDE = 500  # Entries a state in a sparse chain's envelope, above which iteration is tried first.
 _MOST_ITERATIONS = 3000
-_TOLERANCE = 1e-13  # Of the gain that an M-step leaves, relative to the objective.
-_MOST_ROUNDS = 10
-_LIFT = 1e-6
-_CLIMB_WORK = 3e6  # Entries of the envelope that one kernel call of the M-step may visit.
+
+
+class Envelope(NamedTuple):
+    """Where the transitions lie, with states numbered by when they are removed.
+
+    For `first[j] <= k < j`, `entries[DOWN, base[j] + k]` is the transition from j to k, and
+    `entries[UP, base[j] + k]` the transition from k to j. Removals create none outside of these.
+    """
+
+    rank: Array  # The new number of each state.
+    first: Array
+    base: Array
+    joining: Array  # The new numbers, sorted by `first`.
+    size: int
 
 
 class Graph(NamedTuple):
@@ -48,10 +63,12 @@ def stationary_distribution(
             transmat = seen
     n_states = transmat.shape[0]
     if isinstance(transmat, np.ndarray) and n_states <= SMALL:
-        graph = full_graph(n_states, n_states - 1)
+        graph = full_graph(n_states)
         exits, *numbers = _eliminated(graph, transmat.ravel())
+        recordable.rely_on_zeros(exits)
         if np.count_nonzero(exits) == n_states - 1:  # Every state leads to the last.
             return _normalised(graph.envelope.rank, *numbers)
+    recordable.give_up()
     matrix = without_zeros(transmat)
     classes = closed_classes(matrix)
     sizes = np.bincount(classes + 1)
@@ -85,10 +102,10 @@ def closed_classes(matrix: Any) -> Array:
 
 
 @lru_cache(maxsize=128)
-def full_graph(n_states: int, last: int) -> Graph:
-    """Every transition of a dense matrix, with the state `last` refollowing last."""
+def full_graph(n_states: int) -> Graph:
+    """Every transition of a dense matrix, whose states may be removed in any order."""
     states = np.arange(n_states)
-    envelope = _envelope((states - last - 1) % n_states, np.zeros(n_states, np.int64))
+    envelope = _envelope(states, np.zeros(n_states, np.int64))
     return Graph(envelope, discrete.dense_offsets(n_states**2, n_states), np.tile(states, n_states))
 
 
@@ -133,18 +150,18 @@ def _eliminated(graph: Graph, probabilities: Array) -> tuple[Array, Array, Array
     envelope, n_states = graph.envelope, len(graph.offsets) - 1
     entries, exits, mantissas = new_entries(envelope), np.empty(n_states), np.empty(n_states)
     integers = np.empty(n_states, np.int64)
-    elimination.spread(*graph, probabilities, entries)
+    spread(*graph, probabilities, entries)
     stride = int(_CALL_WORK / (4 * (envelope.size / n_states) ** 2 + 1)) + 1
     for begin in range(0, n_states, stride):
         end = min(begin + stride, n_states)
-        elimination.eliminate(envelope, begin, end, entries, exits, integers)
-    elimination.substitute(envelope, entries, exits, mantissas, integers)
+        eliminate(envelope, begin, end, entries, exits, integers)
+    substitute(envelope, entries, exits, mantissas, integers)
     return exits, mantissas, integers
 
 
 def _normalised(rank: Array, mantissas: Array, exponents: Array) -> Array:
     shares = np.empty(len(rank))
-    elimination.normalise(rank, mantissas, exponents, shares)
+    normalise(rank, mantissas, exponents, shares)
     return shares
 
 
@@ -206,87 +223,107 @@ def _absorption(matrix: Any, classes: Array, start: Array) -> Array:
     return _normalised(graph.envelope.rank[:n_classes], *_eliminated(graph, renewing.data)[1:])
 
 
-def stationary_m_step(transmat: Any, counts: Array, prior: Array, starts: Array) -> Any:
-    """The matrix A that maximises Σ counts log A + Σ starts log π(A), under a Dirichlet prior."""
-    matrix, n_states, dense = transmat.copy(), len(starts), isinstance(transmat, np.ndarray)
-    entries = matrix.reshape(-1) if dense else matrix.data
-    offsets = np.arange(0, entries.size + 1, n_states) if dense else matrix.indptr
-    counts = with_prior(counts.ravel(), prior, offsets, entries > 0)
-    if dense and n_states <= SMALL:
-        graph = full_graph(n_states, _busiest(counts, offsets, starts))
-        if _maximize(graph, entries, counts, starts):
-            return matrix
-    _maximize_by_class(without_zeros(matrix), entries, counts, starts)
-    return matrix
+@kernel
+def spread(
+    envelope: Envelope, offsets: Array, targets: Array, probabilities: Array, entries: Array
+) -> None:
+    """Copy a matrix in compressed rows into `entries`."""
+    rank, base = envelope.rank, envelope.base
+    for slot in range(envelope.size):
+        entries[DOWN, slot] = entries[UP, slot] = 0.0
+    for source in range(len(rank)):
+        for edge in range(offsets[source], offsets[source + 1]):
+            i, j = rank[source], rank[targets[edge]]
+            if i > j:
+                entries[DOWN, base[i] + j] = probabilities[edge]
+            elif i < j:
+                entries[UP, base[j] + i] = probabilities[edge]
 
 
-def with_prior(counts: Array, prior: Array, offsets: Array, possible: Any) -> Array:
-    """The exponents of the posterior. As elsewhere, a row that the prior would empty ignores it."""
-    if prior.size == 1 and prior[0] == 1:
-        return counts * possible
-    exponents = np.maximum(counts + (prior - 1), 0) * possible
-    emptied = np.add.reduceat(exponents, offsets[:-1]) == 0
-    return np.where(emptied.repeat(np.diff(offsets)), counts * possible, exponents)
+@kernel
+def eliminate(
+    envelope: Envelope, begin: int, end: int, entries: Array, exits: Array, front: Array
+) -> None:
+    """Remove the states `begin` to `end`. `front` is scratch, an integer a state.
+
+    `exits[k]` becomes the chance that k reaches a later state before it returns, and its
+    transitions up become the distribution of that state.
+    """
+    _, first, base, joining, _ = envelope
+    down, up = entries[DOWN], entries[UP]
+    n_front = n_joined = 0
+    for k in range(begin, end):
+        while n_joined < len(joining) and first[joining[n_joined]] <= k:
+            front[n_front] = joining[n_joined]
+            n_front, n_joined = n_front + 1, n_joined + 1
+        leaving, n_kept = 0.0, 0
+        for place in range(n_front):
+            j = front[place]
+            if j > k:
+                front[n_kept] = j
+                n_kept += 1
+                low = max(first[j], first[k])
+                down[base[j] + k] += dot(down, base[j] + low, up, base[k] + low, k - low)
+                up[base[j] + k] += dot(down, base[k] + low, up, base[j] + low, k - low)
+                leaving += up[base[j] + k]
+        exits[k], n_front = leaving, n_kept
+        if leaving > 0:
+            for place in range(n_front):
+                up[base[front[place]] + k] /= leaving
 
 
-def _busiest(counts: Array, offsets: Array, starts: Array) -> int:
-    """The state to remove last: slopes are measured from it, and lose digits if it is rare."""
-    return int((np.add.reduceat(counts, offsets[:-1]) + starts).argmax())
+@kernel
+def substitute(
+    envelope: Envelope, entries: Array, exits: Array, mantissas: Array, exponents: Array
+) -> None:
+    """Each state's share, up to a factor for each closed class, as mantissa · 2^exponent."""
+    _, first, base, _, _ = envelope
+    for k in range(len(exits)):
+        mantissas[k], exponents[k] = 0.0, _NOTHING
+    for j in range(len(exits) - 1, -1, -1):
+        if exits[j] == 0 and mantissas[j] == 0:
+            mantissas[j], exponents[j] = 1.0, 0
+        elif mantissas[j] > 0:
+            divisor, drop = math.frexp(max(exits[j], 5e-324))
+            mantissas[j], gain = math.frexp(mantissas[j] / divisor)
+            exponents[j] += gain - drop
+        for k in range(first[j], j):
+            transition, power = math.frexp(entries[DOWN, base[j] + k])
+            if transition > 0 and mantissas[j] > 0:
+                top = max(exponents[k], exponents[j] + power)
+                arriving = _shrunk(mantissas[j] * transition, exponents[j] + power - top)
+                mantissas[k] = _shrunk(mantissas[k], exponents[k] - top) + arriving
+                exponents[k] = top
 
 
-def _maximize_by_class(matrix: Any, entries: Array, counts: Array, starts: Array) -> None:
-    """A chain never leaves the closed class that it starts in, so each is a problem of its own."""
-    classes = closed_classes(matrix)
-    places = matrix.copy()
-    places.data = np.flatnonzero(entries)
-    sizes = np.bincount(classes + 1)
-    members = np.split(np.argsort(classes, kind="stable"), sizes.cumsum()[:-1])[1:]
-    for states in (states for states in members if len(states) > 1):
-        part = places[states][:, states]
-        edges = part.data
-        part.data, own_counts, own_starts = entries[edges], counts[edges], starts[states]
-        graph = sparse_graph(part, _busiest(own_counts, part.indptr, own_starts))
-        _maximize(graph, part.data, own_counts, own_starts)
-        entries[edges] = part.data
+@inline
+def _shrunk(mantissa: float, exponent: int) -> float:
+    return math.ldexp(mantissa, max(exponent, -2000))
 
 
-def _maximize(graph: Graph, entries: Array, counts: Array, starts: Array) -> bool:
-    """Improve `entries` in place. False if some state does not lead to the graph's last."""
-    envelope, n_states = graph.envelope, len(starts)
-    scratch = new_entries(envelope), np.empty((3, n_states)), np.empty(n_states, np.int64)
-    task = tied_start.Task(*graph, counts, starts, *scratch)
-    n_steps = min(int(_CLIMB_WORK / (envelope.size + len(entries))) + 2, 200)
-    for _ in range(_MOST_ROUNDS):  # Each scales the logits anew, for where the last one ended.
-        left = tied_start.climb(task, n_steps, _TOLERANCE, entries, np.empty((3, len(entries))))
-        if not (left > 0 and _descend_on_logits(task, entries)):
-            break
-    return not math.isnan(left)
+@kernel
+def normalise(rank: Array, mantissas: Array, exponents: Array, shares: Array) -> None:
+    """Make `shares` the distribution over the states whose new numbers are `rank`."""
+    top, whole = _NOTHING, 0.0
+    for k in rank:
+        top = max(top, exponents[k])
+    for state, k in enumerate(rank):
+        shares[state] = _shrunk(mantissas[k], exponents[k] - top)
+        whole += shares[state]
+    for state in range(len(rank)):
+        shares[state] /= whole
 
 
-def _descend_on_logits(task: tied_start.Task, entries: Array) -> bool:
-    """For where starts outweigh transitions and simple steps crawl. Says whether it gained much."""
-    firsts, widths, slopes = task.offsets[:-1], np.diff(task.offsets), np.empty_like(entries)
-    before = tied_start.evaluate(task, entries, slopes)
-    size = task.counts.sum() + task.starts.sum()
-    # Scaled so that the curvature is near one where counts rule, whatever the weights' unit.
-    scale = 1 / np.sqrt((task.counts + np.abs(slopes)) / size + 1e-9)
-    # A logit that is far down has no slope to come back by, so those that could rise are lifted.
-    lifted = np.maximum(entries, _LIFT * (slopes > task.counts))
-    origin = np.log(lifted, out=np.full_like(entries, -np.inf), where=entries > 0)
-    floor = np.minimum(entries, tied_start.LEAST_MOVE)
-
-    def shifted(shift: Array) -> Array:
-        logits = origin + shift * scale
-        odds = np.exp(logits - np.maximum.reduceat(logits, firsts).repeat(widths))
-        return np.maximum(odds / np.add.reduceat(odds, firsts).repeat(widths), floor)
-
-    def loss(shift: Array) -> tuple[float, Array]:
-        trial = shifted(shift)
-        value, slope = tied_start.evaluate(task, trial, slopes), task.counts + slopes
-        slope -= trial * np.add.reduceat(slope, firsts).repeat(widths)
-        return (before - value) / size, -slope * scale / size
-
-    if (shift := descend(loss, len(entries), 1e-8)) is None:
-        return False
-    entries[:] = shifted(shift)
-    return tied_start.evaluate(task, entries, slopes) - before > 1e-10 * size
+@inline
+def solve_poisson(envelope: Envelope, entries: Array, exits: Array, values: Array) -> None:
+    """Turn r with π r = 0 into the h with (I - A) h = r that is 0 at the last state."""
+    _, first, base, _, _ = envelope
+    last = len(exits) - 1
+    for j in range(last):
+        for k in range(first[j], j):
+            values[j] += entries[DOWN, base[j] + k] * values[k]
+        values[j] /= exits[j]
+    values[last] = 0.0
+    for j in range(last, 0, -1):
+        for k in range(first[j], j):
+            values[k] += entries[UP, base[j] + k] * values[j]

@@ -13,7 +13,13 @@ from fasthmm._model import discrete
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter, derived
 from fasthmm._typing import Array
-from fasthmm.transitions._stationary import STARTS, stationary_distribution, stationary_m_step
+from fasthmm.transitions._stationary import stationary_distribution
+from fasthmm.transitions._stationary_m_step import (
+    LEAST_SHARE,
+    STARTS,
+    start_gradient,
+    stationary_m_step,
+)
 
 TRANSMAT = Parameter("transmat", "t", "simplex", (0, 1))
 _DENSE = np.empty(0, np.int64)
@@ -84,14 +90,31 @@ class Constant(Transitions):
         if "transmat" not in free:
             return self
         matrix, counts = self.transmat, statistics["transitions"]
+        entries, offsets = self._stored()
         if STARTS in statistics:
-            matrix = stationary_m_step(matrix, counts, self._prior, statistics[STARTS])
+            exponents = discrete.exponents(entries, counts, self._prior, offsets)
+            matrix = stationary_m_step(matrix, exponents, statistics[STARTS])
         elif isinstance(matrix, np.ndarray):
             matrix = discrete.estimate(matrix, counts, self._prior)
         else:
-            matrix, offsets = matrix.copy(), matrix.indptr.astype(np.int64)
-            matrix.data = discrete.estimate(self.transmat.data, counts, self._prior, offsets)
+            matrix = matrix.copy()
+            matrix.data = discrete.estimate(entries, counts, self._prior, offsets)
         return self.replace(transmat=matrix)
+
+    def q_function(self, statistics: engine.Statistics) -> tuple[float, dict[str, Array]]:
+        entries, offsets = self._stored()
+        counts, starts = statistics["transitions"], statistics.get(STARTS)
+        value, gradient = discrete.q_function(entries, counts, self._prior, offsets)
+        if starts is not None:
+            value += float((starts * np.log(np.maximum(self.equilibrium(), LEAST_SHARE))).sum())
+            gradient += start_gradient(self.transmat, starts).reshape(gradient.shape)
+        return value, {"transmat": gradient}
+
+    def _stored(self) -> tuple[Array, Array]:
+        """The entries of `transmat`, and the offsets of their rows if it is sparse."""
+        if isinstance(self.transmat, np.ndarray):
+            return self.transmat, _DENSE
+        return self.transmat.data, self.transmat.indptr.astype(np.int64)
 
     @derived
     def equilibrium(self) -> Array:

@@ -12,7 +12,7 @@ from fasthmm._model import discrete
 from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
-from fasthmm.transitions._stationary import STARTS, with_prior
+from fasthmm.transitions._stationary_m_step import STARTS
 
 STARTPROB = Parameter("startprob", "s", "simplex")
 
@@ -71,6 +71,10 @@ class FreeStart(_WithPrior):
             return self
         return self.replace(startprob=discrete.estimate(self.startprob, starts, self._prior))
 
+    def q_function(self, starts: Array) -> tuple[float, dict[str, Array]]:
+        value, gradient = discrete.q_function(self.startprob, starts, self._prior)
+        return value, {"startprob": gradient}
+
     def long_run_shares(
         self, transitions: Transitions, unseen: Array | None, covariates: Array | None
     ) -> Array:
@@ -83,7 +87,7 @@ class StationaryStart(_WithPrior):
 
     startprob_prior: Any = 1.0
 
-    closed_form = False
+    closed_form, is_recordable = False, True
     _prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -96,11 +100,13 @@ class StationaryStart(_WithPrior):
         return {"startprob": transitions.equilibrium()}
 
     def joined(self, starts: Array, statistics: Statistics) -> Statistics:
-        one_row = np.array([0, len(starts)])
-        return statistics | {STARTS: with_prior(starts, self._prior, one_row, True)}
+        return statistics | {STARTS: discrete.exponents(np.ones(len(starts)), starts, self._prior)}
 
     def m_step(self, starts: Array, free: Set[str]) -> Self:
         return self
+
+    def q_function(self, starts: Array) -> tuple[float, dict[str, Array]]:
+        return 0.0, {}  # The transitions' Q has the start's term.
 
     def long_run_shares(
         self, transitions: Transitions, unseen: Array | None, covariates: Array | None

@@ -1,0 +1,109 @@
+"""The EM steps of starts and transition models: their replays, and their Q functions."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from fasthmm._fit.blending import entries, with_entries
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm.emissions import Gaussian
+from fasthmm.transitions.constant import Constant
+from fasthmm.transitions.start import FreeStart, StationaryStart
+from tests.test_replay import assert_replays_are_steps
+
+LENGTHS = [[400], [8] * 50, [2, 368, 3, 27]]
+
+
+def random_matrix(n_states, zeros=False):
+    matrix = np.random.default_rng(n_states).uniform(0.1, 1, (n_states, n_states))
+    matrix += 3 * np.eye(n_states)
+    if zeros:
+        matrix[0, 2] = matrix[1, 1] = 0
+    return matrix / matrix.sum(axis=1, keepdims=True)
+
+
+def task(start, transitions, lengths=(400,), covariates=None, gap=2.0, weighted=False):
+    n_states, rng = transitions.transmat.shape[0], np.random.default_rng(0)
+    path = rng.integers(n_states, size=sum(lengths)).repeat(rng.integers(1, 5, sum(lengths)))
+    family = Gaussian(gap * np.arange(n_states)[:, None] + 0.3, np.ones((n_states, 1)))
+    data = family.read(rng.normal(gap * path[: sum(lengths)]), lengths, None)
+    weights = rng.uniform(0.5, 3, len(lengths)) if weighted else None
+    model = Model(n_states, start, transitions, family).checked().prepare(data, covariates)
+    return model, Observations(data, weights=weights, covariates=covariates)
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("n_states", [2, 3, 6])
+@pytest.mark.parametrize("prior", [1.0, 2.5])
+def test_a_stationary_start_is_replayed(lengths, n_states, prior):
+    chain = StationaryStart(prior), Constant(random_matrix(n_states), prior)
+    assert_replays_are_steps(*task(*chain, lengths, weighted=prior > 1))
+
+
+def test_a_stationary_start_is_replayed_with_zeros_and_with_a_held_matrix():
+    model, source = task(StationaryStart(), Constant(random_matrix(3, zeros=True)))
+    assert_replays_are_steps(model, source)
+    assert_replays_are_steps(model, source, {"means"})
+
+
+def chain_q(model, sums):
+    """`Model.q_function` without the emissions' term."""
+    value, gradient = model.q_function(sums)
+    return value - model.emission.q_function(sums.emission)[0], gradient
+
+
+def assert_q_is_right(model, source, log_prior):
+    """Its gradient against differences of itself and of the score, and its rise in an M-step."""
+    sums, rng = source.expect(model), np.random.default_rng(1)
+    parameters = model.start.parameters() + model.transitions.parameters()
+    stepped = model.m_step(sums, {parameter.name for parameter in parameters})
+    assert chain_q(stepped, sums)[0] > chain_q(model, sums)[0]
+
+    def moved(model, name, domain, step):
+        value = model.values()[name]
+        if domain != "simplex":
+            return model.with_values({name: value + step})
+        value = with_entries(value, entries(value) * np.exp(step))
+        if sparse.issparse(value):
+            totals = value.sum(axis=1).repeat(np.diff(value.indptr))
+        else:
+            totals = value.sum(axis=-1, keepdims=True)
+        return model.with_values({name: with_entries(value, entries(value) / totals)})
+
+    def score(model):
+        return source.expect(model).log_likelihood + log_prior(model)
+
+    for name, _, domain, _ in parameters * 3:
+        step = 1e-5 * rng.normal(size=entries(model.values()[name]).shape)
+        other = moved(model, name, domain, 3e4 * step[::-1])
+        for at, function in (model, score), (other, lambda each: chain_q(each, sums)[0]):
+            up, down = (moved(at, name, domain, sign * step) for sign in (1, -1))
+            change = entries(up.values()[name]) - entries(down.values()[name])
+            expected = (chain_q(at, sums)[1][name] * change).sum()
+            assert_allclose(function(up) - function(down), expected, rtol=1e-5, atol=1e-11)
+    return stepped, sums
+
+
+@pytest.mark.parametrize("stationary", [False, True])
+@pytest.mark.parametrize("form", ["dense", "zeros", "sparse", "two classes"])
+@pytest.mark.parametrize("prior", [1.0, 2.5])
+def test_the_q_function_of_a_constant_chain(stationary, form, prior):
+    matrix = random_matrix(4, zeros=form != "dense")
+    if form == "two classes":
+        matrix = np.kron(np.eye(2), random_matrix(2))
+    start = StationaryStart(prior) if stationary else FreeStart([0.1, 0.2, 0.3, 0.4], prior)
+    transitions = Constant(sparse.csr_array(matrix) if form == "sparse" else matrix, prior)
+    model, source = task(start, transitions, [8] * 50, weighted=True)
+
+    def log_prior(model):
+        chances = np.append(model.start_weights(), entries(model.transitions.transmat))
+        return (prior - 1) * np.log(chances[chances > 0]).sum()
+
+    stepped, sums = assert_q_is_right(model, source, log_prior)
+    # At a maximum over a distribution, all of its possible entries have the same slope.
+    found, gradient = stepped.transitions.transmat, chain_q(stepped, sums)[1]["transmat"]
+    slopes = sparse.csr_array(with_entries(found, gradient)).toarray()
+    for row, chances in zip(slopes, sparse.csr_array(found).toarray(), strict=True):
+        assert_allclose(row[chances > 0], row @ chances, rtol=1e-4)
