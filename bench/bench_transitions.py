@@ -47,7 +47,7 @@ def timed(model, operation, X, **more):
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(("states", "steps"), [(100, 10_000), (1000, 1000), (10_000, 500)])
 def test_sparse(record, states, steps, operation):
-    """A ring of states with three moves each, against a matrix with no zeros"""
+    """A ring of states with three transitions each, against a matrix with no zeros"""
     matrix = ring(states).tocsr()
     models = {"fasthmm, sparse": gaussian(matrix)}
     X = models["fasthmm, sparse"].sample(steps, 0)[0]

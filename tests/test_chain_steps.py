@@ -1,15 +1,19 @@
 """The EM steps of starts and transition models: their replays, and their Q functions."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
 from fasthmm._fit.blending import entries, with_entries
+from fasthmm._fit.em import em_step
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm.emissions import Gaussian
 from fasthmm.transitions.constant import Constant
+from fasthmm.transitions.logit import Logit
 from fasthmm.transitions.start import FreeStart, StationaryStart
 from tests.test_replay import assert_replays_are_steps
 
@@ -50,8 +54,7 @@ def test_a_stationary_start_is_replayed_with_zeros_and_with_a_held_matrix():
 
 def chain_q(model, sums):
     """`Model.q_function` without the emissions' term."""
-    value, gradient = model.q_function(sums)
-    return value - model.emission.q_function(sums.emission)[0], gradient
+    return model._replace(emission=SimpleNamespace(q_function=lambda _: (0.0, {}))).q_function(sums)
 
 
 def assert_q_is_right(model, source, log_prior):
@@ -64,6 +67,7 @@ def assert_q_is_right(model, source, log_prior):
     def moved(model, name, domain, step):
         value = model.values()[name]
         if domain != "simplex":
+            step = step * ~np.eye(len(value), dtype=bool)[..., None]  # Staying is the reference.
             return model.with_values({name: value + step})
         value = with_entries(value, entries(value) * np.exp(step))
         if sparse.issparse(value):
@@ -107,3 +111,52 @@ def test_the_q_function_of_a_constant_chain(stationary, form, prior):
     slopes = sparse.csr_array(with_entries(found, gradient)).toarray()
     for row, chances in zip(slopes, sparse.csr_array(found).toarray(), strict=True):
         assert_allclose(row[chances > 0], row @ chances, rtol=1e-4)
+
+
+def logit_task(n_states, lengths=(400,), form="dense", prior=1.0, scale=0.5, **options):
+    rng, matrix = np.random.default_rng(0), random_matrix(n_states, zeros=form != "dense")
+    coefs = rng.normal([-2, 0, 0], scale, (n_states, n_states, 3))
+    coefs[np.eye(n_states, dtype=bool)] = 0
+    logit = Logit(sparse.csr_array(matrix) if form == "sparse" else matrix, prior, None, coefs)
+    covariates = rng.normal(size=(sum(lengths), 2)) @ [[1, 0.5], [0, 2]] + [1, -0.5]
+    start = FreeStart(np.full(n_states, 1 / n_states))
+    return task(start, logit, lengths, covariates, **options)
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize(("n_states", "prior"), [(1, 1.0), (2, 1.0), (3, 1.0), (3, 2.5), (5, 1.5)])
+def test_logit_steps_are_replayed(lengths, n_states, prior):
+    assert_replays_are_steps(*logit_task(n_states, lengths, prior=prior, weighted=prior > 1))
+
+
+@pytest.mark.parametrize("form", ["zeros", "sparse"])
+@pytest.mark.parametrize("gap", [2.0, 200.0])
+def test_logit_steps_are_replayed_with_zeros_and_in_wide_numbers(form, gap):
+    model, source = logit_task(3, form=form, prior=1.5, gap=gap)
+    assert_replays_are_steps(model, source, n_steps=3, most_recordings=4)
+    assert_replays_are_steps(model, source, {"means"}, n_steps=3, most_recordings=4)
+
+
+@pytest.mark.parametrize("form", ["dense", "zeros", "sparse"])
+@pytest.mark.parametrize("prior", [1.0, 2.5])
+@pytest.mark.parametrize(("n_states", "lengths"), [(3, [8] * 50), (14, [1500])])
+def test_the_q_function_of_a_logit(form, prior, n_states, lengths):
+    model, source = logit_task(n_states, lengths, form, prior, weighted=True)
+
+    def log_prior(model):
+        chances = model.transitions.matrices(source.covariates.mean(axis=0)[None])
+        return (prior - 1) * np.log(chances[chances > 0]).sum()
+
+    assert_q_is_right(model, source, log_prior)
+
+
+@pytest.mark.parametrize("n_states", [2, 4, 14])
+@pytest.mark.parametrize("scale", [0.1, 3.0, 20.0])
+def test_logit_steps_never_fall_however_far_off_they_begin(n_states, scale):
+    model, source = logit_task(n_states, [3000], scale=scale)
+    history = []
+    for _ in range(15):
+        objective, model = em_step(model, source, {"transition_coefs"})
+        history.append(objective)
+    assert np.diff(history).min() > -1e-9
+    assert history[-1] > history[0]

@@ -64,19 +64,27 @@ def test_moves_too_rare_for_floats_still_count():
 
 @pytest.mark.parametrize("lengths", [[3000], [1, 700, 2, 297] * 3], ids=["long", "ragged"])
 @pytest.mark.parametrize("prior", [1.0, 4.0])
-def test_one_m_step_is_the_weighted_logistic_regression(lengths, prior):
+def test_one_m_step_is_a_newton_step_of_the_weighted_logistic_regression(lengths, prior):
     model = driven(n_iter=1, params="t", transmat_prior=prior)
     X, _, Z = simulate(model, 3000)
     weights = np.arange(1.0, 1 + len(lengths))
     stack = matrices(model.transition_coefs_, Z)
-    flows = oracles.textbook(model.startprob_, stack, densities(model, X), lengths).pairwise
-    flows *= weights.repeat(lengths)[:, None, None]
+    xi = oracles.textbook(model.startprob_, stack, densities(model, X), lengths).pairwise
+    xi *= weights.repeat(lengths)[:, None, None]
     mean = np.delete(Z, np.cumsum(lengths) - lengths, axis=0).mean(axis=0)
-    flows, rows = np.append(flows, np.full((1, 3, 3), prior - 1), axis=0), np.vstack([Z, mean])
+    xi, rows = np.append(xi, np.full((1, 3, 3), prior - 1), axis=0), np.vstack([Z, mean])
+    before, terms, leaving = model.transition_coefs_.copy(), np.c_[np.ones(3001), rows], xi.sum(2)
     model.fit(X, lengths, covariates=Z, sample_weight=weights)
-    expected = flows.sum(axis=2, keepdims=True) * matrices(model.transition_coefs_, rows)
-    slope = np.einsum("tij,tp->ijp", flows - expected, np.c_[np.ones(3001), rows])
-    assert np.abs(slope).max() < 1e-6 * flows.sum()
+    for i, others in enumerate([[1, 2], [0, 2], [0, 1]]):
+        chances = matrices(before, rows)[:, i, others]
+        gradient = (xi[:, i, others] - leaving[:, i, None] * chances).T @ terms
+        spread = chances[:, :, None] * (np.eye(2) - chances[:, None])
+        information = np.einsum("t,tjk,tp,tq->jpkq", leaving[:, i], spread, terms, terms)
+        step = np.linalg.solve(information.reshape(6, 6), gradient.ravel())
+        taken = (model.transition_coefs_ - before)[i, others].ravel()
+        # The prior pulls far from the true coefficients, and a long step may be shortened.
+        length = 1 if prior == 1 else np.clip(taken[0] / step[0], 0.5, 1)
+        assert_allclose(taken, length * step, atol=1e-9)
     assert_allclose(model.transmat_, matrices(model.transition_coefs_, mean[None])[0], rtol=1e-12)
 
 

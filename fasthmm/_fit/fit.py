@@ -61,6 +61,12 @@ class Fit:
                 self._count(self.template, self.free)
             else:
                 self._finish(self._run(self.template, accelerated=False))
+        best = cast(Model, self.best)
+        if self.n_iter:
+            chain = best.transitions.concluded(
+                lambda: self.source.expect(best).transitions, self.free
+            )
+            self.best = best._replace(transitions=chain)
         return cast(Model, self.best)
 
     def _run(self, start: Model, *, accelerated: bool) -> Run:

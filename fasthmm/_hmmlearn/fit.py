@@ -74,6 +74,9 @@ class _Still(Start):
     def parameters(self) -> tuple[Parameter, ...]:
         return ()
 
+    def concluded(self, expect: Any, free: Set[str]) -> Self:
+        return self
+
     def m_step(self, statistics: Any, free: Set[str]) -> Self:
         return self
 

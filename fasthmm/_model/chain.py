@@ -1,5 +1,6 @@
 """What the two parts of the hidden chain provide: its start, and its transition model."""
 
+from collections.abc import Callable, Set
 from typing import Any, Self
 
 from fasthmm._engine import Chain, Statistics
@@ -42,6 +43,10 @@ class Transitions(Part):
         `unseen` marks the transitions that a fit never saw.
         """
         raise NotImplementedError
+
+    def concluded(self, expect: Callable[[], Statistics], free: Set[str]) -> Self:
+        """A copy with what a fit reports beside the parameters. `expect` runs one more E-step."""
+        return self
 
     def log_odds(self) -> tuple[Array, Array | None] | None:
         """With covariates: their coefficients, and a mask of those that the data did not bound."""

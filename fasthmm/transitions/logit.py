@@ -1,6 +1,6 @@
 """Transitions that depend on covariates through a multinomial logit."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -8,13 +8,14 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks
-from fasthmm._engine import Likelihoods, Statistics, Window
-from fasthmm._kernels import logit
+from fasthmm._engine import Statistics
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
-from fasthmm.transitions._regression import Basis, Regression
+from fasthmm.transitions._regression import Basis, LogitChain, Regression, fill_matrices
 from fasthmm.transitions._stationary import stationary_distribution
 from fasthmm.transitions.constant import TRANSMAT, Constant
 
@@ -36,8 +37,10 @@ class Logit(Constant):
     rank: int | None = None  # How many of them were neither constant nor collinear in a fit.
     separated: Array | None = None  # The transitions whose coefficients a fit's data did not bound.
 
-    closed_form = False
+    closed_form, is_recordable = False, True
     _basis: Basis = field(init=False, repr=False)
+    # The coefficients that a short step led to, and the regression of that step.
+    _last_step: tuple[Array, Regression] | None = field(default=None, init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return TRANSMAT, COEFS
@@ -153,10 +156,18 @@ class Logit(Constant):
     def _possible(self) -> Array:
         return _dense(self.transmat) > 0
 
-    def _barriers(self) -> Array:
-        barriers = np.zeros(self.transition_coefs.shape)
-        barriers[~self._possible(), 0] = -np.inf
-        return barriers
+    def _barred(self) -> Array:
+        """The coefficients, with an intercept of -inf for each impossible transition."""
+        recordable.rely_on_zeros(self._stored()[0])
+        if (possible := self._possible()).all():
+            return self.transition_coefs
+        coefs, barriers = (
+            recordable.copy(self.transition_coefs),
+            np.zeros(self.transition_coefs.shape),
+        )
+        barriers[~possible, 0] = -np.inf
+        recordable.add(coefs, barriers)
+        return coefs
 
     def _required(self, covariates: Array | None) -> Array:
         if covariates is None:
@@ -170,54 +181,62 @@ class Logit(Constant):
         return covariates
 
     def matrices(self, covariates: Array | None) -> Array:
-        covariates, coefs = self._required(covariates), self.transition_coefs + self._barriers()
+        covariates, coefs = self._required(covariates), self._barred()
         (n_rows, width), n_states = covariates.shape, len(coefs)
         padded = np.zeros((-(-n_rows // LANES), LANES, width))
         padded.reshape(-1, width)[:n_rows] = covariates
         lanes = np.empty((len(padded), n_states**2, LANES))
-        logit.fill_moves(coefs, padded.transpose(0, 2, 1).copy(), False, lanes)
+        fill_matrices(coefs, padded.transpose(0, 2, 1).copy(), False, lanes)
         return lanes.transpose(0, 2, 1).copy().reshape(-1, n_states, n_states)[:n_rows]
 
     def chain(self, covariates: Array | None) -> engine.Chain:
-        coefs = self.transition_coefs + self._barriers()
-        likelihoods = LogitLikelihoods(coefs, np.asarray(self._required(covariates)))
-        return engine.VaryingChain(len(coefs), likelihoods)
+        covariates = np.asarray(self._required(covariates))
+        return LogitChain(self._barred(), covariates, getattr(self, "_basis", None))
 
     def m_step(self, statistics: Statistics, free: Set[str]) -> Self:
-        new = self.replace()
-        if COEFS.name in free:
-            moments, blocks = self._with_prior(
-                statistics["moments"], statistics["departures"].blocks
-            )
-            estimated = self._possible()
-            estimated[np.arange(len(estimated)), _references(estimated)] = False
-            regression = Regression(moments, blocks, self._basis)
-            new.transition_coefs = regression.m_step(
-                self.transition_coefs, self._barriers(), estimated
-            )
-            if regression.information is not None:
-                new.separated = _separated(regression.information.unbounded(), estimated)
-        return new
+        """One Newton step. The `statistics` must come from an E-step at these coefficients."""
+        if COEFS.name not in free:
+            return self
+        regression, coefs = self._regression(statistics), recordable.copy(self.transition_coefs)
+        is_short = regression.step(_references(self._possible()), coefs)
+        regression.blocks = []  # They grow with the data.
+        last_step = (coefs.copy(), regression) if is_short else None
+        return self.replace(transition_coefs=coefs, separated=None, _last_step=last_step)
 
-    def _with_prior(self, moments: Array, blocks: list[Any]) -> tuple[Array, list[Any]]:
+    def q_function(self, statistics: Statistics) -> tuple[float, dict[str, Array]]:
+        value, gradient = self._regression(statistics).q_function()
+        return value, {TRANSMAT.name: np.zeros(self._stored()[0].shape), COEFS.name: gradient}
+
+    def concluded(self, expect: Callable[[], Statistics], free: Set[str]) -> Self:
+        """With `separated` set. The information before a last, short step spares an E-step."""
+        if COEFS.name not in free:
+            return self
+        if self._last_step and np.array_equal(self._last_step[0], self.transition_coefs):
+            regression = self._last_step[1]
+        else:
+            regression = self._regression(expect())
+        estimated = self._possible()
+        estimated[np.arange(len(estimated)), _references(estimated)] = False
+        return self.replace(
+            separated=_separated(regression.unbounded(), estimated), _last_step=None
+        )
+
+    def _regression(self, statistics: Statistics) -> Regression:
         """The prior counts as `transmat_prior` - 1 transitions seen at the mean covariates."""
-        prior, possible, centre = self._prior, self._possible(), self._basis.centre
-        if (prior == 1).all():
-            return moments, blocks
-        extra = np.zeros(possible.shape)
-        stored = self.transmat.tocoo().coords if checks.is_sparse(self.transmat) else extra == 0
-        extra[stored] = prior - 1
-        extra *= possible
-        in_lanes = np.ones((1, 1, LANES))
-        block = centre[:, None] * in_lanes, extra.sum(axis=1)[:, None] * in_lanes / LANES
-        return moments + extra[..., None] * np.append(1.0, centre), [*blocks, block]
+        extra = None
+        if (self._prior != 1).any():
+            extra = np.zeros(self.transmat.shape)
+            stored = self.transmat.tocoo().coords if checks.is_sparse(self.transmat) else extra == 0
+            extra[stored] = self._prior - 1
+            extra *= self._possible()
+        return Regression(self._barred(), self._basis, statistics, extra)
 
     def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
         covariates = self._required(covariates)
         stride = _BLOCK_ENTRIES // len(self.transition_coefs) ** 2
         for begin in range(1, len(path), stride):
             matrices = self.matrices(covariates[begin : begin + stride])
-            logit.walk(matrices, uniforms[begin:], path[begin - 1 :])
+            _walk(matrices, uniforms[begin:], path[begin - 1 :])
 
 
 def _separated(unbounded: Array, estimated: Array) -> Array:
@@ -236,54 +255,13 @@ def _references(possible: Array) -> Array:
     return np.where(possible.diagonal(), np.arange(len(possible)), possible.argmax(axis=1))
 
 
-class Departures:
-    """For each row, its covariates and the expected transitions into it out of each state.
-
-    No sum of fixed size holds what a logistic regression needs, so the rows are kept, in blocks
-    of `[step, column, lane]`.
-    """
-
-    def __init__(self) -> None:
-        self.blocks: list[tuple[Array, Array]] = []
-
-    def __iadd__(self, other: "Departures") -> Self:
-        self.blocks += other.blocks
-        return self
-
-    def __imul__(self, weight: float) -> Self:
-        self.blocks = [(covariates, leaving * weight) for covariates, leaving in self.blocks]
-        return self
-
-
-class LogitLikelihoods(Likelihoods):
-    """The matrices of a `VaryingChain`. Impossible transitions have an intercept of -inf."""
-
-    def __init__(self, coefs: Array, covariates: Array) -> None:
-        self.coefs, self.covariates = coefs, covariates
-        self.width = covariates.shape[1]
-        self.cost = len(coefs) ** 2 * (0.5 + 0.1 * self.width)
-        self.n_statistics = coefs.size
-
-    def read(self, window: Window) -> Array:
-        return window.gather(self.covariates)
-
-    def probability(self, window: Window, observed: Array, out: Array) -> bool:
-        self._fill(window, observed, False, out)
-        return True
-
-    def log_density(self, window: Window, observed: Array, out: Array) -> None:
-        self._fill(window, observed, True, out)
-
-    def _fill(self, window: Window, observed: Array, in_logs: bool, out: Array) -> None:
-        for begin, end in window.slices(self.cost, 0, window.n_steps):
-            logit.fill_moves(self.coefs, observed[begin:end], in_logs, out[begin:end])
-
-    def new_statistics(self) -> Statistics:
-        moments = np.zeros(self.coefs.shape)
-        return {"moments": moments, "departures": Departures()}
-
-    def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
-        own = slice(window.begin, window.end)
-        leaving = np.empty((window.end - window.begin, len(self.coefs), LANES))
-        logit.add_moments(observed[own], weights[own], leaving, sums["moments"])
-        sums["departures"].blocks.append((observed[own].copy(), leaving))
+@kernel
+def _walk(matrices: Array, uniforms: Array, path: Array) -> None:
+    """Continue a chain from `path[0]`, with `matrices[t]` for the edge into `path[t + 1]`."""
+    for t in range(len(matrices)):
+        left = uniforms[t]
+        for j in range(matrices.shape[2]):
+            chance = matrices[t, path[t], j]
+            if chance > 0 and left >= 0:
+                path[t + 1] = j
+            left -= chance
