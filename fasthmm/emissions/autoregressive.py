@@ -10,16 +10,17 @@ import numpy as np
 
 from fasthmm._data import Dataset, checks
 from fasthmm._data.dataset import row_slices
+from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.part import Parameter
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import LANES, dot, load, maximum, splat, store, where
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import floors, shapes
 from fasthmm.emissions._normal.floors import floor_near
 from fasthmm.emissions._normal.gaps import Conditionals, Gaps, find_gaps
-from fasthmm.emissions._normal.matrices import diagonalise, whiteners_and_peaks
+from fasthmm.emissions._normal.matrices import diagonalise, solve, whiten, whiteners_and_peaks
 from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions._normal.rows import count_seen, keep_rows, past_lags
 from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, minding_gaps
@@ -32,19 +33,46 @@ _ROUNDING_OF_SUMS = 100.0  # The variance of a prediction's rounding, in that of
 _COLLINEAR = 1e-12  # An eigenvalue of the lags' correlations below this is taken for rounding.
 
 
+@shared_parameters
 @dataclass(eq=False)
 class Autoregressive(AroundGaussian):
-    """In state k, x[t] = `intercepts[k]` + Σ `coefficients[k, i]` @ x[t - 1 - i] + normal noise.
+    """Real vectors that follow a linear recursion of their own in each state.
 
-    `intercepts` is `(K, D)` and `coefficients` is `(K, order, D, D)`. `covars`, `covariance_type`
-    and `min_covar` describe the noise as in `Gaussian`. The first `order` rows of a sequence are
-    conditioned on, and a row with a missing lag has no emission.
+    In state k, x[t] = `intercepts[k]` + Σ `coefficients[k, i]` @ x[t - 1 - i] + normal noise. The
+    first `order` rows of a sequence are conditioned on, and a row with a missing lag has no
+    emission.
+
+    Parameters
+    ----------
+    order : int, default 1
+        The number of earlier rows on which a row depends.
+    intercepts : array-like of shape (K, D), optional
+        The constant terms. Their letter in `params` is m.
+    coefficients : array-like of shape (K, order, D, D), optional
+        The matrix of each lag, from the latest row back, with the letter a.
+    covars : array-like, optional
+        The covariances of the noise, with the letter c. Their shape is
+        (K,) if "spherical", (K, D) if "diag", (K, D, D) if "full" and (D, D) if "tied".
+    covariance_type : {"spherical", "diag", "full", "tied"}, default "full"
+        The form of `covars`: one variance, a variance for each column, a full matrix, or one
+        full matrix for all states.
+    min_covar
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Autoregressive
+    >>> X = np.random.default_rng(0).normal(size=2000)
+    >>> for t in range(1, 2000):
+    ...     X[t] += (0.8 if t // 100 % 2 else -0.5) * X[t - 1]
+    >>> model = fasthmm.HMM(2, Autoregressive(order=1), random_state=0).fit(X)
+    >>> np.sort(model.emission_.coefficients.ravel()).round(1)
+    array([-0.5,  0.8])
     """
 
     order: int = 1
-    intercepts: Any = None
-    coefficients: Any = None
-    covars: Any = None
+    intercepts: Values = None
+    coefficients: Values = None
+    covars: Values = None
     covariance_type: str = "full"
     min_covar: float | None = None
 
@@ -152,9 +180,11 @@ class Autoregressive(AroundGaussian):
             family = family.m_step(sums, family.values().keys())
         return family.take_states(np.zeros(n_states, np.int64))
 
+    def _matrices(self) -> Array:
+        return shapes.as_matrices(self.covars, self.covariance_type, *self.intercepts.shape)
+
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        covars = shapes.as_matrices(self.covars, self.covariance_type, *self.intercepts.shape)
-        return LagLikelihoods(self.intercepts, self._slopes(), covars, data)
+        return LagLikelihoods(self.intercepts, self._slopes(), self._matrices(), data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
@@ -166,6 +196,18 @@ class Autoregressive(AroundGaussian):
         noise = noise.m_step({"moments": residuals}, noise_free)
         coefficients = self._as_coefficients(slopes)
         return self.replace(intercepts=noise.means, coefficients=coefficients, covars=noise.covars)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
+        residuals, n_lags = regression.residuals(slopes, full=noise.has_matrices), slopes.shape[2]
+        value, of_noise = noise.q_function({"moments": residuals})
+        products = regression.under(slopes).scatter_about(_after_zeros(self.intercepts, n_lags))
+        of_slopes = solve(whiten(self._matrices()), products[:, n_lags:, :n_lags])
+        return value, {
+            "intercepts": of_noise["means"],
+            "coefficients": self._as_coefficients(of_slopes),
+            "covars": of_noise["covars"],
+        }
 
     def embed(self, data: Dataset) -> Array:
         """The values, and over nearby rows their correlations with the lags and size of change."""
@@ -217,8 +259,8 @@ class Autoregressive(AroundGaussian):
     def mean(self) -> Array:
         """Where each state's recursion is at rest: its long-run mean, if it is stable."""
         units = np.sqrt(self.as_normal().variances())
-        pull = np.eye(units.shape[1]) - self.coefficients.sum(axis=1)
-        inverse = np.linalg.pinv(pull * units[:, None] / units[:, :, None])
+        restoring = np.eye(units.shape[1]) - self.coefficients.sum(axis=1)
+        inverse = np.linalg.pinv(restoring * units[:, None] / units[:, :, None])
         return units * np.einsum("kij,kj->ki", inverse, self.intercepts / units)
 
     def cdf(self, values: Array) -> Array:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from fasthmm._data import Dataset, checks
+from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Statistics
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, derived
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import floors, shapes
 from fasthmm.emissions._normal.density import NormalLikelihoods, factorise
 from fasthmm.emissions._normal.floors import floor_near
-from fasthmm.emissions._normal.matrices import whiten
+from fasthmm.emissions._normal.matrices import congruent, solve, whiten
 from fasthmm.emissions._normal.moments import Moments
 
 Family = TypeVar("Family", bound=Emission)
@@ -40,22 +41,51 @@ class Prior(NamedTuple):
     n_rows: Array  # (K, D), or broadcasts against matrices.
 
 
+@shared_parameters
 @dataclass(eq=False)
 class Gaussian(Emission):
-    """`means` is `(K, D)`, and `covars` has the compact shape of its `covariance_type`.
+    """Real vectors, normally distributed in each state.
 
-    `min_covar` is a floor on variances; by default one follows the data's resolution.
-    The priors are those of `GaussianHMM`.
+    The density in state k is exp(-q / 2) / √det(2π Σ), where q = (x - μ)ᵀ Σ⁻¹ (x - μ) for
+    μ = `means[k]` and the state's covariance Σ. A fit initialises the parameters that are None.
+
+    Parameters
+    ----------
+    means : array-like of shape (K, D), optional
+        Each state's mean. Its letter in `params` is m.
+    covars : array-like, optional
+        The covariances, with the letter c. Their shape is
+        (K,) if "spherical", (K, D) if "diag", (K, D, D) if "full" and (D, D) if "tied".
+    covariance_type : {"spherical", "diag", "full", "tied"}, default "diag"
+        The form of `covars`: one variance, a variance for each column, a full matrix, or one
+        full matrix for all states.
+    min_covar
+    means_prior : float or array-like of shape (K, D), default 0
+        The centre of the normal prior on the means.
+    means_weight : float or array-like of shape (K,) or (K, D), default 0
+        The weight of `means_prior`, as a number of pseudo-observations.
+    covars_prior : float or array-like, optional
+        A scatter that is added to the data's. By default none is.
+    covars_weight : float or array-like, default 1
+        What it has over 1, or over D for matrices, is added to the count that divides the scatter.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Gaussian
+    >>> X = np.random.default_rng(0).normal(5 * (np.arange(600) // 50 % 2))
+    >>> model = fasthmm.HMM(2, Gaussian(), random_state=0).fit(X)
+    >>> sorted(round(mean) for mean in model.emission_.means[:, 0])
+    [0, 5]
     """
 
-    means: Any = None
-    covars: Any = None
+    means: Values = None
+    covars: Values = None
     covariance_type: str = "diag"
     min_covar: float | None = None
-    means_prior: Any = 0
-    means_weight: Any = 0
-    covars_prior: Any = None
-    covars_weight: Any = 1
+    means_prior: Values = 0
+    means_weight: Values = 0
+    covars_prior: Values = None
+    covars_weight: Values = 1
 
     unbounded = reads_plain_rows = True
     is_recordable = True
@@ -173,6 +203,39 @@ class Gaussian(Emission):
             best = _best_matrices if self.has_matrices else _best_variances
             covars = best(moments, prior, means, self._floor, covars)
         return self.replace(means=means, covars=covars)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        return self._q_of_moments(sums["moments"], sums["moments"].count)
+
+    def _q_of_moments(self, moments: Moments, counts: Array) -> tuple[float, dict[str, Array]]:
+        """Q = -(N log det Σ + tr(Σ⁻¹ S)) / 2, for `(K, D)` `counts` N and the scatter S."""
+        means, prior, size = self.means, self._prior, self.means.shape[1]
+        scatter, first = moments.scatter_about(means), moments.count * (moments.mean - means)
+        if prior is None:
+            prior = Prior(means, 0 * means, np.zeros(()), np.zeros(()))
+        roots = np.sqrt(prior.weight)
+        offsets = roots * (prior.means - means)
+        if not self.has_matrices:
+            variances, counts = self.covars_by_state(), counts + prior.n_rows
+            distances = (scatter[:, :, 0] + offsets**2 + prior.scatter) / variances
+            slope = (distances - counts) / (2 * variances)
+            return -0.5 * float((counts * np.log(variances) + distances).sum()), {
+                "means": (first + roots * offsets) / variances,
+                "covars": slope.reshape(*self.covars.shape, -1).sum(axis=-1),
+            }
+        whiteners = whiten(self.covars)
+        n_matrices, scatter = len(whiteners), scatter + offsets[:, :, None] * offsets[:, None]
+        scatter = scatter.reshape(n_matrices, -1, size, size).sum(axis=1) + prior.scatter
+        counts = counts[:, 0].reshape(n_matrices, -1, 1, 1).sum(axis=1) + prior.n_rows
+        whitened, counts = congruent(whiteners, scatter), counts[:, :1, :1]
+        log_determinants = -2 * np.log(whiteners.diagonal(0, 1, 2)).sum(axis=1)
+        value = (counts.ravel() * log_determinants).sum() + whitened.trace(0, 1, 2).sum()
+        slope = congruent(whiteners.swapaxes(1, 2), whitened - counts * np.eye(size)) / 2
+        by_state = whiteners.repeat(len(means) // n_matrices, axis=0)
+        return -0.5 * float(value), {
+            "means": solve(by_state, first) + roots * solve(by_state, offsets),
+            "covars": slope.reshape(self.covars.shape),
+        }
 
     def continuous(self, data: Dataset) -> Array | None:
         return None if self.min_covar else data.values.astype(np.float64)

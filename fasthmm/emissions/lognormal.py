@@ -7,23 +7,48 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset
+from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.part import Parameter
 from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load, splat, store, where
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions.gaussian import AroundGaussian, minding_gaps
 
 
+@shared_parameters
 @dataclass(eq=False)
 class LogNormal(AroundGaussian):
-    """The parameters and settings of `Gaussian`, for the natural logarithm of the data."""
+    """Positive vectors whose logarithms are normally distributed in each state.
 
-    means: Any = None
-    covars: Any = None
+    The density is that of a `Gaussian` at log x, divided by the product of the entries of x.
+
+    Parameters
+    ----------
+    means : array-like of shape (K, D), optional
+        The means of the natural logarithms. Their letter in `params` is m.
+    covars : array-like, optional
+        The covariances of the logarithms, with the letter c. Their shape is
+        (K,) if "spherical", (K, D) if "diag", (K, D, D) if "full" and (D, D) if "tied".
+    covariance_type : {"spherical", "diag", "full", "tied"}, default "diag"
+        The form of `covars`: one variance, a variance for each column, a full matrix, or one
+        full matrix for all states.
+    min_covar
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import LogNormal
+    >>> X = np.random.default_rng(0).lognormal(5 * (np.arange(600) // 50 % 2))
+    >>> model = fasthmm.HMM(2, LogNormal(), random_state=0).fit(X)
+    >>> sorted(round(mean) for mean in model.emission_.means[:, 0])
+    [0, 5]
+    """
+
+    means: Values = None
+    covars: Values = None
     covariance_type: str = "diag"
     min_covar: float | None = None
 
@@ -59,6 +84,9 @@ class LogNormal(AroundGaussian):
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         return self.with_values(self.as_normal().m_step(sums, free).values())
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        return self.as_normal().q_function(sums)
 
     def embed(self, data: Dataset) -> Array:
         return np.log(data.values, dtype=np.float64)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, checks
+from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model import discrete
 from fasthmm._model.emission import Emission
@@ -26,7 +27,7 @@ from fasthmm._simd.vectors import (
     store,
     total,
 )
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import shapes
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import whiten
@@ -47,26 +48,62 @@ _SPREAD = 0.8  # Of new components about their state's mean, in its standard dev
 _LOWEST = -sys.float_info.max
 
 
+@shared_parameters
 @dataclass(eq=False)
 class GaussianMixture(AroundGaussian):
-    """`weights` is `(K, M)` and `means` is `(K, M, D)`, for `n_mix` = M components in a state.
+    """Real vectors, from a mixture of M normal distributions in each state.
 
-    `covars` is `(K, M)` if "spherical", `(K, M, D)` if "diag", `(K, M, D, D)` if "full", and
-    `(K, D, D)` if "tied" within each state. By default `n_mix` follows the parameters that are
-    set, or is 1. The other settings are those of `GMMHMM`.
+    The density in state k is the sum over m of `weights[k, m]` times the normal density with the
+    mean `means[k, m]` and that component's covariance.
+
+    Parameters
+    ----------
+    weights : array-like of shape (K, M), optional
+        The probabilities of each state's components. Their letter in `params` is w.
+    means : array-like of shape (K, M, D), optional
+        The components' means, with the letter m.
+    covars : array-like, optional
+        The components' covariances, with the letter c. Their shape is (K, M) if "spherical",
+        (K, M, D) if "diag", (K, M, D, D) if "full" and (K, D, D) if "tied".
+    n_mix : int, optional
+        The number of components, M. By default it follows the parameters that are set, or is 1.
+    covariance_type : {"spherical", "diag", "full", "tied"}, default "diag"
+        The form of `covars`: one variance, a variance for each column, a full matrix, or one
+        full matrix for all components of a state.
+    min_covar
+    weights_prior : float or array-like of shape (K, M), default 1
+        The Dirichlet prior on each state's weights; 1 is flat.
+    means_prior : float or array-like of shape (K, M, D), default 0
+        The centre of the normal prior on the means.
+    means_weight : float or array-like of shape (K, M), default 0
+        The weight of `means_prior`, as a number of pseudo-observations.
+    covars_prior : float or array-like, optional
+        The scale of the inverse-Wishart prior on matrices, or the shape of the inverse-gamma
+        prior on variances. By default there is no prior.
+    covars_weight : float or array-like, optional
+        The degrees of freedom of the inverse Wishart, or the scale of the inverse gamma.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import GaussianMixture
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(20 * (np.arange(1000) // 50 % 2) + 6 * rng.integers(2, size=1000))
+    >>> model = fasthmm.HMM(2, GaussianMixture(n_mix=2), random_state=0).fit(X)
+    >>> sorted(round(mean) for mean in model.emission_.means.ravel())
+    [0, 6, 20, 26]
     """
 
-    weights: Any = None
-    means: Any = None
-    covars: Any = None
+    weights: Values = None
+    means: Values = None
+    covars: Values = None
     n_mix: int | None = None
     covariance_type: str = "diag"
     min_covar: float | None = None
-    weights_prior: Any = 1.0
-    means_prior: Any = 0.0
-    means_weight: Any = 0.0
-    covars_prior: Any = None
-    covars_weight: Any = None
+    weights_prior: Values = 1.0
+    means_prior: Values = 0.0
+    means_weight: Values = 0.0
+    covars_prior: Values = None
+    covars_weight: Values = None
 
     closed_form, unbounded, is_recordable = False, True, True
     _prior: Prior | None = field(default=None, init=False, repr=False)
@@ -183,6 +220,17 @@ class GaussianMixture(AroundGaussian):
             seen = sums["weights"].any(axis=1)[:, None, None]
             return family.replace(weights=self.weights, means=np.where(seen, spread, self.means))
         return family
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        value, slopes = self._components().q_function(sums)
+        prior = np.resize(self._weights_prior, self.weights.shape)
+        counts = np.where(self.weights > 0, np.maximum(sums["weights"] + prior - 1, 0), 0)
+        weights = np.where(self.weights > 0, self.weights, 1)
+        return value + float((counts * np.log(weights)).sum()), {
+            "weights": counts / weights,
+            "means": slopes["means"].reshape(self.means.shape),
+            "covars": slopes["covars"].reshape(self.covars.shape),
+        }
 
     def _spread_out(self, drawn: Array) -> Array:
         """Means that span each state, for the first M-step after `initialize`.

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, checks
+from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._kernels.dirichlet import NO_WEIGHT
 from fasthmm._model.part import Parameter
@@ -28,7 +29,7 @@ from fasthmm._simd.vectors import (
     total,
     where,
 )
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import whiten
@@ -51,18 +52,40 @@ _LOG_TWO = math.log(2)  # The scale may halve or double.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
+@shared_parameters
 @dataclass(eq=False)
 class StudentT(AroundGaussian):
-    """`locations` is `(K, D)`, and `dofs` holds each state's degrees of freedom.
+    """Real vectors with heavy tails: a multivariate Student's t in each state.
 
-    `dispersions` is `(K, D)` squared scales if `covariance_type` is "diag", and `(K, D, D)`
-    matrices if it is "full". The covariance is dofs / (dofs - 2) times as large. `min_covar` is
-    a floor on them. `dofs` in the thousands mean that the state is as good as normal.
+    With n degrees of freedom, the density is Γ((n + D) / 2) / (Γ(n / 2) √det(n π Σ)) times
+    (1 + q / n)^(-(n + D) / 2), where q = (x - μ)ᵀ Σ⁻¹ (x - μ) for the location μ and the
+    dispersion Σ. The covariance is n / (n - 2) times Σ.
+
+    Parameters
+    ----------
+    locations : array-like of shape (K, D), optional
+        Each state's centre. Its letter in `params` is m.
+    dispersions : array-like of shape (K, D) or (K, D, D), optional
+        Squared scales if "diag", and matrices if "full", with the letter c.
+    dofs : array-like of shape (K,), optional
+        The degrees of freedom, with the letter d. In the thousands, a state is as good as normal.
+    covariance_type : {"diag", "full"}, default "diag"
+        The form of `dispersions`.
+    min_covar : float, optional
+        A fixed floor on the dispersions. By default the floor follows the data.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import StudentT
+    >>> X = np.random.default_rng(0).standard_t(3, 2000) + 10 * (np.arange(2000) // 50 % 2)
+    >>> model = fasthmm.HMM(2, StudentT(), random_state=0).fit(X)
+    >>> model.emission_.dofs.round()
+    array([3., 3.])
     """
 
-    locations: Any = None
-    dispersions: Any = None
-    dofs: Any = None
+    locations: Values = None
+    dispersions: Values = None
+    dofs: Values = None
     covariance_type: str = "diag"
     min_covar: float | None = None
 
@@ -130,6 +153,30 @@ class StudentT(AroundGaussian):
             dofs,
         )
         return self.replace(locations=locations, dispersions=dispersions, dofs=dofs)
+
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        """That of EM on a row's hidden precision u. `m_step` may find a step that gains more."""
+        from scipy.special import digamma, gammaln
+
+        value, slopes = self.as_normal()._q_of_moments(sums["moments"], sums["counts"])
+        counts, first, _, _, logs, _ = np.moveaxis(sums["tails"], 2, 0)
+        sizes, damped = np.arange(counts.shape[1]), counts - first
+        # With s columns, u has the mean (1 + s / dofs)(1 - b). The moments have summed that up,
+        # and so tell under which dofs the sums were taken.
+        n_columns = sizes[-1] if self.covariance_type == "full" else sizes
+        added = sums["moments"].count.sum(axis=1) - (n_columns * damped).sum(axis=1)
+        inverse = added / np.maximum((n_columns * sizes * damped).sum(axis=1), NO_WEIGHT)
+        inverse = np.maximum(inverse, NO_WEIGHT)[:, None]
+        shapes, boosts = (1 / inverse + sizes) / 2, sizes * inverse
+        jensen = np.log(shapes) - digamma(shapes) - np.log1p(boosts)
+        spread = (boosts * damped - first + logs + counts * jensen).sum(axis=1)  # Σ u - log u - 1
+        n_rows, halves = counts.sum(axis=1), self.dofs / 2
+        of_dofs = n_rows * (halves * (np.log(halves) - 1) - gammaln(halves)) - halves * spread
+        return value + float(of_dofs.sum()), {
+            "locations": slopes["means"],
+            "dispersions": slopes["covars"],
+            "dofs": (n_rows * (np.log(halves) - digamma(halves)) - spread) / 2,
+        }
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         noise = self.as_normal().replace(means=0 * self.locations).sample(states, rng)

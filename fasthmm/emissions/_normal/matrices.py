@@ -36,6 +36,17 @@ def whiteners_and_peaks(covars: Array, name: str = "covars_") -> tuple[Array, Ar
     return whiteners, peaks
 
 
+def solve(whiteners: Array, right: Array) -> Array:
+    """Σ⁻¹ `right`, for a vector or a matrix in each state."""
+    return np.einsum("kji,kj...->ki...", whiteners, np.einsum("kij,kj...->ki...", whiteners, right))
+
+
+def congruent(outer: Array, inner: Array) -> Array:
+    """The symmetric part of `outer` @ `inner` @ `outer`ᵀ, in each state."""
+    product = np.einsum("kim,kjm->kij", np.einsum("kij,kjm->kim", outer, inner), outer)
+    return (product + product.swapaxes(1, 2)) / 2
+
+
 @kernel
 def cholesky(matrix: Array, order: Array, n_columns: int, lower: Array) -> bool:
     """The first columns of the Cholesky factor of `matrix[order][:, order]`, if there is one."""
