@@ -230,7 +230,24 @@ class Autoregressive(AroundGaussian):
         return self.intercepts + np.einsum("kij,...j->...ki", self._slopes(), lags)
 
     def given(self, history: Array) -> Gaussian:
-        """The family of the row after `history`, the last `order` rows with the oldest first."""
+        """The distribution of the next row in each state.
+
+        Parameters
+        ----------
+        history : ndarray of shape (order, D)
+            The last rows, with the oldest first.
+
+        Returns
+        -------
+        Gaussian
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Autoregressive
+        >>> family = Autoregressive(1, [[1.0]], [[[[0.5]]]], [[[1.0]]]).checked(1)
+        >>> family.given(np.array([[4.0]])).means
+        array([[3.]])
+        """
         means = self._predicted(self._read_history(history))
         return self.as_normal().replace(means=means, covars=self.covars.copy())
 
@@ -242,7 +259,29 @@ class Autoregressive(AroundGaussian):
         return history
 
     def simulate(self, states: Array, history: Array, rng: np.random.Generator) -> Array:
-        """`(n_paths, n_steps, D)` rows that follow `history`, along `(n_paths, n_steps)` states."""
+        """Draw continuations of a series.
+
+        Parameters
+        ----------
+        states : ndarray of shape (n_paths, n_steps)
+            The state at each step of each continuation.
+        history : ndarray of shape (order, D)
+            The last rows, with the oldest first.
+        rng : numpy.random.Generator
+            The source of the noise.
+
+        Returns
+        -------
+        ndarray of shape (n_paths, n_steps, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Autoregressive
+        >>> family = Autoregressive(1, [[1.0]], [[[[0.5]]]], [[[1.0]]]).checked(1)
+        >>> states = np.zeros((100, 5), int)
+        >>> family.simulate(states, np.array([[4.0]]), np.random.default_rng(0)).shape
+        (100, 5, 1)
+        """
         (n_paths, n_steps), order, size = states.shape, self.n_lags, self.intercepts.shape[1]
         states = np.arange(len(self.intercepts)).take(states)  # In range, for the kernel.
         paths = np.empty((n_paths, order + n_steps, size))
@@ -252,12 +291,43 @@ class Autoregressive(AroundGaussian):
         return paths[:, order:]
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
-        """It starts from rest at the first state's `mean`."""
+        """Draw one series, which starts from rest at the first state's `mean`.
+
+        Parameters
+        ----------
+        states : ndarray of shape (T,)
+            The state of each row.
+        rng : numpy.random.Generator
+            The source of the noise.
+
+        Returns
+        -------
+        ndarray of shape (T, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Autoregressive
+        >>> family = Autoregressive(1, [[1.0]], [[[[0.5]]]], [[[1.0]]]).checked(1)
+        >>> family.sample(np.zeros(5, int), np.random.default_rng(0)).shape
+        (5, 1)
+        """
         history = self.mean()[states[0] if len(states) else 0]
         return self.simulate(states[None], np.tile(history, (self.n_lags, 1)), rng)[0]
 
     def mean(self) -> Array:
-        """Where each state's recursion is at rest: its long-run mean, if it is stable."""
+        """Where each state's recursion is at rest: its long-run mean, if it is stable.
+
+        Returns
+        -------
+        ndarray of shape (K, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Autoregressive
+        >>> family = Autoregressive(1, [[1.0]], [[[[0.5]]]], [[[1.0]]]).checked(1)
+        >>> family.mean()
+        array([[2.]])
+        """
         units = np.sqrt(self.as_normal().variances())
         restoring = np.eye(units.shape[1]) - self.coefficients.sum(axis=1)
         inverse = np.linalg.pinv(restoring * units[:, None] / units[:, :, None])
@@ -321,8 +391,8 @@ class LagLikelihoods(Likelihoods):
             for lag in range(order):
                 usable *= seen[lag : lag + len(usable)] == size
             usable *= seen[order:] > 0
-            if (usable * (seen[order:] < size)).any():
-                gaps = find_gaps(x, order, usable[:, 0] > 0)
+            if size > 1 and len((found := find_gaps(x, order, usable)).steps):
+                gaps = found
             np.copyto(x, 0.0, where=np.isnan(x))
         return _Rows(x, usable, gaps)
 

@@ -180,7 +180,18 @@ class Gaussian(Emission):
         return shapes.by_state(self.covars, self.covariance_type, *self.means.shape)
 
     def variances(self) -> Array:
-        """The `(K, D)` variances, for any `covariance_type`."""
+        """The variance of each column in each state, for any `covariance_type`.
+
+        Returns
+        -------
+        ndarray of shape (K, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Gaussian
+        >>> Gaussian([[0, 0]], [[[2, 1], [1, 3]]], "full").checked(1).variances()
+        array([[2., 3.]])
+        """
         covars = self.covars_by_state()
         return (covars.diagonal(0, 1, 2) if self.has_matrices else covars).copy()
 

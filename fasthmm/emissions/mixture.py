@@ -223,11 +223,9 @@ class GaussianMixture(AroundGaussian):
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         value, slopes = self._components().q_function(sums)
-        prior = np.resize(self._weights_prior, self.weights.shape)
-        counts = np.where(self.weights > 0, np.maximum(sums["weights"] + prior - 1, 0), 0)
-        weights = np.where(self.weights > 0, self.weights, 1)
-        return value + float((counts * np.log(weights)).sum()), {
-            "weights": counts / weights,
+        of_weights, slope = discrete.q_function(self.weights, sums["weights"], self._weights_prior)
+        return value + of_weights, {
+            "weights": slope,
             "means": slopes["means"].reshape(self.means.shape),
             "covars": slopes["covars"].reshape(self.covars.shape),
         }

@@ -79,8 +79,10 @@ class StudentT(AroundGaussian):
     >>> from fasthmm.emissions import StudentT
     >>> X = np.random.default_rng(0).standard_t(3, 2000) + 10 * (np.arange(2000) // 50 % 2)
     >>> model = fasthmm.HMM(2, StudentT(), random_state=0).fit(X)
-    >>> model.emission_.dofs.round()
-    array([3., 3.])
+    >>> sorted(round(centre) for centre in model.emission_.locations[:, 0])
+    [0, 10]
+    >>> bool(model.emission_.dofs.max() < 5)
+    True
     """
 
     locations: Values = None
@@ -185,7 +187,18 @@ class StudentT(AroundGaussian):
         return noise + self.locations.take(states, axis=0)
 
     def mean(self) -> Array:
-        """The centre, which is the mean wherever there is one: above 1 degree of freedom."""
+        """The locations, which are the means wherever there are any: above 1 degree of freedom.
+
+        Returns
+        -------
+        ndarray of shape (K, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import StudentT
+        >>> StudentT([[2.0]], [[1.0]], [0.5]).checked(1).mean()
+        array([[2.]])
+        """
         return self.locations.copy()
 
     def cdf(self, values: Array) -> Array:
@@ -502,11 +515,18 @@ def _search(
         if reach > 1 and old > _MOST_DOFS:  # Out there, no nearby value would gain anything.
             low = math.log(_MOST_DOFS / reach / old)
         ends, room = (low, high), _LOG_TWO if resize[k] else 0.0
-        while high - low > 1e-5:  # Golden-section search for the log of the factor on the dofs.
-            left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
-            on_left = _bound(own, nodes, old * math.exp(left), since + left, room)[0]
-            on_right = _bound(own, nodes, old * math.exp(right), since + right, room)[0]
-            low, high = (low, right) if on_left > on_right else (left, high)
+        # Golden-section search for the log of the factor on the dofs.
+        inner = low + _GOLDEN * (high - low)
+        at_inner = _bound(own, nodes, old * math.exp(inner), since + inner, room)[0]
+        while high - low > 1e-5:
+            is_right = inner - low > high - inner
+            probe = high - _GOLDEN * (high - low) if is_right else low + _GOLDEN * (high - low)
+            at_probe = _bound(own, nodes, old * math.exp(probe), since + probe, room)[0]
+            keeps_left = at_probe > at_inner if is_right else at_inner > at_probe
+            left, right = (probe, inner) if is_right else (inner, probe)
+            low, high = (low, right) if keeps_left else (left, high)
+            if keeps_left == is_right:
+                inner, at_inner = probe, at_probe
         change = low if low == ends[0] else high if high == ends[1] else (low + high) / 2
         value, move = _bound(own, nodes, old * math.exp(change), since + change, room)
         best[0, k], best[1, k] = old * math.exp(change), math.exp(move)

@@ -13,7 +13,7 @@ import numpy as np
 from fasthmm._engine import Window
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import inline, kernel
-from fasthmm._simd.vectors import LANES, dot, load
+from fasthmm._simd.vectors import LANES, dot, load, splat, store, where
 from fasthmm._typing import Array
 from fasthmm.emissions._normal.matrices import LOG_ROOT_TWO_PI, cholesky
 from fasthmm.emissions._normal.moments import Moments
@@ -21,6 +21,7 @@ from fasthmm.emissions._normal.moments import Moments
 # The precision matrix costs digits if a missing column is nearly collinear with others. That shows
 # in its pivot, as a share of its precision, or in the share of its variance that they leave open.
 _LEAST_PIVOT, _LEAST_UNEXPLAINED = 1e-4, 1e-9
+_HASH_FACTOR = 40503  # 2¹⁶ over the golden ratio.
 _NOTHING = np.empty((0, 0, 0))
 
 
@@ -33,17 +34,53 @@ class Gaps(NamedTuple):
     bounds: Array  # The first row of each group, and then the number of rows.
 
 
-def find_gaps(x: Array, n_lags: int = 0, wanted: Array | None = None) -> Gaps:
-    """Those of a buffer that begins `n_lags` steps early, where `wanted[step, lane]` is true."""
-    has_gaps, size = np.isnan(x[n_lags:]).any(axis=1), x.shape[1]
-    steps, lanes = np.nonzero(has_gaps if wanted is None else has_gaps & wanted)
-    rows = x[steps[:, None] + np.arange(n_lags + 1), :, lanes[:, None]]
-    patterns = np.packbits(np.isnan(rows[:, -1]), axis=1)
-    order = np.lexsort(patterns.T)
-    patterns, is_bound = patterns[order], np.ones(len(order) + 1, bool)
-    is_bound[1:-1] = (patterns[1:] != patterns[:-1]).any(axis=1)
-    rows = rows[order].reshape(len(order), (n_lags + 1) * size)
-    return Gaps(steps[order], lanes[order], rows, np.flatnonzero(is_bound))
+def find_gaps(x: Array, n_lags: int = 0, usable: Array = _NOTHING) -> Gaps:
+    """Those of a buffer that begins `n_lags` steps early, except in rows where `usable` is 0."""
+    places, keys = np.empty(len(x) * LANES, np.int64), np.empty(len(x) * LANES, np.uint16)
+    n_rows = _list_gaps(x[n_lags:], usable, np.empty((1, LANES)), places, keys)
+    steps, lanes, bounds = np.empty((3, n_rows + 1), np.int64)
+    rows, order = (
+        np.empty((n_rows, (n_lags + 1) * x.shape[1])),
+        keys[:n_rows].argsort(kind="stable"),
+    )
+    n_groups = _group_gaps(x, places, order, steps, lanes, rows, bounds)
+    return Gaps(steps[:n_rows], lanes[:n_rows], rows, bounds[: n_groups + 1])
+
+
+@kernel
+def _list_gaps(x: Array, usable: Array, hashes: Array, places: Array, keys: Array) -> int:
+    """Count the rows with gaps, and give each a hash of its missing columns, to sort it by."""
+    n_rows = 0
+    for t in range(len(x)):
+        sums = splat(0.0)
+        for d in range(x.shape[1]):
+            value, own = load(x, t, d), (1 << d % 16) + d // 16 * d * _HASH_FACTOR % 2**16
+            sums += where(value == value, splat(0.0), float(own))
+        store(hashes, sums, 0)
+        for lane in range(LANES):
+            places[n_rows], keys[n_rows] = t * LANES + lane, int(hashes[0, lane]) % 2**16
+            n_rows += hashes[0, lane] > 0 and (len(usable) == 0 or usable[t, 0, lane] > 0)
+    return n_rows
+
+
+@kernel
+def _group_gaps(
+    x: Array, places: Array, order: Array, steps: Array, lanes: Array, rows: Array, bounds: Array
+) -> int:
+    """Write out the rows at `places[order]`, and count the runs that lack the same columns."""
+    size, n_groups = x.shape[1], 0
+    for n in range(len(order)):
+        step, lane, is_new = places[order[n]] // LANES, places[order[n]] % LANES, n == 0
+        steps[n], lanes[n] = step, lane
+        for lag in range(rows.shape[1] // size):
+            for d in range(size):
+                store(rows, load(x, step + lag, d, lane), n, lag * size + d)
+        for d in range(rows.shape[1] - size, rows.shape[1] if n else 0):
+            is_new |= math.isnan(load(rows, n, d)) != math.isnan(load(rows, n - 1, d))
+        bounds[n_groups] = n
+        n_groups += is_new
+    bounds[n_groups] = len(order)
+    return n_groups
 
 
 class Conditionals:
