@@ -2,7 +2,7 @@
 #   make bench PART="core corners"       only bench/bench_core.py and bench/bench_corners.py
 #   make bench ARGS="-k 'K16 and score'" ARGS goes to the target's program
 #   make test ARGS=-n0                   in one process, as a debugger needs
-#   make speed-check ARGS=--calibrate    write this CPU's floors to bench/floors.json
+#   make speed-check ARGS=--help         how to choose its cells and its baseline
 
 PYTHON ?= python3
 BIN := .venv/bin
