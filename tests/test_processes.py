@@ -281,6 +281,22 @@ def test_only_a_terminal_is_told_of_compiling_and_only_once(tmp_path):
     assert told(["i4", "i8"], *os.openpty()) == 1
 
 
+def test_the_compile_command_leaves_a_fit_nothing_to_compile(tmp_path):
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = "import runpy, sys; sys.argv[1:] = 'compile', 'Poisson'\n"
+    output = finish(start(command + "runpy.run_module('fasthmm', run_name='__main__')", **cache))
+    assert "[1/1] Poisson" in output and str(tmp_path) in output
+    code = """
+    import numpy as np, fasthmm
+    from numba.core import event
+    X = np.random.default_rng(1).poisson(np.repeat([1, 9, 20, 9], 70))[:, None]
+    with event.install_recorder("numba:compile") as compiles:
+        fasthmm.PoissonHMM(3, random_state=0).fit(X).predict(X)
+    print({each.data["dispatcher"].__name__ for _, each in compiles.buffer})
+    """
+    assert finish(start(code, **cache)) == "set()"
+
+
 def test_a_kernel_gets_its_arguments_and_raises_its_errors():
     @kernel
     def echo(array, number, pair, flag, nothing):
