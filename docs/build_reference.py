@@ -11,7 +11,7 @@ from typing import Any
 from sklearn.base import BaseEstimator
 
 from fasthmm._docstrings import GLOSSARY
-from fasthmm.emissions import Emission
+from fasthmm.emissions import CustomEmission, Emission
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = ["fasthmm"] + [
@@ -21,8 +21,8 @@ MODULES = ["fasthmm"] + [
 FAMILY_MEMBERS = {
     *("checked", "values", "with_values", "n_columns", "get_params", "set_params"),
     *("sample", "mean", "cdf", "given", "simulate", "variances", "shapes", "sizes"),
-    *("initial", "log_density", "statistics", "estimate", "in_support"),
 }
+CUSTOM_MEMBERS = {"initial", "log_density", "statistics", "estimate", "in_support"}
 HEAD = """\
 # Reference
 
@@ -66,6 +66,7 @@ def members(owner: Any) -> dict[str, Any]:
             code = getattr(value, "fget", value)
             is_own = inspect.isfunction(code) and code.__module__.startswith("fasthmm")
             is_for_users = name in FAMILY_MEMBERS or not issubclass(owner, Emission)
+            is_for_users |= name in CUSTOM_MEMBERS and owner is CustomEmission
             # An override of scikit-learn's method needs no entry, unless it has a docstring.
             is_own &= bool(value.__doc__) or not hasattr(BaseEstimator, name)
             if is_own and is_for_users and not name.startswith("_"):

@@ -1,5 +1,6 @@
 """Every emission family, with a three-state model of it and its density from scipy.stats."""
 
+import doctest
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from fasthmm import HMM, emissions
+from fasthmm.emissions._univariate import Univariate
 from tests.oracles import log
 
 START = np.array([0.5, 0.3, 0.2])
@@ -225,3 +227,17 @@ CASES = {
     "von-mises": Case(emissions.VonMises(ANGLES, 4 * VARIANCES), von_mises),
     "custom": Case(Exponential(RATES**2), exponential),
 }
+
+
+def from_docstring(kind):
+    """The case of a `Univariate` family: the `family` of its example, with its own density."""
+    namespace = {"np": np}
+    for example in doctest.DocTestParser().get_examples(kind.__doc__):
+        exec(example.source, namespace)
+    return Case(namespace["family"].checked(3), by_column(kind.log_density))
+
+
+UNIVARIATE = [
+    name for name in emissions.__all__ if issubclass(getattr(emissions, name), Univariate)
+]
+CASES |= {name: from_docstring(getattr(emissions, name)) for name in UNIVARIATE}

@@ -12,12 +12,12 @@ from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.start import FreeStart
-from tests.families import CASES, CHANCES, MATRICES, MEANS, RATES, START, TRANSMAT, Case
+from tests.families import CASES, CHANCES, MATRICES, MEANS, RATES, START, TRANSMAT, UNIVARIATE, Case
 
 # The cases whose Q function holds at any parameters.
 WITH_Q = ["bernoulli", "poisson", "multinomial", "negative-binomial", "categorical"]
-WITH_Q += ["gamma", "gamma-zeros", "von-mises", "independent"]
 WITH_Q += ["gaussian-diag", "gaussian-full", "lognormal", "mixture", "autoregressive"]
+WITH_Q += ["gamma", "gamma-zeros", "von-mises", "independent", *UNIVARIATE]
 
 _STEPS = np.array([[0.0, 1.0], [1.0, 2.0], [2.0, 0.0]])
 _SHARES = np.hstack([_STEPS / 4, 1 - _STEPS.sum(axis=1, keepdims=True) / 4])

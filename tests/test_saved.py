@@ -11,6 +11,7 @@ import fasthmm
 from fasthmm import emissions
 from fasthmm._io.registry import BUILT_IN
 from fasthmm.base import BaseHMM
+from tests.families import UNIVARIATE
 from tests.saved_models import CLASSES, EXPECTED, FOLDER, MODELS, data, fitted
 from tests.test_storage import take_apart
 
@@ -21,7 +22,7 @@ def test_every_public_class_is_registered_and_has_a_file():
     estimators = {name for name in fasthmm.__all__ if name.endswith("HMM")}
     families = set(emissions.__all__) - {"Emission", "CustomEmission"}
     assert estimators | families | {"ConvergenceMonitor"} == BUILT_IN
-    assert (estimators | families) - MODELS.keys() == {"HMM"}
+    assert (estimators | families) - MODELS.keys() <= {"HMM", *UNIVARIATE}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-# The names are part of the format. A class may move, but its entry stays.
+from fasthmm import emissions
+
+# The names are part of the format. A class may move, but it keeps its name.
 BUILT_IN = {
     "CategoricalHMM",
     "GMMHMM",
@@ -14,19 +16,7 @@ BUILT_IN = {
     "VariationalCategoricalHMM",
     "VariationalGaussianHMM",
     "ConvergenceMonitor",
-    "Autoregressive",
-    "Bernoulli",
-    "Categorical",
-    "Gamma",
-    "Gaussian",
-    "GaussianMixture",
-    "Independent",
-    "LogNormal",
-    "Multinomial",
-    "NegativeBinomial",
-    "Poisson",
-    "StudentT",
-    "VonMises",
+    *(set(emissions.__all__) - {"Emission", "CustomEmission"}),
 }
 
 

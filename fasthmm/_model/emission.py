@@ -1,4 +1,9 @@
-"""What an emission family provides."""
+"""What an emission family provides. docs/adding-a-family.md shows how to write one.
+
+A fit calls `checked`, `read`, `check_data` and `prepare`, then `initialize` if a parameter is
+unset, and then `likelihoods` and `m_step` in turn. `emissions._univariate` derives all of those
+from a few formulas in NumPy.
+"""
 
 from collections.abc import Set
 from copy import deepcopy
@@ -9,7 +14,7 @@ import numpy as np
 from fasthmm._data import Dataset, Schema, read_dataset
 from fasthmm._data.symbols import preview
 from fasthmm._engine import Likelihoods, Statistics
-from fasthmm._model.part import Part
+from fasthmm._model.part import Parameter, Part
 from fasthmm._typing import Array
 
 
@@ -22,14 +27,18 @@ class ColumnGroup(NamedTuple):
 
 
 class Emission(Part):
-    """A distribution of observations for each state. NaN in the data is marginalised out.
+    """The base class of all families: a distribution of observations for each state.
 
-    A family is a dataclass of its parameters and settings. A fit calls `checked`, `read`,
-    `check_data` and `prepare`, then `initialize` if a parameter is unset, and then `likelihoods`
-    and `m_step` in turn.
+    A family is a dataclass of its parameters and settings. NaN in the data is marginalised out. To
+    write one of your own, subclass `CustomEmission`.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Emission, Poisson
+    >>> isinstance(Poisson(), Emission)
+    True
     """
 
-    closed_form = True  # Whether one M-step on known states reaches the maximum.
     discrete = False  # Whether observations are whole numbers.
     takes_labels = False  # Whether strings and categories may stand for those numbers.
     n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
@@ -38,55 +47,26 @@ class Emission(Part):
     unbounded = False  # Whether `check_data` accepts all finite rows of the right width.
     reads_plain_rows = False  # Whether its `Likelihoods.read` only gathers the values.
 
-    def n_columns(self) -> int | None:
-        """The width of the data, if the parameters that are set imply one."""
+    # Required of every family.
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        """The declaration: each parameter's name, letter and domain."""
         raise NotImplementedError
 
-    def column_groups(self, data: Dataset | None = None) -> list[ColumnGroup]:
-        """The factors of its density, with their columns in `data` or else in samples."""
-        n_columns = (self.n_columns() or 0) if data is None else data.n_columns
-        return [ColumnGroup(self, list(range(n_columns)))]
+    def n_columns(self) -> int | None:
+        """The width of the data, if the parameters that are set imply one.
 
-    def unwrapped(self) -> "Emission":
-        """The family that owns the parameters, if this one only adapts another."""
-        return self
+        Returns
+        -------
+        int or None
 
-    def ends_in_columns(self, value: Array) -> bool:
-        """Whether a parameter's last axis runs over the data's columns, if it is as long."""
-        return True
-
-    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
-        """Read the user's data. Without a `schema` its columns and symbols are learned."""
-        return read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
-
-    def check_data(self, data: Dataset) -> None:
-        """Refuse data of the wrong width or outside the support. Parameters may be unset."""
-        expected = self.n_columns()
-        if expected is not None and expected != data.n_columns:
-            raise ValueError(f"X has {data.n_columns} columns, but the model has {expected}")
-        for position, labels in () if self.takes_labels else data.schema.symbols.items():
-            column = data.origin.columns[position] if data.origin.columns else position
-            raise ValueError(
-                f"{data.origin.name} must hold numbers, but column {column!r} has the labels "
-                f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
-            )
-
-    def count_informative(self, data: Dataset) -> Array:
-        """Counts of the rows that a fit can learn from, which add up over parts of the data."""
-        return np.zeros(0, np.int64)
-
-    def require_informative(self, counts: Array, n_states: int) -> None:
-        """Refuse a fit if `counts` shows that gaps have left too little. Only lags can do that."""
-
-    def check_streamed(self, data: Dataset) -> None:
-        """Refuse a stream's new rows if their densities need more than `n_lags` earlier ones."""
-
-    def prepare(self, n_states: int, data: Dataset) -> Self:
-        """A copy that is ready to be fitted: priors checked, floors and sizes taken from `data`.
-
-        `data` may be huge, so only a bounded part of it is read, and none of it is kept.
+        Examples
+        --------
+        >>> from fasthmm.emissions import Poisson
+        >>> Poisson([[1, 2], [3, 4]]).checked(2).n_columns(), Poisson().n_columns()
+        (2, None)
         """
-        return self
+        raise NotImplementedError
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         """A copy with every parameter set, so that each state roughly fits all of a sample."""
@@ -100,17 +80,101 @@ class Emission(Part):
         """The M-step for the parameters named in `free`. A state without weight stays as it is."""
         raise NotImplementedError
 
+    def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        """What `m_step` maximises, and its gradient, as `Part.q_function` lays down."""
+        raise NotImplementedError
+
+    def sample(self, states: Array, rng: np.random.Generator) -> Array:
+        """Draw one sequence of observations along a path of states.
+
+        Parameters
+        ----------
+        states : int64 ndarray of shape (T,)
+            The state at each step.
+        rng : numpy.random.Generator
+            The source of randomness.
+
+        Returns
+        -------
+        ndarray of shape (T, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Poisson
+        >>> Poisson([0, 50]).checked(2).sample(np.array([0, 1, 0]), np.random.default_rng(0)).T > 0
+        array([[False,  True, False]])
+        """
+        raise NotImplementedError
+
+    def mean(self) -> Array:
+        """The expected observation of each state.
+
+        Returns
+        -------
+        ndarray of shape (K, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Poisson
+        >>> Poisson([1, 5]).checked(2).mean().T
+        array([[1., 5.]])
+        """
+        raise NotImplementedError
+
+    def cdf(self, values: Array) -> Array:
+        """The distribution function of each column in each state, P(column ≤ value | state).
+
+        Parameters
+        ----------
+        values : ndarray of shape (n, D)
+            Any real numbers.
+
+        Returns
+        -------
+        ndarray of shape (n, K, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Poisson
+        >>> Poisson([1, 5]).checked(2).cdf(np.array([[2.0]])).ravel().round(2)
+        array([0.92, 0.12])
+        """
+        raise ValueError(f"{type(self).__name__} emissions have no distribution function")
+
+    # Optional, as is all that follows: the support, priors and floors, and other ways to read data.
+
+    def check_data(self, data: Dataset) -> None:
+        """Refuse data of the wrong width or outside the support. Parameters may be unset."""
+        expected = self.n_columns()
+        if expected is not None and expected != data.n_columns:
+            raise ValueError(f"X has {data.n_columns} columns, but the model has {expected}")
+        for position, labels in () if self.takes_labels else data.schema.symbols.items():
+            column = data.origin.columns[position] if data.origin.columns else position
+            raise ValueError(
+                f"{data.origin.name} must hold numbers, but column {column!r} has the labels "
+                f"{preview(labels)}. Convert it, or give it a Categorical within Independent"
+            )
+
+    def prepare(self, n_states: int, data: Dataset) -> Self:
+        """A copy that is ready to be fitted: priors checked, floors and sizes taken from `data`.
+
+        `data` may be huge, so only a bounded part of it is read, and none of it is kept.
+        """
+        return self
+
+    def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
+        """Read the user's data. Without a `schema` its columns and symbols are learned."""
+        return read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
+
     def for_gradient(self) -> Self:
         """A copy whose E-step also sums what `q_function` needs and `m_step` does not."""
         return self
 
+    # For the search. A family with a density needs `continuous` and `collapsed`.
+
     def embed(self, data: Dataset) -> Array:
         """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
         return data.values.astype(np.float64)
-
-    def unimodal(self) -> "Emission":
-        """Itself, or for a mixture the family whose states are all its components."""
-        return self
 
     def continuous(self, data: Dataset) -> Array | None:
         """The values on which a state could collapse, on the scale on which it has a spread.
@@ -119,25 +183,19 @@ class Emission(Part):
         """
         return None
 
-    def floored(self, variances: Array, data: Dataset) -> Self:
-        """A copy whose variances stay above `variances`, by column; itself if it cannot do that."""
-        return self
-
     def collapsed(self) -> Array:
         """For a family with `continuous` values: which `(K, columns)` only a floor holds up."""
         raise NotImplementedError
 
-    def sample(self, states: Array, rng: np.random.Generator) -> Array:
-        """One sequence of `(T, columns)` observations along the int64 path `states`."""
-        raise NotImplementedError
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        """A copy whose variances stay above `variances`, by column; itself if it cannot do that."""
+        return self
 
-    def mean(self) -> Array:
-        """The expected observation of each state, as `(K, columns)`."""
-        raise NotImplementedError
+    def unimodal(self) -> "Emission":
+        """Itself, or for a mixture the family whose states are all its components."""
+        return self
 
-    def cdf(self, values: Array) -> Array:
-        """P(column ≤ value | state) as `(n, K, columns)`, for `(n, columns)` values."""
-        raise ValueError(f"{type(self).__name__} emissions have no distribution function")
+    # For forecasts and residuals, where `mean` and `cdf` do not say all.
 
     def symbol_probabilities(self) -> Array | None:
         """p(symbol | state) as `(K, symbols)`, if observations are symbols without an order."""
@@ -171,11 +229,76 @@ class Emission(Part):
         """Φ⁻¹ of `row_cdf` at `values[rows]`, if a closed form gives it exactly in the tails."""
         return None
 
+    # For families with lags.
+
+    def count_informative(self, data: Dataset) -> Array:
+        """Counts of the rows that a fit can learn from, which add up over parts of the data."""
+        return np.zeros(0, np.int64)
+
+    def require_informative(self, counts: Array, n_states: int) -> None:
+        """Refuse a fit if `counts` shows that gaps have left too little. Only lags can do that."""
+
+    def check_streamed(self, data: Dataset) -> None:
+        """Refuse a stream's new rows if their densities need more than `n_lags` earlier ones."""
+
     def given(self, history: Array) -> "Emission":
-        """The family of the row after `history`, the last `n_lags` rows with the oldest first."""
+        """The family of the row that follows `history`.
+
+        Parameters
+        ----------
+        history : ndarray of shape (n_lags, D)
+            The latest rows, the oldest first. A family without lags ignores them.
+
+        Returns
+        -------
+        Emission
+            A family without lags.
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Poisson
+        >>> Poisson([1, 5]).checked(2).given(np.empty((0, 1))).mean().T
+        array([[1., 5.]])
+        """
         return self.with_values(deepcopy(self.values()))
 
     def simulate(self, states: Array, history: Array, rng: np.random.Generator) -> Array:
-        """`(n_paths, n_steps, D)` rows that follow `history`, along `(n_paths, n_steps)` states."""
+        """Draw a continuation of `history` along each of several paths of states.
+
+        Parameters
+        ----------
+        states : int64 ndarray of shape (n_paths, n_steps)
+            The paths.
+        history : ndarray of shape (n_lags, D)
+            The latest rows, the oldest first. A family without lags ignores them.
+        rng : numpy.random.Generator
+            The source of randomness.
+
+        Returns
+        -------
+        ndarray of shape (n_paths, n_steps, D)
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Poisson
+        >>> paths, rng = np.array([[0, 1, 1], [1, 1, 0]]), np.random.default_rng(0)
+        >>> Poisson([1, 5]).checked(2).simulate(paths, np.empty((0, 1)), rng).shape
+        (2, 3, 1)
+        """
         rows = self.sample(states.ravel(), rng)
         return rows.reshape(*states.shape, rows.shape[1])
+
+    # For families that hold others, or whose parameters do not run over the columns.
+
+    def column_groups(self, data: Dataset | None = None) -> list[ColumnGroup]:
+        """The factors of its density, with their columns in `data` or else in samples."""
+        n_columns = (self.n_columns() or 0) if data is None else data.n_columns
+        return [ColumnGroup(self, list(range(n_columns)))]
+
+    def unwrapped(self) -> "Emission":
+        """The family that owns the parameters, if this one only adapts another."""
+        return self
+
+    def ends_in_columns(self, value: Array) -> bool:
+        """Whether a parameter's last axis runs over the data's columns, if it is as long."""
+        return True

@@ -10,7 +10,7 @@ from fasthmm._data import Schema
 from fasthmm._data.symbols import label_array
 from fasthmm._data.tables import column_names, is_instance
 from fasthmm._model.emission import Emission
-from fasthmm.emissions._columns import read_keys
+from fasthmm.emissions._keys import read_keys
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.custom import CustomEmission
 from fasthmm.emissions.independent import Independent

@@ -23,7 +23,23 @@ _ONES, _ZEROS, _SEEN = range(3)  # The features.
 
 @dataclass(eq=False)
 class Bernoulli(columns.ByColumn):
-    """`probs[k, d]` is the chance that column d is 1, true or the second label, in state k."""
+    """Outcomes that are 0 or 1, Booleans or two labels, with probability pˣ (1 - p)¹⁻ˣ.
+
+    The columns are independent given the state.
+
+    Parameters
+    ----------
+    probs : array-like of shape (K, D) or (K,), optional
+        p, the chance of 1 or True. With labels it is the chance of the second, in sorted order or
+        in that of the categories.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Bernoulli
+    >>> model = fasthmm.HMM(2, Bernoulli()).fit([0, 0, 0, 1, 1, 1], states=[0, 0, 0, 0, 1, 1])
+    >>> model.emission_.probs.ravel()
+    array([0.25, 1.  ])
+    """
 
     probs: Values = None
 

@@ -23,13 +23,28 @@ _LARGEST_UNASKED_ALPHABET = 2**22
 
 @dataclass(eq=False)
 class Categorical(Emission):
-    """`emissionprob[k, m]` is the probability that state k emits symbol m.
+    """One symbol a step, as a whole number from 0 up or as a label.
 
-    The alphabet has `n_symbols` symbols; by default as many as the data shows.
-    `emissionprob_prior` is a Dirichlet prior.
+    Parameters
+    ----------
+    emissionprob : array-like of shape (K, M), optional
+        The probability that each state emits each symbol. Each row sums to 1.
+    n_symbols : int, optional
+        M. By default the alphabet is as large as the data shows.
+    emissionprob_prior : float or array-like of shape (K, M), default 1
+        A Dirichlet prior on each row, of which a fit takes the posterior mode.
+    min_count : int, optional
+        Symbols that a fit sees fewer times share one last column with those that it never sees.
+    unknown_symbols : {"error", "missing"}, default "error"
+        What a symbol is that the fit never saw, if there is no `min_count`.
 
-    With `min_count`, symbols that a fit sees fewer times share one last column with those that it
-    never sees. Otherwise `unknown_symbols` says what the latter are: an "error" or "missing".
+    Examples
+    --------
+    >>> from fasthmm.emissions import Categorical
+    >>> model = fasthmm.HMM(2, Categorical()).fit([0, 1, 2, 2], states=[0, 0, 1, 1])
+    >>> model.emission_.emissionprob
+    array([[0.5, 0.5, 0. ],
+           [0. , 0. , 1. ]])
     """
 
     emissionprob: Values = None

@@ -16,42 +16,161 @@ _STEP_EFFECT = 1e-5  # On the log-density, at which a central difference is most
 
 
 class CustomEmission(Emission):
-    """Subclass it as a dataclass whose parameters default to None, and name those in `domains`.
+    """The base class for a family of your own, in plain NumPy.
 
-    A parameter is an array with one entry for each state along its first axis. Write `initial`,
-    `log_density`, `statistics` and `estimate`; and `in_support`, `sample`, `mean` and `cdf` as
-    needed. `X` is a block of float64 rows in no particular order. Several threads call the
-    methods at once, so they must not change the family.
+    Subclass it as a dataclass whose parameters default to None. A parameter is an array with one
+    entry for each state along its first axis. Write `initial`, `log_density`, `statistics` and
+    `estimate`; and `in_support`, `sample`, `mean` and `cdf` as needed. `X` is a block of float64
+    rows in no particular order, none of them wholly missing. Several threads call the methods at
+    once, so they must not change the family.
 
-    Missing rows never reach the methods. Partly missing rows are refused, unless
-    `handles_gaps` promises that the methods marginalise NaN.
+    Attributes
+    ----------
+    domains : dict
+        Each parameter's name and domain: "real", "angle", "positive", "non-negative",
+        "probability", "simplex" or "covariance".
+    handles_gaps : bool, default False
+        A promise that the methods marginalise NaN. Without it, partly missing rows are refused.
+    discrete : bool, default False
+        Whether observations are whole numbers, which quantiles and pseudo-residuals need to know.
+
+    Examples
+    --------
+    >>> from dataclasses import dataclass
+    >>> from fasthmm.emissions import CustomEmission
+    >>> @dataclass(eq=False)
+    ... class Exponential(CustomEmission):
+    ...     rates: np.ndarray | None = None
+    ...     domains = {"rates": "positive"}
+    ...     def initial(self, X):
+    ...         return {"rates": 1 / X.mean(axis=0)}
+    ...     def log_density(self, X):
+    ...         return (np.log(self.rates) - self.rates * X[:, None]).sum(axis=2)
+    ...     def statistics(self, X, weights):
+    ...         return {"rows": weights.sum(axis=0), "time": weights.T @ X}
+    ...     def estimate(self, sums):
+    ...         return {"rates": sums["rows"][:, None] / sums["time"]}
+    >>> model = fasthmm.HMM(2, Exponential()).fit([0.1, 0.3, 4, 6], states=[0, 0, 1, 1])
+    >>> model.emission_.rates.ravel()
+    array([5. , 0.2])
     """
 
     domains: ClassVar[dict[str, Domain]] = {}
     handles_gaps = False
     closed_form = False
+    takes_labels = True
     _sums_gradient = False
 
     def initial(self, X: Array) -> dict[str, Any]:
-        """The parameters of one state that roughly fits all of `X`, without the state axis."""
+        """The parameters of one state that roughly fits all of `X`, without the state axis.
+
+        Parameters
+        ----------
+        X : ndarray of shape (n, D)
+            Rows of the data.
+
+        Returns
+        -------
+        dict
+            A value for each name in `domains`.
+
+        Examples
+        --------
+        For exponential waiting times:
+
+        >>> def initial(self, X):
+        ...     return {"rates": 1 / X.mean(axis=0)}
+        """
         raise NotImplementedError(f"{type(self).__name__} needs initial(X), or starting values")
 
     def log_density(self, X: Array) -> Array:
-        """log p(row | state) as `(n, K)`: finite, or -inf."""
+        """log p(row | state) for each row and state: finite, or -inf.
+
+        Parameters
+        ----------
+        X : ndarray of shape (n, D)
+            Rows of the data.
+
+        Returns
+        -------
+        ndarray of shape (n, K)
+
+        Examples
+        --------
+        For exponential waiting times:
+
+        >>> def log_density(self, X):
+        ...     return (np.log(self.rates) - self.rates * X[:, None]).sum(axis=2)
+        """
         raise NotImplementedError(f"{type(self).__name__} needs log_density(X)")
 
     def statistics(self, X: Array, weights: Array) -> dict[str, Array]:
-        """Named sums over the rows under the `(n, K)` weights. Those of all blocks are added."""
+        """Named sums over the rows under the weights. Those of all blocks are added.
+
+        Parameters
+        ----------
+        X : ndarray of shape (n, D)
+            Rows of the data.
+        weights : ndarray of shape (n, K)
+            The weight of each row in each state.
+
+        Returns
+        -------
+        dict
+            Finite arrays, whose shapes do not depend on n.
+
+        Examples
+        --------
+        For exponential waiting times:
+
+        >>> def statistics(self, X, weights):
+        ...     return {"rows": weights.sum(axis=0), "time": weights.T @ X}
+        """
         raise NotImplementedError(
             f"{type(self).__name__} needs statistics(X, weights) to be fitted"
         )
 
     def estimate(self, sums: dict[str, Array]) -> dict[str, Array]:
-        """The parameters that the sums make likeliest. States without weight are then ignored."""
+        """The parameters that the sums make likeliest. States without weight are then ignored.
+
+        Parameters
+        ----------
+        sums : dict
+            What `statistics` returns, added over all blocks.
+
+        Returns
+        -------
+        dict
+            An array for each name in `domains`.
+
+        Examples
+        --------
+        For exponential waiting times:
+
+        >>> def estimate(self, sums):
+        ...     return {"rates": sums["rows"][:, None] / sums["time"]}
+        """
         raise NotImplementedError(f"{type(self).__name__} needs estimate(sums) to be fitted")
 
     def in_support(self, X: Array) -> Array:
-        """Which values are valid, as Booleans in the shape of `X`."""
+        """Which values are valid, as Booleans. By default all are.
+
+        Parameters
+        ----------
+        X : ndarray of shape (n, D)
+            Rows of the data.
+
+        Returns
+        -------
+        ndarray of shape (n, D)
+
+        Examples
+        --------
+        For exponential waiting times:
+
+        >>> def in_support(self, X):
+        ...     return X > 0
+        """
         return np.ones(X.shape, bool)
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
@@ -67,11 +186,9 @@ class CustomEmission(Emission):
         return False  # Nothing declares what the axes mean.
 
     def n_columns(self) -> int | None:
-        """The last axis of the first parameter, unless that has none but the states'."""
+        # The last axis of the first parameter, unless that has none but the states'.
         first: Any = next(iter(self.values().values()), None)
         return np.shape(first)[-1] if np.ndim(first) > 1 else None
-
-    takes_labels = True
 
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)

@@ -37,10 +37,28 @@ _VALUE, _LOG, _POSITIVE, _ZERO = range(4)
 
 @dataclass(eq=False)
 class Gamma(columns.ByColumn):
-    """`means` and `sds` describe the positive values, whose shape is (mean / sd)².
+    """Positive sizes, such as step lengths or rainfall, which may also be exactly zero.
 
-    `zero_mass` is the chance of an exact zero: False for none, True to have it fitted, or its
-    values by state and column.
+    With the shape a = (μ / sd)², the density is (1 - p₀) (a / μ)ᵃ xᵃ⁻¹ exp(-a x / μ) / Γ(a). The
+    columns are independent given the state. A fit keeps the spread of a state above about 1% of the
+    finest spacing in the data.
+
+    Parameters
+    ----------
+    means : array-like of shape (K, D) or (K,), optional
+        μ, the mean of the positive values.
+    sds : array-like of shape (K, D) or (K,), optional
+        The standard deviation of the positive values.
+    zero_mass : bool or array-like of shape (K, D) or (K,), default False
+        p₀, the chance of an exact zero. False refuses zeros, and True has their chance fitted.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Gamma
+    >>> X, states = [0, 0.2, 0.4, 0, 3, 5], [0, 0, 0, 0, 1, 1]
+    >>> family = fasthmm.HMM(2, Gamma(zero_mass=True)).fit(X, states=states).emission_
+    >>> family.means.ravel(), family.zero_mass.ravel()
+    (array([0.3, 4. ]), array([0.5, 0. ]))
     """
 
     means: Values = None
@@ -66,7 +84,19 @@ class Gamma(columns.ByColumn):
         return super(Gamma, self.with_values(self.values())).checked(n_states)
 
     def shapes(self) -> Array:
-        """The `(K, D)` shape parameters, (mean / sd)²."""
+        """The shape parameters, (mean / sd)².
+
+        Returns
+        -------
+        ndarray of shape (K, D)
+            What SciPy calls a.
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import Gamma
+        >>> Gamma(means=[6.0], sds=[2.0]).checked(1).shapes()
+        array([[9.]])
+        """
         with np.errstate(over="ignore"):
             return np.minimum(np.maximum((self.means / self.sds) ** 2, 1e-300), 1e300)
 

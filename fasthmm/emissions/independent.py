@@ -12,17 +12,32 @@ from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter, derived
 from fasthmm._simd import recordable
 from fasthmm._typing import Array
-from fasthmm.emissions._columns import Key, Layout, locate, only_named, read_keys, split
+from fasthmm.emissions._keys import Key, Layout, locate, only_named, read_keys, split
 from fasthmm.emissions._normal.rows import keep_rows, past_lags
 
 
 @dataclass(eq=False)
 class Independent(Emission):
-    """`parts` maps columns to families, which are independent given the state.
+    """A family for each column or group of columns. The density is the product of theirs.
 
-    A key is a column's name, its position, or a tuple of those. `family[key]` is a part, and its
-    parameters are called "key.name". `columns` names the columns of samples, means and plain
-    arrays in order: a fit takes them from its data, and before that they follow the keys.
+    `family[key]` is a part, and the parts' parameters are called "key.name".
+
+    Parameters
+    ----------
+    parts : dict
+        A family for each key. A key is a column's name, its position, or a tuple of those.
+    columns : sequence of str or int, optional
+        The names of the columns of samples, means and plain arrays, in order. A fit takes them from
+        its data, and before that they follow the keys.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Bernoulli, Independent, Poisson
+    >>> family = Independent({"calls": Poisson(), "rain": Bernoulli()}, columns=["calls", "rain"])
+    >>> X = np.array([[0, 1], [1, 1], [9, 0], [12, 1]])
+    >>> model = fasthmm.HMM(2, family).fit(X, states=[0, 0, 1, 1])
+    >>> model.emission_["calls"].lambdas.ravel()
+    array([ 0.5, 10.5])
     """
 
     parts: Mapping[Any, Any]

@@ -27,10 +27,24 @@ _UNKNOWN = np.array([-1.0])
 
 @dataclass(eq=False)
 class Multinomial(columns.ByColumn):
-    """`emissionprob[k, d]` is the chance that a trial falls in column d, in state k.
+    """How many of a row's trials fell in each column, with probability (Σ xᵢ)! Π pᵢ^xᵢ / xᵢ!.
 
-    `n_trials` is the total of every row, or an array with the total of each. By default a row
-    has as many trials as it shows. A row that is partly missing needs a single `n_trials`.
+    Parameters
+    ----------
+    emissionprob : array-like of shape (K, D), optional
+        p, the chance that a trial falls in each column. Each row sums to 1.
+    n_trials : int or array-like of shape (T,), optional
+        The total of every row, or of each. By default a row has as many trials as it shows. A
+        partly missing row needs a single total, of which its missing columns share the rest.
+        `sample` needs one too, and takes it from the fit if all rows agreed.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Multinomial
+    >>> model = fasthmm.HMM(2, Multinomial()).fit([[4, 1], [5, 0], [1, 4]], states=[0, 0, 1])
+    >>> model.emission_.emissionprob
+    array([[0.9, 0.1],
+           [0.2, 0.8]])
     """
 
     emissionprob: Values = None

@@ -36,7 +36,26 @@ _MEAN, _SIZE, _SUCCESS, _LOG_FAILURE, _LOG_SUM, _CONSTANT = range(6)
 
 @dataclass(eq=False)
 class NegativeBinomial(columns.ByColumn):
-    """The variance is mean + dispersion · mean², so that a dispersion of 0 gives the Poisson."""
+    """Counts with mean μ and variance μ + dispersion · μ².
+
+    With r = 1 / dispersion, the probability is Γ(x + r) / (Γ(r) x!) · rʳ μˣ / (r + μ)ʳ⁺ˣ. The
+    columns are independent given the state.
+
+    Parameters
+    ----------
+    means : array-like of shape (K, D) or (K,), optional
+        μ.
+    dispersions : array-like of shape (K, D) or (K,), optional
+        From 0 up. Counts that vary no more than Poisson counts get 0, which is the Poisson.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import NegativeBinomial
+    >>> X, states = [2, 3, 4, 0, 10, 50], [0, 0, 0, 1, 1, 1]
+    >>> family = fasthmm.HMM(2, NegativeBinomial()).fit(X, states=states).emission_
+    >>> family.means.ravel(), family.dispersions.ravel() > 0
+    (array([ 3., 20.]), array([False,  True]))
+    """
 
     means: Values = None
     dispersions: Values = None
@@ -48,7 +67,19 @@ class NegativeBinomial(columns.ByColumn):
         return _PARAMETERS
 
     def sizes(self) -> Array:
-        """The number of successes, which SciPy calls n."""
+        """The number of successes, which SciPy calls n.
+
+        Returns
+        -------
+        ndarray of shape (K, D)
+            1 / dispersion, and 1e40 for a dispersion of 0.
+
+        Examples
+        --------
+        >>> from fasthmm.emissions import NegativeBinomial
+        >>> NegativeBinomial(means=[3.0], dispersions=[0.25]).checked(1).sizes()
+        array([[4.]])
+        """
         return 1 / np.maximum(self.dispersions, _LEAST_DISPERSION)
 
     def check_data(self, data: Dataset) -> None:

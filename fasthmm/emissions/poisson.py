@@ -23,9 +23,26 @@ _PARAMETERS = (Parameter("lambdas", "l", "non-negative"),)
 
 @dataclass(eq=False)
 class Poisson(columns.ByColumn):
-    """`lambdas[k, d]` is the mean count of column d in state k.
+    """Counts of events at a steady rate, with probability λˣ exp(-λ) / x!.
 
-    A fit imagines `lambdas_prior` more events in `lambdas_weight` more rows, for each state.
+    The columns are independent given the state. Within a state, a fit estimates λ as
+    (`lambdas_prior` + events) / (`lambdas_weight` + rows).
+
+    Parameters
+    ----------
+    lambdas : array-like of shape (K, D) or (K,), optional
+        λ, the mean count. Its letter in `params` is "l".
+    lambdas_prior : float or array-like of shape (K, D) or (K,), default 0
+        The prior's number of events.
+    lambdas_weight : float or array-like of shape (K, D) or (K,), default 0
+        The prior's number of rows.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import Poisson
+    >>> model = fasthmm.HMM(2, Poisson()).fit([0, 1, 9, 12], states=[0, 0, 1, 1])
+    >>> model.emission_.lambdas.ravel()
+    array([ 0.5, 10.5])
     """
 
     lambdas: Values = None

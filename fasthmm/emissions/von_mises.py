@@ -31,9 +31,25 @@ _COSINE, _SINE, _SEEN = range(3)  # The features.
 
 @dataclass(eq=False)
 class VonMises(columns.ByColumn):
-    """The density is proportional to exp(concentration · cos(angle - mean)).
+    """Angles in radians, with the density exp(κ cos(x - μ)) / (2π I₀(κ)).
 
-    Data may run from -π to π or from 0 to 2π. Fitted means and samples run from -π to π.
+    Data may run from -π to π or from 0 to 2π. Fitted means and samples run from -π to π, `mean`
+    gives the mean direction, and `cdf` the mass from -π on. The columns are independent given the
+    state. A fit keeps the spread of a state above about 1% of the finest spacing in the data.
+
+    Parameters
+    ----------
+    means : array-like of shape (K, D) or (K,), optional
+        μ, the mean direction.
+    concentrations : array-like of shape (K, D) or (K,), optional
+        κ, from 0 up. At 0 the distribution is uniform.
+
+    Examples
+    --------
+    >>> from fasthmm.emissions import VonMises
+    >>> model = fasthmm.HMM(2, VonMises()).fit([6.2, 0.3, 1.0, 2.0], states=[0, 0, 1, 1])
+    >>> model.emission_.means.ravel().round(2)
+    array([0.11, 1.5 ])
     """
 
     means: Values = None
@@ -118,11 +134,9 @@ class VonMises(columns.ByColumn):
         return rng.vonmises(means, self.concentrations.take(states, axis=0))
 
     def mean(self) -> Array:
-        """The mean direction."""
         return self.means.copy()
 
     def cdf(self, values: Array) -> Array:
-        """The mass from -π up to each angle."""
         return self._mass_up_to(np.clip(values, -math.pi, math.pi), _wrapped(self.means))
 
     def mixture_mean(self, weights: Array) -> Array:
