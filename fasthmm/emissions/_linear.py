@@ -225,7 +225,7 @@ class CentredLikelihoods(LinearLikelihoods):
     def new_statistics(self) -> Statistics:
         shape = self.shape[::2]
         # A sum replaces these arrays and does not add to them, so a replay finds them empty.
-        empty = np.zeros(shape), np.ones(shape, self.mean_type), np.zeros(shape)
+        empty: list[Array] = [np.zeros(shape), np.ones(shape, self.mean_type), np.zeros(shape)]
         return super().new_statistics() | {"spread": Spread(self.divergence, *empty)}
 
     def accumulate(

@@ -63,7 +63,7 @@ class Gamma(columns.ByColumn):
 
     means: Values = None
     sds: Values = None
-    zero_mass: bool | Values = False
+    zero_mass: Values = False
 
     closed_form = False  # A very tight state gets its last digits from a second step.
     is_recordable = True

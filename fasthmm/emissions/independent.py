@@ -222,7 +222,8 @@ class Independent(Emission):
         )
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
-        value, gradient, by_part = 0.0, {}, _sums_by_part(sums, len(self.parts))
+        gradient: dict[str, Array] = {}
+        value, by_part = 0.0, _sums_by_part(sums, len(self.parts))
         for (prefix, part), own in zip(self._prefixed(), by_part, strict=True):
             term, slopes = part.q_function(own)
             value += term
