@@ -137,9 +137,10 @@ def add_poisson_densities(
 
     `terms[:, 0]` holds the logs of the rates.
     """
+    log_exposure = log(exposure)
     for d in range(values.shape[1]):
         count = load(values, t, d)
-        peak, log_scale = log_peak(count), log(exposure / count)
+        peak, log_scale = log_peak(count), log_exposure - log(count)
         for k in range(len(rates)):
             shortfall = exposure * load(rates, k, d) - count
             misfit = deviance(count, shortfall, load(terms, k, 0, d) + log_scale)

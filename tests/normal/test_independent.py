@@ -12,7 +12,7 @@ import fasthmm
 from fasthmm import emissions
 from fasthmm._data import Dataset
 from fasthmm.emissions import Autoregressive, Categorical, Gaussian, Independent, LogNormal
-from fasthmm.emissions import _columns as columns
+from fasthmm.emissions import _keys as columns
 from tests import oracles
 from tests.normal.helpers import START, TRANSMAT, preset, shared, stepped, with_gaps
 
