@@ -183,7 +183,12 @@ class VaryingChain(Chain):
             if semiring is not MAX_PLUS:
                 weights = window.buffer(2 * self.n_edges) if semiring is WIDE else logs
                 exponentiate(semiring, logs, NO_SHIFTS, weights)
+        if semiring is SCALED and self.n_states <= _SMALL_STATES:
+            return (tuple(range(self.n_states)), weights), observed
         return (*self._lists, weights), observed
+
+    def edges(self, transitions: Any) -> Transitions:
+        return *self._lists, transitions[-1]
 
     def new_counts(self, semiring: Semiring) -> Statistics:
         return self.matrices.new_statistics()

@@ -134,9 +134,17 @@ class Chain:
         """Add a window's ξ to `counts`."""
         raise NotImplementedError
 
+    def edges(self, transitions: Any) -> Transitions:
+        """What `load` gave, as a list of edges."""
+        return transitions
+
     def xi(self, smoothed: Smoothed) -> Array:
         """ξ as `[step, edge, lane]`, where the transitions are a list of edges."""
-        semiring, window, edges = smoothed.semiring, smoothed.window, smoothed.transitions
+        semiring, window, edges = (
+            smoothed.semiring,
+            smoothed.window,
+            self.edges(smoothed.transitions),
+        )
         vectors = smoothed.alpha, smoothed.emission, smoothed.gamma
         out = window.buffer(self.n_edges)
         for steps in window.slices(self.cost(semiring), window.begin, window.end):

@@ -1,9 +1,11 @@
 """The product of a state vector with the transition matrix A, from either side.
 
-Transitions reach the kernels in one of three forms.
+Transitions reach the kernels in one of four forms.
 
 - Small: a flat tuple of the matrix's numbers. Its length fixes the state count at compile time,
   so that the loops unroll and the state vectors stay in registers.
+- Small and varying: `(states, weights)`, with a tuple that has an entry for each state, to the same
+  end, and `weights[step, i K + j, lane]`. Only the forward and backward recursions take it.
 - Dense: `matrices[INTO, j, i]` and `matrices[OUT_OF, i, j]` hold A(i, j). Rows are padded with
   the semiring's zero to a multiple of `LANES`.
 - Edges: `(offsets, others, ids, weights)`, compressed rows of the possible transitions. The edges
@@ -42,7 +44,7 @@ from fasthmm._typing import Array
 
 Edges = tuple[Array, Array, Array, Array]
 Small = tuple[float, ...]
-Transitions = Small | Array | Edges
+Transitions = Small | tuple[tuple[int, ...], Array] | Array | Edges
 INTO, OUT_OF = 0, 1
 
 
@@ -130,7 +132,15 @@ def small_matrix(semiring: Any, transitions: list[Real]) -> list[list[Any]]:
 
 
 def _is_unrolled(transitions: Any) -> bool:
-    return isinstance(transitions, list) and isinstance(transitions[0], Real)
+    return isinstance(transitions, list) and isinstance(transitions[0], Real | list)
+
+
+def _matrix_at(semiring: Any, transitions: list[Any], step: Bits, lane: Bits | None) -> Any:
+    """The matrix of either small form."""
+    if isinstance(transitions[0], Real):
+        return small_matrix(semiring, transitions)
+    states, weights = range(len(transitions[0])), StateVector(semiring, transitions[1], step, lane)
+    return [[weights[i * len(states) + j] for j in states] for i in states]
 
 
 @traced
@@ -143,15 +153,23 @@ def state_vector(semiring: Any, transitions: Any, scratch: Memory) -> Memory:
     """Room for one number a state: `scratch`, or registers if the chain is small."""
     if not _is_unrolled(transitions):
         return scratch
-    n_numbers = len(small_matrix(semiring, transitions)) * len(semiring.parts)
+    is_constant = isinstance(transitions[0], Real)
+    states = small_matrix(semiring, transitions) if is_constant else transitions[0]
+    n_numbers = len(states) * len(semiring.parts)
     return scratch.on_stack([n_numbers, LANES][: scratch.ndim])
 
 
 @traced
 def _unrolled(
-    semiring: Any, transitions: list[Real], into: Mask, source: Memory, out: Memory
+    semiring: Any,
+    transitions: list[Any],
+    into: Mask,
+    step: Bits,
+    lane: Bits | None,
+    source: Memory,
+    out: Memory,
 ) -> None:
-    matrix, width = small_matrix(semiring, transitions), LANES if source.ndim == 2 else 1
+    matrix, width = _matrix_at(semiring, transitions, step, lane), LANES if source.ndim == 2 else 1
     states = range(len(matrix))
 
     entries = [read_number(semiring, source, [i], width) for i in states]
@@ -179,7 +197,7 @@ def _small(
     out: Array,
     upcoming: Any,
 ) -> None:
-    _unrolled(semiring, transitions, direction == INTO, source, out)
+    _unrolled(semiring, transitions, direction == INTO, step, lane, source, out)
 
 
 _widest_tile = traced(lambda semiring: Bits(semiring.builder, INT64(semiring.WIDEST_TILE)))
@@ -295,7 +313,7 @@ def multiply(
     are flat, and `out` is padded like a dense matrix's rows. `upcoming` has `[state, lane]`
     arrays that a long product is to bring into the cache meanwhile.
     """
-    if is_small(transitions):
+    if is_small(transitions) or (isinstance(transitions, types.Tuple) and len(transitions) == 2):
         return _small
     if not isinstance(transitions, types.Array):
         return _along_edges
