@@ -1,4 +1,4 @@
-"""The EM steps of starts and transition models: their replays, and their Q functions."""
+"""The EM steps of starts, transition models and variational parts: replays and Q functions."""
 
 from types import SimpleNamespace
 
@@ -11,6 +11,12 @@ from fasthmm._fit.blending import entries, with_entries
 from fasthmm._fit.em import em_step
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._variational.dirichlet import (
+    DirichletCategorical,
+    DirichletStart,
+    DirichletTransitions,
+)
+from fasthmm._variational.normal_wishart import NormalWishart
 from fasthmm.emissions import Gaussian
 from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.logit import Logit
@@ -160,3 +166,36 @@ def test_logit_steps_never_fall_however_far_off_they_begin(n_states, scale):
         history.append(objective)
     assert np.diff(history).min() > -1e-9
     assert history[-1] > history[0]
+
+
+def assert_variational_replays_are_steps(family, X):
+    data, rng = family.read(X, [100, 200], None), np.random.default_rng(0)
+    chain = DirichletStart(None, None), DirichletTransitions(None, None)
+    model = Model(3, *chain, family).checked().prepare(data, None).with_chain(random_matrix(3))
+    emission = model.emission.initialize(3, data, rng).with_values(
+        {name: value for name, value in model.emission.values().items() if value is not None}
+    )
+    model, source = model._replace(emission=emission), Observations(data)
+    assert_replays_are_steps(model, source, most_recordings=4)
+    held = set(model.values()) - {"means", "beta", "startprob"}
+    assert_replays_are_steps(model, source, held, most_recordings=4)
+
+
+@pytest.mark.parametrize("kind", ["spherical", "diag", "tied", "full"])
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_variational_normal_steps_are_replayed(kind, gaps):
+    rng = np.random.default_rng(0)
+    X = rng.normal(2.0 * rng.integers(3, size=(30, 1)).repeat(10, axis=0), size=(300, 2))
+    X[rng.random(X.shape) < gaps] = np.nan
+    means = np.array([[0.0, 1], [2, 2], [4, 3]])
+    assert_variational_replays_are_steps(
+        NormalWishart(means, covariance_type=kind, means_prior=None), X
+    )
+
+
+@pytest.mark.parametrize("prior", [1.0, 1e-4])
+def test_variational_categorical_steps_are_replayed(prior):
+    rng = np.random.default_rng(0)
+    X = rng.integers(3, size=(30, 1)).repeat(10, axis=0) + rng.integers(2, size=(300, 1))
+    family = DirichletCategorical(rng.dirichlet(np.ones(5), 3), emissionprob_prior=prior)
+    assert_variational_replays_are_steps(family, X)

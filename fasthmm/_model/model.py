@@ -11,6 +11,8 @@ from fasthmm._model import discrete
 from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, Part
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array
 
 
@@ -81,8 +83,12 @@ class Model(NamedTuple):
 
     def objective(self, sums: Sums) -> float:
         """What the monitor sees: the log-likelihood, or a variational model's lower bound."""
-        penalty = sum([part.penalty() for part in self.parts])
-        return sums.log_likelihood - penalty if penalty else sums.log_likelihood
+        objective = sums.log_likelihood
+        for part in self.parts:
+            if (penalty := part.penalty()) is not None:
+                _subtract(objective, penalty, out := np.empty(1))
+                objective = recordable.as_float(out)
+        return objective
 
     def m_step(self, sums: Sums, free: Set[str]) -> "Model":
         n_states, start, transitions, emission = self
@@ -120,3 +126,8 @@ class Model(NamedTuple):
         path[0] = discrete.draw(self.start_weights(), path[:1], rng)[0] if first is None else first
         self.transitions.walk(covariates, rng.random(n_rows), path)
         return path
+
+
+@kernel
+def _subtract(value: float, penalty: float, out: Array) -> None:
+    out[0] = value - penalty

@@ -181,9 +181,9 @@ class Part:
         """Whether the settings, such as priors, treat all states the same."""
         return True
 
-    def penalty(self) -> float:
+    def penalty(self) -> float | None:
         """What a variational bound takes off the log-likelihood that the E-step finds."""
-        return 0.0
+        return None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments, as scikit-learn asks for them.

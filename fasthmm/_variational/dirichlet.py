@@ -1,16 +1,19 @@
 """Dirichlet posteriors over probability vectors: start, transitions and symbols."""
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import digamma, gammaln
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, checks
 from fasthmm._model.chain import Transitions
-from fasthmm._model.part import Parameter
+from fasthmm._model.part import Parameter, Part
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.special import digamma_gap
 from fasthmm._typing import Array
 from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
 from fasthmm.emissions.categorical import Categorical
@@ -36,19 +39,87 @@ class Dirichlet(NamedTuple):
     def counts(self) -> Array:
         return np.maximum(self.mean * np.asarray(self.total)[..., None], _LEAST_COUNT)
 
-    def expected_logs(self) -> Array:
-        counts = self.counts()
-        return digamma(counts) - digamma(counts.sum(axis=-1, keepdims=True))
+    @classmethod
+    def after(cls, prior: Array, counts: Array) -> Self:
+        """The posterior that a prior and expected counts give."""
+        if counts.shape != prior.shape:  # They may have come from a subclass's hooks.
+            raise ValueError(f"the counts have shape {counts.shape}, but their prior {prior.shape}")
+        mean, total = np.empty(prior.shape), np.empty(prior.shape[:-1])
+        _update(_rows(prior), _rows(counts), _rows(mean), total.reshape(-1))
+        return cls(mean, total)
+
+    def expectations(self) -> tuple[Array, Array, bool]:
+        """E[log p], its exponential, and whether that is nowhere too small to be represented."""
+        logs, weights = np.empty((2, *self.mean.shape))
+        fits = _expect(_rows(self.mean), np.ravel(self.total), _rows(logs), _rows(weights))
+        return logs, weights, fits
 
     def weights(self) -> Array:
         """exp E[log p], which sums to less than one."""
-        return np.exp(np.maximum(self.expected_logs(), _LEAST_LOG))
+        return self.expectations()[1]
 
     def divergence(self, prior: Array) -> float:
         """The Kullback-Leibler divergence from the prior, summed over the distributions."""
-        counts = self.counts()
-        entries = (counts - prior) * self.expected_logs() + (gammaln(prior) - gammaln(counts))
-        return float(entries.sum() + (gammaln(counts.sum(-1)) - gammaln(prior.sum(-1))).sum())
+        if self.mean.shape != prior.shape:
+            raise ValueError(
+                f"a posterior has shape {self.mean.shape}, but its prior {prior.shape}"
+            )
+        _divergence(_rows(self.mean), np.ravel(self.total), _rows(prior), out := np.empty(1))
+        return recordable.as_float(out)
+
+
+def _rows(array: Array) -> Array:
+    return np.ascontiguousarray(array, np.float64).reshape(-1, array.shape[-1])
+
+
+@kernel
+def digamma(x: float) -> float:
+    return math.log(x) - digamma_gap(x)
+
+
+@kernel
+def _update(prior: Array, counts: Array, mean: Array, total: Array) -> None:
+    for i in range(len(mean)):
+        total[i] = 0.0
+        for j in range(mean.shape[1]):
+            total[i] += prior[i, j] + counts[i, j]
+        for j in range(mean.shape[1]):
+            mean[i, j] = (prior[i, j] + counts[i, j]) / total[i]
+
+
+@kernel
+def _expect(mean: Array, total: Array, logs: Array, weights: Array) -> bool:
+    fits = True
+    for i in range(len(mean)):
+        whole = 0.0
+        for j in range(mean.shape[1]):
+            count = mean[i, j] * total[i]
+            count = count if count > _LEAST_COUNT else _LEAST_COUNT
+            logs[i, j], whole = digamma(count), whole + count
+        of_whole = digamma(whole)
+        for j in range(mean.shape[1]):
+            logs[i, j] -= of_whole
+            fits &= logs[i, j] > _LEAST_LOG
+            weights[i, j] = math.exp(logs[i, j] if logs[i, j] > _LEAST_LOG else _LEAST_LOG)
+    return fits
+
+
+@kernel
+def _divergence(mean: Array, total: Array, prior: Array, out: Array) -> None:
+    out[0] = 0.0
+    for i in range(len(mean)):
+        whole = before = entries = 0.0
+        for j in range(mean.shape[1]):
+            count = mean[i, j] * total[i]
+            whole += count if count > _LEAST_COUNT else _LEAST_COUNT
+            before += prior[i, j]
+        of_whole = digamma(whole)
+        for j in range(mean.shape[1]):
+            count = mean[i, j] * total[i]
+            count = count if count > _LEAST_COUNT else _LEAST_COUNT
+            gap = math.lgamma(prior[i, j]) - math.lgamma(count)
+            entries += (count - prior[i, j]) * (digamma(count) - of_whole) + gap
+        out[0] += entries + (math.lgamma(whole) - math.lgamma(before))
 
 
 def read_positive(value: Any, name: str, shape: tuple[int, ...], default: Any) -> Array:
@@ -71,7 +142,7 @@ class DirichletStart(FreeStart):
 
     startprob_total: Any = None
 
-    closed_form = False
+    closed_form, is_recordable = False, True
 
     def parameters(self) -> tuple[Parameter, ...]:
         return STARTPROB, Parameter("startprob_total", "s", "positive", ())
@@ -91,13 +162,15 @@ class DirichletStart(FreeStart):
     def weights(self, transitions: Transitions) -> Array:
         return self._posterior.weights()
 
+    q_function = Part.q_function  # Its M-step maximises no likelihood.
+
     def penalty(self) -> float:
         return self._posterior.divergence(self.startprob_prior)
 
     def m_step(self, starts: Array, free: Set[str]) -> Self:
         if "startprob" not in free:
             return self
-        mean, total = Dirichlet.of(self.startprob_prior + starts)
+        mean, total = Dirichlet.after(self.startprob_prior, starts)
         return self.replace(startprob=mean, startprob_total=total)
 
     def attributes(self) -> dict[str, Any]:
@@ -111,7 +184,7 @@ class DirichletTransitions(Constant):
 
     transmat_total: Any = None
 
-    closed_form = False
+    closed_form, is_recordable = False, True
 
     def parameters(self) -> tuple[Parameter, ...]:
         return TRANSMAT, Parameter("transmat_total", "t", "positive")
@@ -133,13 +206,15 @@ class DirichletTransitions(Constant):
     def matrices(self, covariates: Array | None) -> Array:
         return self._posterior.weights()
 
+    q_function = Part.q_function  # Its M-step maximises no likelihood.
+
     def penalty(self) -> float:
         return self._posterior.divergence(self.transmat_prior)
 
     def m_step(self, statistics: engine.Statistics, free: Set[str]) -> Self:
         if "transmat" not in free:
             return self
-        mean, total = Dirichlet.of(self.transmat_prior + statistics["transitions"])
+        mean, total = Dirichlet.after(self.transmat_prior, statistics["transitions"])
         return self.replace(transmat=mean, transmat_total=total)
 
     def attributes(self) -> dict[str, Any]:
@@ -153,7 +228,7 @@ class DirichletCategorical(Categorical):
 
     emissionprob_total: Any = None
 
-    closed_form = False
+    closed_form, is_recordable = False, True
     _from_scratch = False
     _counts_prior: Array = field(init=False, repr=False)
 
@@ -189,7 +264,9 @@ class DirichletCategorical(Categorical):
         return new
 
     def likelihoods(self, data: Dataset) -> engine.Likelihoods:
-        return _LogSymbolLikelihoods(self._symbols.expected_logs(), data.values)
+        return _LogSymbolLikelihoods(*self._symbols.expectations(), data.values)
+
+    q_function = Part.q_function  # Its M-step maximises no likelihood.
 
     def penalty(self) -> float:
         return self._symbols.divergence(self._counts_prior)
@@ -197,7 +274,8 @@ class DirichletCategorical(Categorical):
     def m_step(self, sums: engine.Statistics, free: Set[str]) -> Self:
         if "emissionprob" not in free:
             return self
-        mean, total = Dirichlet.of(np.add(self._counts_prior, sums["symbols"][:-1].T, order="C"))
+        counts = recordable.rearranged(sums["symbols"], lambda each: each[:-1].T)
+        mean, total = Dirichlet.after(self._counts_prior, counts)
         return self.replace(emissionprob=mean, emissionprob_total=total)
 
     def attributes(self) -> dict[str, Any]:
@@ -208,11 +286,11 @@ class DirichletCategorical(Categorical):
 class _LogSymbolLikelihoods(SymbolLikelihoods):
     """A table given in logs. A count of 1 / M weighs about exp(-M), which may underflow."""
 
-    def __init__(self, logs: Array, symbols: Array) -> None:
-        super().__init__(SymbolTables(np.exp(np.maximum(logs, _LEAST_LOG))), symbols)
-        self._representable = logs.min() > _LEAST_LOG
+    def __init__(self, logs: Array, weights: Array, representable: bool, symbols: Array) -> None:
+        super().__init__(SymbolTables(weights), symbols)
+        self._representable = representable
         self.tables[True] = table = np.zeros(self.tables.shape)
-        table[:-1] = logs.T
+        recordable.assign(table[:-1], recordable.rearranged(logs, np.transpose))
 
     def probability(self, window: engine.Window, observed: None, out: Array) -> bool:
         return self._representable and super().probability(window, observed, out)

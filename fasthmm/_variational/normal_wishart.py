@@ -1,22 +1,23 @@
 """Conjugate posteriors over the mean and precision of normal emissions."""
 
+import math
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import digamma, gammaln
 
 from fasthmm._data import Dataset, checks
 from fasthmm._engine import Likelihoods, Statistics, Window
-from fasthmm._model.part import Parameter
-from fasthmm._simd.vectors import LANES
+from fasthmm._model.part import Parameter, Part
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.vectors import LANES, load, store
 from fasthmm._typing import Array
-from fasthmm._variational.dirichlet import read_positive
+from fasthmm._variational.dirichlet import digamma, read_positive
 from fasthmm.emissions._normal import floors, shapes
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import whiten
-from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions.gaussian import Gaussian
 
 _SHARE_OF_VARIANCE = 1e-3  # The default prior scale.
@@ -52,7 +53,7 @@ class NormalWishart(Gaussian):
     dof_prior: Any = None
     scale_prior: Any = None
 
-    closed_form = False
+    closed_form, is_recordable = False, True
     _before: Belief = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -106,82 +107,56 @@ class NormalWishart(Gaussian):
         prior, family = self._before, super().initialize(n_states, data, rng)
         return family.replace(beta=prior.beta + data.n_rows, dof=np.array(prior.dof + data.n_rows))
 
-    def _valid_dof(self) -> Array:
-        """An extrapolated step knows only that `dof` is positive."""
-        return np.maximum(self.dof, self._dof_limit(self.means.shape[1]) + _LEAST_SPARE_DOF)
+    def _flat(self, belief: Belief) -> Belief:
+        """As the kernels take it, with a `dof` and a 2-D `scale` for each distinct precision."""
+        checks.require_shape(belief.means, "means_prior", self.means.shape, "that of means_")
+        size = self.means.shape[1]
+        rows = 1 if self.covariance_type == "spherical" else size
+        means, beta, dof, scale = (np.ascontiguousarray(each, np.float64) for each in belief)
+        return Belief(
+            means, beta, dof, scale.reshape(len(dof), rows, size if self.has_matrices else 1)
+        )
 
-    def _gamma_shapes(self, dof: Array) -> Array:
-        """Those of the independent Gamma factors of a precision's determinant, on a last axis."""
-        size, dof = self.means.shape[1], np.asarray(dof)[..., None]
-        if self.covariance_type == "spherical":
-            return size * dof / 2
-        return (dof - np.arange(size) * self.has_matrices) / 2
+    def _current(self) -> Belief:
+        """With `covars` in place of the scale."""
+        return self._flat(Belief(self.means, self.beta, self.dof, self.covars))
 
     def likelihoods(self, data: Dataset) -> Likelihoods:  # type: ignore[override]
-        size, dof = self.means.shape[1], self._valid_dof()
-        pooling = size if self.covariance_type == "spherical" else 1
-        log_gap = digamma(self._gamma_shapes(dof)).mean(axis=-1) - np.log(pooling * dof / 2)
-        return _Discounted(super().likelihoods(data), size / 2 * (log_gap - 1 / self.beta))
+        _log_factors(self._current(), log_factors := np.empty(len(self.means)))
+        return _Discounted(super().likelihoods(data), log_factors)
+
+    q_function = Part.q_function  # Its M-step maximises no likelihood.
 
     def penalty(self) -> float:
-        prior, dof, (n_states, size) = self._before, self._valid_dof(), self.means.shape
-        kind, offsets = self.covariance_type, self.means - prior.means
-        # The prior scale in units of `covars`, by its log-determinant and trace.
-        if self.has_matrices:
-            whiteners, prior_whiteners = whiten(self.covars), whiten(prior.scale)
-            ratios = whiteners.diagonal(0, 1, 2) / prior_whiteners.diagonal(0, 1, 2)
-            log_determinant = 2 * np.log(ratios).sum(axis=1)
-            scaled = np.einsum("kij,kjl->kil", whiteners, prior.scale.reshape(whiteners.shape))
-            trace = (scaled * whiteners).sum(axis=(1, 2))
-            distances = ((whiteners * offsets[:, None]).sum(axis=2) ** 2).sum(axis=1)
-        else:
-            ratios = shapes.by_state(prior.scale / self.covars, kind, n_states, size)
-            log_determinant, trace = np.log(ratios).sum(axis=1), ratios.sum(axis=1)
-            distances = (offsets**2 / self.covars_by_state()).sum(axis=1)
-        after, before = self._gamma_shapes(dof), self._gamma_shapes(prior.dof)
-        of_shapes = (after - before) * digamma(after) - gammaln(after) + gammaln(before)
-        of_scales = prior.dof * (size * np.log(dof) - log_determinant) + trace - size * dof
-        share = prior.beta / self.beta
-        of_means = size * (share - 1 - np.log(share)) + prior.beta * distances
-        return float(of_shapes.sum() + (of_scales.sum() + of_means.sum()) / 2)
+        prior, current = self._flat(self._before), self._current()
+        roots = current.scale, prior.scale
+        if current.scale.shape[2] > 1:
+            roots = whiten(self.covars), recordable.once(whiten, prior.scale)
+        _divergence(current, prior, *roots, out := np.empty(1))
+        return recordable.as_float(out)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
-        prior, kind, new = self._before, self.covariance_type, self.replace()
-        moments = self._completed(sums)
-        count = moments.count[:, 0]
-        if "means" in free:
-            share = count / (prior.beta + count)
-            new.means = prior.means + share[:, None] * (moments.mean - prior.means)
-        if "beta" in free:
-            new.beta = prior.beta + count
-        if "covars" not in free:
-            return new
-        scatter = moments.scatter if self.has_matrices else moments.scatter[:, :, 0]
-        for weight, point in (count, moments.mean), (prior.beta, prior.means):
-            offsets = np.sqrt(weight)[:, None] * (point - new.means)
-            squares = offsets[:, :, None] * offsets[:, None] if self.has_matrices else offsets**2
-            scatter = scatter + squares
-        if kind == "tied":
-            scatter, count = scatter.sum(axis=0), count.sum()
-        scale = prior.scale + (scatter.mean(axis=1) if kind == "spherical" else scatter)
-        dof = np.array(prior.dof + count)
-        new.covars, new.dof = scale / per_entry(dof, scale), dof if "dof" in free else self.dof
+        moments, prior, old = sums["moments"], self._flat(self._before), self._current()
+        if moments.scatter.shape != (*old.means.shape, old.scale.shape[2]):  # Hooks may make them.
+            raise ValueError(
+                f"the sums have shape {moments.count.shape}, but means_ {old.means.shape}"
+            )
+        # The moments of matrices have their gaps at their expectations already.
+        gaps = (
+            sums["gaps"] if "gaps" in sums and not self.has_matrices else np.zeros(old.means.shape)
+        )
+        new = Belief(*(np.empty(each.shape) for each in old))
+        _update(
+            moments.count, moments.mean, moments.scatter, gaps, prior, old, "means" in free, new
+        )
+        covars = new.scale
         if self.has_matrices:  # Rounding may swallow a prior that is tiny beside collinear data.
-            matrices = new.covars.reshape(-1, *scale.shape[-2:])
-            new.covars = floors.floor_matrices(matrices, 0 * matrices[:, 0]).reshape(scale.shape)
-        return new
-
-    def _completed(self, sums: Statistics) -> Moments:
-        """The moments with each gap at its expectation, as those of matrices are already."""
-        seen = sums["moments"]
-        if self.has_matrices or "gaps" not in sums or not sums["gaps"].any():
-            return seen
-        whole = Moments(*self.means.shape, full=False)
-        whole.count += sums["gaps"]
-        whole.mean += np.where(whole.count > 0, self.means, 0)
-        whole.scatter[:, :, 0] = whole.count * self.covars_by_state()
-        whole += seen
-        return whole
+            covars = floors.floor_matrices(covars, np.zeros(covars.shape[:2]))
+        values = {"means": new.means, "beta": new.beta}
+        if "covars" in free:
+            values["covars"] = covars.reshape(self.covars.shape)
+            values["dof"] = new.dof.reshape(np.shape(self.dof))
+        return self.replace(**{name: value for name, value in values.items() if name in free})
 
     def attributes(self) -> dict[str, Any]:
         """The point estimates, the prior and the posterior."""
@@ -195,6 +170,130 @@ class NormalWishart(Gaussian):
         }
 
 
+@inline
+def _valid_dof(belief: Belief, g: int) -> float:
+    """An extrapolated step knows only that `dof` is positive."""
+    least = belief.scale.shape[2] - 1 + _LEAST_SPARE_DOF
+    return belief.dof[g] if belief.dof[g] > least else least
+
+
+@inline
+def _gamma_shape(belief: Belief, dof: float, r: int) -> float:
+    """That of the r-th independent Gamma factor of a precision's determinant."""
+    _, n_rows, width = belief.scale.shape
+    return belief.means.shape[1] / n_rows * (dof - (r if width > 1 else 0)) / 2
+
+
+@kernel
+def _log_factors(belief: Belief, out: Array) -> None:
+    """E[log density], less the log-density under the expected mean and precision."""
+    size, n_rows = belief.means.shape[1], belief.scale.shape[1]
+    for k in range(len(out)):
+        dof, mean_log = _valid_dof(belief, k % len(belief.dof)), 0.0
+        for r in range(n_rows):
+            mean_log += digamma(_gamma_shape(belief, dof, r)) / n_rows
+        out[k] = size / 2 * (mean_log - math.log(_gamma_shape(belief, dof, 0)) - 1 / belief.beta[k])
+
+
+@kernel
+def _divergence(now: Belief, prior: Belief, roots: Array, prior_roots: Array, out: Array) -> None:
+    """From the prior. `now` has `covars` for its scale. Of matrices, `roots` are the whiteners."""
+    (n_states, size), (n_precisions, n_rows, width) = now.means.shape, now.scale.shape
+    value = 0.0
+    for g in range(n_precisions):
+        # The prior scale in units of `covars`, by its log-determinant and trace.
+        dof, log_determinant, trace = _valid_dof(now, g), 0.0, 0.0
+        for r in range(n_rows):
+            after, before = _gamma_shape(now, dof, r), _gamma_shape(now, prior.dof[g], r)
+            value += (after - before) * digamma(after) - math.lgamma(after) + math.lgamma(before)
+            if width == 1:
+                ratio = prior.scale[g, r, 0] / now.scale[g, r, 0]
+                log_determinant += size / n_rows * math.log(ratio)
+                trace += size / n_rows * ratio
+                continue
+            log_determinant += 2 * math.log(roots[g, r, r] / prior_roots[g, r, r])
+            for a in range(r + 1):
+                scaled = 0.0
+                for b in range(r + 1):
+                    scaled += roots[g, r, b] * prior.scale[g, a, b]
+                trace += scaled * roots[g, r, a]
+        value += (prior.dof[g] * (size * math.log(dof) - log_determinant) + trace - size * dof) / 2
+    for k in range(n_states):
+        g, share, distance = k % n_precisions, prior.beta[k] / now.beta[k], 0.0
+        for d in range(size):
+            z = (
+                (now.means[k, d] - prior.means[k, d]) / math.sqrt(now.scale[g, d % n_rows, 0])
+                if width == 1
+                else 0.0
+            )
+            for e in range(d + 1 if width > 1 else 0):
+                z += roots[g, d, e] * (now.means[k, e] - prior.means[k, e])
+            distance += z * z
+        value += (size * (share - 1 - math.log(share)) + prior.beta[k] * distance) / 2
+    out[0] = value
+
+
+@kernel
+def _update(
+    count: Array,
+    mean: Array,
+    scatter: Array,
+    gaps: Array,
+    prior: Belief,
+    old: Belief,
+    moves_means: bool,
+    new: Belief,
+) -> None:
+    """The conjugate update, with `covars` for the scales of `old` and `new`.
+
+    `gaps` is the weight of the values that are missing, which count at their expectations.
+    """
+    (n_states, size), (n_precisions, n_rows, width) = mean.shape, new.scale.shape
+    for g in range(n_precisions):
+        new.dof[g] = prior.dof[g]
+        for k in range(g, n_states, n_precisions):
+            new.dof[g] += count[k, 0] + gaps[k, 0]
+        for r in range(n_rows):
+            for e in range(width):
+                new.scale[g, r, e] = prior.scale[g, r, e] / new.dof[g]
+    for k in range(n_states):
+        g, means = k % n_precisions, new.means[k]
+        new.beta[k] = prior.beta[k] + count[k, 0] + gaps[k, 0]
+        for d in range(size):
+            centre = prior.means[k, d]
+            shift = count[k, d] * (mean[k, d] - centre) + gaps[k, d] * (old.means[k, d] - centre)
+            means[d] = centre + shift / new.beta[k] if moves_means else old.means[k, d]
+        for d in range(size):
+            for column in range(width):
+                e, r = column if width > 1 else d, d % n_rows
+                squares = scatter[k, d, column] + gaps[k, d] * old.scale[g, r, column]
+                squares += count[k, d] * (mean[k, d] - means[d]) * (mean[k, e] - means[e])
+                squares += gaps[k, d] * (old.means[k, d] - means[d]) * (old.means[k, d] - means[d])
+                squares += (
+                    prior.beta[k] * (prior.means[k, d] - means[d]) * (prior.means[k, e] - means[e])
+                )
+                new.scale[g, r, column] += squares * (n_rows / size) / new.dof[g]
+
+
+@kernel
+def _discount(log_factors: Array, has_value: Array, out: Array) -> None:
+    """Add each state's factor in the rows that have a value: all, if `has_value` is empty."""
+    for t in range(len(out)):
+        for k in range(len(log_factors)):
+            if len(has_value):
+                store(out, load(out, t, k) + load(has_value, t) * load(log_factors, k), t, k)
+            else:
+                store(out, load(out, t, k) + load(log_factors, k), t, k)
+
+
+def _has_value(observed: Array) -> Array:
+    return (~np.isnan(observed).all(axis=1)).astype(np.float64)
+
+
+def _in_gaps(observed: Array) -> Array:
+    return np.isnan(observed) * _has_value(observed)[:, None]
+
+
 class _Discounted(Likelihoods):
     """Normal densities times a factor for each state's uncertainty, in rows that have a value.
 
@@ -202,7 +301,7 @@ class _Discounted(Likelihoods):
     """
 
     def __init__(self, likelihoods: NormalLikelihoods, log_factors: Array) -> None:
-        self.likelihoods, self.log_factors = likelihoods, log_factors[:, None].repeat(LANES, axis=1)
+        self.likelihoods, self.log_factors = likelihoods, log_factors
         self.width, self.n_statistics = likelihoods.width, likelihoods.n_statistics
         self.cost = likelihoods.cost + 0.3 * len(log_factors)
 
@@ -211,18 +310,16 @@ class _Discounted(Likelihoods):
 
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         self.likelihoods.log_density(window, observed, out)
-        if self.likelihoods.has_missing:
-            out += self.log_factors * ~np.isnan(observed).all(axis=1, keepdims=True)
-        else:
-            out += self.log_factors
+        has_missing = self.likelihoods.has_missing
+        has_value = recordable.once(_has_value, observed) if has_missing else np.empty((0, LANES))
+        _discount(self.log_factors, has_value, out)
 
     def new_statistics(self) -> Statistics:
-        return self.likelihoods.new_statistics() | {"gaps": np.zeros(self.likelihoods.means.shape)}
+        return self.likelihoods.new_statistics() | {
+            "gaps": recordable.zeros(self.likelihoods.means.shape)
+        }
 
     def accumulate(self, window: Window, observed: Array, weights: Array, sums: Statistics) -> None:
         self.likelihoods.accumulate(window, observed, weights, sums)
         if self.likelihoods.has_missing:
-            own = slice(window.begin, window.end)
-            seen = ~np.isnan(observed[own])
-            in_gaps = seen.any(axis=1, keepdims=True) & ~seen
-            sums["gaps"] += np.einsum("tkl,tdl->kd", weights[own], in_gaps.astype(np.float64))
+            window.add_outer_products(weights, recordable.once(_in_gaps, observed), sums["gaps"])

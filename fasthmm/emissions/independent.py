@@ -158,9 +158,6 @@ class Independent(Emission):
     def states_are_alike(self) -> bool:
         return all(part.states_are_alike() for part in self.parts.values())
 
-    def penalty(self) -> float:
-        return sum(part.penalty() for part in self.parts.values())
-
     def n_columns(self) -> int:
         return sum(map(len, self._keys()))
 
