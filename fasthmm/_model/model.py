@@ -102,13 +102,13 @@ class Model(NamedTuple):
     def q_function(self, sums: Sums) -> tuple[float, dict[str, Array]]:
         """What `m_step` raises, and its gradient by parameter, as `Part.q_function` has them."""
         _, start, transitions, emission = self
-        values, gradients = zip(
+        terms = (
             start.q_function(sums.starts),
             transitions.q_function(start.joined(sums.starts, sums.transitions)),
             emission.q_function(sums.emission),
-            strict=True,
         )
-        return sum(values), gradients[0] | gradients[1] | gradients[2]
+        gradient = {name: each for _, own in terms for name, each in own.items()}
+        return sum(value for value, _ in terms), gradient
 
     def start_weights(self) -> Array:
         """p(first state), or what takes its place in a variational E-step."""

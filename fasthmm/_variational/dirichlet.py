@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -162,7 +162,7 @@ class DirichletStart(FreeStart):
     def weights(self, transitions: Transitions) -> Array:
         return self._posterior.weights()
 
-    q_function = Part.q_function  # Its M-step maximises no likelihood.
+    q_function: ClassVar[Any] = Part.q_function  # Its M-step maximises no likelihood.
 
     def penalty(self) -> float:
         return self._posterior.divergence(self.startprob_prior)
@@ -206,7 +206,7 @@ class DirichletTransitions(Constant):
     def matrices(self, covariates: Array | None) -> Array:
         return self._posterior.weights()
 
-    q_function = Part.q_function  # Its M-step maximises no likelihood.
+    q_function: ClassVar[Any] = Part.q_function  # Its M-step maximises no likelihood.
 
     def penalty(self) -> float:
         return self._posterior.divergence(self.transmat_prior)
@@ -266,7 +266,7 @@ class DirichletCategorical(Categorical):
     def likelihoods(self, data: Dataset) -> engine.Likelihoods:
         return _LogSymbolLikelihoods(*self._symbols.expectations(), data.values)
 
-    q_function = Part.q_function  # Its M-step maximises no likelihood.
+    q_function: ClassVar[Any] = Part.q_function  # Its M-step maximises no likelihood.
 
     def penalty(self) -> float:
         return self._symbols.divergence(self._counts_prior)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -125,7 +125,7 @@ class NormalWishart(Gaussian):
         _log_factors(self._current(), log_factors := np.empty(len(self.means)))
         return _Discounted(super().likelihoods(data), log_factors)
 
-    q_function = Part.q_function  # Its M-step maximises no likelihood.
+    q_function: ClassVar[Any] = Part.q_function  # Its M-step maximises no likelihood.
 
     def penalty(self) -> float:
         prior, current = self._flat(self._before), self._current()
@@ -287,7 +287,7 @@ def _discount(log_factors: Array, has_value: Array, out: Array) -> None:
 
 
 def _has_value(observed: Array) -> Array:
-    return (~np.isnan(observed).all(axis=1)).astype(np.float64)
+    return np.where(np.isnan(observed).all(axis=1), 0.0, 1.0)
 
 
 def _in_gaps(observed: Array) -> Array:

@@ -223,9 +223,10 @@ class LogitChain(engine.VaryingChain):
         window, covariates, chances = smoothed.window, smoothed.covariates, smoothed.transitions[-1]
         if smoothed.semiring is not SCALED:
             self.matrices.probability(window, covariates, chances := window.buffer(self.n_edges))
-        tables, cost = (covariates, chances, self.xi(smoothed)), 0.1 * counts["information"].size
-        for begin, end in window.slices(cost, window.begin, window.end):
-            _add_rows(self.basis, *(table[begin:end] for table in tables), counts, window.take)
+        xi, cost = self.xi(smoothed), 0.1 * counts["information"].size
+        for steps in window.slices(cost, window.begin, window.end):
+            own = slice(*steps)
+            _add_rows(self.basis, covariates[own], chances[own], xi[own], counts, window.take)
 
 
 def _add_rows(

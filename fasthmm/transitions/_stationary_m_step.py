@@ -62,7 +62,7 @@ class Task(NamedTuple):
 def stationary_m_step(transmat: Any, counts: Array, starts: Array) -> Any:
     """The matrix that maximises Q. `counts` is flat, with an entry for each that is stored."""
     dense = isinstance(transmat, np.ndarray)
-    matrix = recordable.copy(transmat) if dense else transmat.copy()
+    matrix: Any = recordable.copy(transmat) if dense else transmat.copy()
     entries = matrix.reshape(-1) if dense else matrix.data
     if dense and len(starts) <= SMALL:
         envelope, offsets, targets = full_graph(len(starts))
