@@ -18,7 +18,7 @@ from fasthmm._model.model import Model
 from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm.base import _N_ITER, _TOL, BaseHMM
 from fasthmm.emissions import Categorical, Gaussian, GaussianMixture, Multinomial, Poisson
-from fasthmm.emissions._normal.shapes import COMPACT_SHAPES
+from fasthmm.emissions._normal.covariance_types import COMPACT_SHAPES
 from fasthmm.transitions.logit import Logit
 
 __all__ = [

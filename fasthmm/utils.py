@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from fasthmm._docstrings import shared_parameters
 from fasthmm._typing import Array
-from fasthmm.emissions._normal import shapes
+from fasthmm.emissions._normal import covariance_types
 
 __all__ = ["fill_covars", "log_normalize", "normalize"]
 
@@ -83,7 +83,7 @@ def fill_covars(
     >>> fasthmm.utils.fill_covars([[1.0, 2.0]], "diag", 1, 2).tolist()
     [[[1.0, 0.0], [0.0, 2.0]]]
     """
-    kind, compact = shapes.read_covariance_type(covariance_type), np.asarray(covars)
+    kind, compact = covariance_types.read_covariance_type(covariance_type), np.asarray(covars)
     if kind == "spherical" and compact.ndim == 2:  # Each variance, repeated for every column.
-        compact = shapes.compacted(compact, kind, len(compact), "covars")
-    return shapes.as_matrices(compact, kind, n_components, n_features)
+        compact = covariance_types.compacted(compact, kind, len(compact), "covars")
+    return covariance_types.as_matrices(compact, kind, n_components, n_features)

@@ -13,7 +13,7 @@ from fasthmm._variational.dirichlet import DirichletCategorical
 from fasthmm._variational.normal_wishart import NormalWishart, per_entry
 from fasthmm.base import _N_ITER, _TOL, VariationalBaseHMM
 from fasthmm.emissions._named_columns import by_name
-from fasthmm.emissions._normal import shapes
+from fasthmm.emissions._normal import covariance_types
 from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
@@ -200,7 +200,7 @@ class VariationalGaussianHMM(VariationalBaseHMM):
         return Gaussian(means, covars, self.covariance_type)
 
     def _believed_emission(self, n_states: int) -> NormalWishart:
-        kind = shapes.read_covariance_type(self.covariance_type)
+        kind = covariance_types.read_covariance_type(self.covariance_type)
         dof = self._positive("dof_posterior_", "c", () if kind == "tied" else (n_states,))
         scale = self._preset("scale_posterior_", "c")
         if scale is None:
@@ -208,7 +208,7 @@ class VariationalGaussianHMM(VariationalBaseHMM):
         elif dof is None:
             raise ValueError("scale_posterior_ is set, but means nothing without dof_posterior_")
         else:
-            scale = shapes.compacted(scale, kind, n_states, "scale_posterior_")
+            scale = covariance_types.compacted(scale, kind, n_states, "scale_posterior_")
             if kind in ("full", "tied"):
                 whiten(scale, "scale_posterior_")
             else:

@@ -10,7 +10,7 @@ from fasthmm._data import Schema, checks
 from fasthmm._data.symbols import label_array
 from fasthmm._typing import Array
 from fasthmm.emissions._named_columns import by_name, labels_in
-from fasthmm.emissions._normal import shapes
+from fasthmm.emissions._normal import covariance_types
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
 
@@ -56,12 +56,12 @@ def _get_covars(self: Any) -> Array:
     kind, compact = self.covariance_type, self._covars_
     if not isinstance(compact, np.ndarray):  # A frame, whose names decide its order.
         ordered = by_name(self._emission(), self._last_fit.schema)[0].values()["covars"]
-        compact = shapes.compacted(ordered, kind, self.n_components)
+        compact = covariance_types.compacted(ordered, kind, self.n_components)
         compact.flags.writeable = False
     if kind == "full" or compact.ndim == 3:
         return compact
     size = self.n_features if kind == "spherical" else compact.shape[-1]
-    matrices = shapes.as_matrices(compact, kind, self.n_components, size)
+    matrices = covariance_types.as_matrices(compact, kind, self.n_components, size)
     matrices.flags.writeable = False
     return matrices
 

@@ -15,7 +15,7 @@ from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.vectors import LANES, load, store
 from fasthmm._typing import Array
 from fasthmm._variational.dirichlet import digamma, read_positive
-from fasthmm.emissions._normal import floors, shapes
+from fasthmm.emissions._normal import covariance_types, floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions.gaussian import Gaussian
@@ -81,7 +81,7 @@ class NormalWishart(Gaussian):
             checks.broadcast(means, "means_prior", (n_states, size)),
             read_positive(self.beta_prior, "beta_prior", (n_states,), 1.0),
             dof,
-            self._read_scale(shapes.compact_shape(kind, n_states, size), spread),
+            self._read_scale(covariance_types.compact_shape(kind, n_states, size), spread),
         )
         return ready.replace(_before=prior)
 

@@ -17,13 +17,13 @@ from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import LANES, dot, load, maximum, splat, store, where
 from fasthmm._typing import Array, Values
-from fasthmm.emissions._normal import floors, shapes
+from fasthmm.emissions._normal import covariance_types, floors
 from fasthmm.emissions._normal.floors import floor_near
 from fasthmm.emissions._normal.gaps import Conditionals, Gaps, find_gaps
 from fasthmm.emissions._normal.matrices import diagonalise, solve, whiten, whiteners_and_peaks
 from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions._normal.rows import count_seen, keep_rows, past_lags
-from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, minding_gaps
+from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, with_closed_form
 
 _INTERCEPTS = Parameter("intercepts", "m", "real")
 _COEFFICIENTS = Parameter("coefficients", "a", "real")
@@ -112,7 +112,7 @@ class Autoregressive(AroundGaussian):
         width = (self.n_lags + 1) * data.n_columns
         what = f"the moments of {n_states:,} states and {width:,} lagged columns"
         checks.require_room(n_states * width**2, what, "Try a lower order.")
-        family = minding_gaps(super().prepare(n_states, data), data, fills_gaps=True)
+        family = with_closed_form(super().prepare(n_states, data), data, fills_gaps=True)
         if self.min_covar or data.n_rows < 2:
             return family
         # A series that wanders has noise far finer than the spacing of a sample of its values.
@@ -181,7 +181,9 @@ class Autoregressive(AroundGaussian):
         return family.take_states(np.zeros(n_states, np.int64))
 
     def _matrices(self) -> Array:
-        return shapes.as_matrices(self.covars, self.covariance_type, *self.intercepts.shape)
+        return covariance_types.as_matrices(
+            self.covars, self.covariance_type, *self.intercepts.shape
+        )
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
         return LagLikelihoods(self.intercepts, self._slopes(), self._matrices(), data)

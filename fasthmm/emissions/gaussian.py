@@ -15,7 +15,7 @@ from fasthmm._model.part import Parameter, derived
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._typing import Array, Values
-from fasthmm.emissions._normal import floors, shapes
+from fasthmm.emissions._normal import covariance_types, floors
 from fasthmm.emissions._normal.density import NormalLikelihoods, factorise
 from fasthmm.emissions._normal.floors import floor_near
 from fasthmm.emissions._normal.matrices import congruent, solve, whiten
@@ -93,7 +93,7 @@ class Gaussian(Emission):
     _prior: Prior | None = field(default=None, init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return _PARAMETERS[shapes.read_covariance_type(self.covariance_type)]
+        return _PARAMETERS[covariance_types.read_covariance_type(self.covariance_type)]
 
     @property
     def has_matrices(self) -> bool:
@@ -107,7 +107,9 @@ class Gaussian(Emission):
             shape = (n_states, means.shape[-1])
             checks.require_shape(means, "means_", shape, "(n_components, n_features)")
         if covars is not None:
-            covars = covars_parameter.checked(shapes.compacted(covars, kind, n_states), n_states)
+            covars = covars_parameter.checked(
+                covariance_types.compacted(covars, kind, n_states), n_states
+            )
             if self.has_matrices:
                 whiten(covars)
             if means is not None and kind != "spherical" and covars.shape[-1] != means.shape[1]:
@@ -130,7 +132,7 @@ class Gaussian(Emission):
         checks.require_room(n_states * size ** (1 + self.has_matrices), what, "Try 'diag'.")
         floor = floors.variance_floor(data, self.min_covar)
         family = self.replace(_floor=floor, _prior=self._read_prior(n_states, size))
-        return minding_gaps(family, data, self.has_matrices)
+        return with_closed_form(family, data, self.has_matrices)
 
     def _read_prior(self, n_states: int, size: int) -> Prior | None:
         weights = self.means_weight, self.covars_weight
@@ -150,7 +152,7 @@ class Gaussian(Emission):
 
         shape = (n_states, size)
         kind = self.covariance_type if self.has_matrices else "diag"
-        compact = shapes.compact_shape(kind, n_states, size)
+        compact = covariance_types.compact_shape(kind, n_states, size)
         weight = by_state("means_weight", self.means_weight, shape)
         checks.require_non_negative(weight, "means_weight")
         scatter = 0.0 if self.covars_prior is None else self.covars_prior
@@ -172,12 +174,12 @@ class Gaussian(Emission):
         covars = np.fmax(variance, floors.floor_at(means, self._floor))
         kind = self.covariance_type
         if self.has_matrices:
-            covars = shapes.as_matrices(covars, "diag", *means.shape)
+            covars = covariance_types.as_matrices(covars, "diag", *means.shape)
         compact = covars.mean(axis=1) if kind == "spherical" else covars
         return self.replace(means=means, covars=compact[0] if kind == "tied" else compact)
 
     def covars_by_state(self) -> Array:
-        return shapes.by_state(self.covars, self.covariance_type, *self.means.shape)
+        return covariance_types.by_state(self.covars, self.covariance_type, *self.means.shape)
 
     def variances(self) -> Array:
         """The variance of each column in each state, for any `covariance_type`.
@@ -208,6 +210,8 @@ class Gaussian(Emission):
         moments, prior, means, covars = sums["moments"], self._prior, self.means, self.covars
         if moments.count.shape != means.shape:  # They may have come from a subclass's hooks.
             raise ValueError(f"the sums have shape {moments.count.shape}, but means_ {means.shape}")
+        if self.has_matrices and moments.scatter.shape != (*means.shape, means.shape[1]):
+            raise ValueError(f"the scatter has shape {moments.scatter.shape}, but needs matrices")
         if "means" in free:
             means = _best_means(moments, prior, means)
         if "covars" in free:
@@ -290,8 +294,8 @@ class Gaussian(Emission):
         return (values[rows, None] - self.means) / np.sqrt(self.variances())
 
 
-def minding_gaps(family: Family, data: Dataset, fills_gaps: bool) -> Family:
-    """An M-step that fills gaps with their expectations takes iteration, even on known states."""
+def with_closed_form(family: Family, data: Dataset, fills_gaps: bool) -> Family:
+    """`family` with `closed_form` set. Filling gaps takes iteration, even on known states."""
     iterates = fills_gaps and data.has_missing and data.n_columns > 1
     return family.replace(closed_form=type(family).closed_form and not iterates)
 

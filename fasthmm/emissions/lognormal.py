@@ -16,7 +16,7 @@ from fasthmm._simd.vectors import load, splat, store, where
 from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
-from fasthmm.emissions.gaussian import AroundGaussian, minding_gaps
+from fasthmm.emissions.gaussian import AroundGaussian, with_closed_form
 
 
 @shared_parameters
@@ -69,8 +69,8 @@ class LogNormal(AroundGaussian):
             data.require(lambda x: x > 0, "positive numbers for LogNormal emissions")
 
     def prepare(self, n_states: int, data: Dataset) -> Self:
-        family = super().prepare(n_states, _logs_of(floors.telling_rows(data.values), data))
-        return minding_gaps(family, data, self.as_normal().has_matrices)
+        family = super().prepare(n_states, _logs_of(floors.varied_sample(data.values), data))
+        return with_closed_form(family, data, self.as_normal().has_matrices)
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         normal = self.as_normal().initialize(n_states, _logs_of(data.values, data), rng)

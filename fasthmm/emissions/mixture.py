@@ -28,7 +28,7 @@ from fasthmm._simd.vectors import (
     total,
 )
 from fasthmm._typing import Array, Values
-from fasthmm.emissions._normal import shapes
+from fasthmm.emissions._normal import covariance_types
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions._normal.rows import count_seen, keep_rows
@@ -111,7 +111,11 @@ class GaussianMixture(AroundGaussian):
     _drawn: Any = field(default=None, init=False, repr=False)  # The means that `initialize` drew.
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return _WEIGHTS, _MEANS, _COVARS[shapes.read_covariance_type(self.covariance_type)][0]
+        return (
+            _WEIGHTS,
+            _MEANS,
+            _COVARS[covariance_types.read_covariance_type(self.covariance_type)][0],
+        )
 
     def _count_components(self) -> int:
         if self.n_mix is not None:
@@ -121,7 +125,9 @@ class GaussianMixture(AroundGaussian):
         return next((shape[1] for shape in shown if len(shape) > 1), 1)
 
     def _covars_shape(self, n_states: int, size: int) -> tuple[int, ...]:
-        return n_states, *shapes.compact_shape(self.covariance_type, self._count_components(), size)
+        return n_states, *covariance_types.compact_shape(
+            self.covariance_type, self._count_components(), size
+        )
 
     def checked(self, n_states: int) -> Self:
         family = super().checked(n_states)

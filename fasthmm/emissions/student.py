@@ -119,8 +119,8 @@ class StudentT(AroundGaussian):
         columns = np.sort(data.values.astype(np.float64), axis=0)
         last = (columns == columns).sum(axis=0, keepdims=True) - 1
         low, high = (np.take_along_axis(columns, i, 0) for i in (last // 50, last - last // 50))
-        tame = Dataset(np.clip(columns, low, high), data.bounds, data.schema)
-        normal = self.as_normal().initialize(n_states, tame, rng)
+        winsorised = Dataset(np.clip(columns, low, high), data.bounds, data.schema)
+        normal = self.as_normal().initialize(n_states, winsorised, rng)
         dofs = np.full(n_states, _FIRST_DOFS)
         return self.replace(locations=normal.means, dispersions=normal.covars, dofs=dofs)
 
@@ -457,9 +457,9 @@ def _find_nodes(sums: Array, nodes: Array) -> None:
     mean, square, cube = sums[1] / sums[0], sums[2] / sums[0], sums[3] / sums[0]
     variance, below, above, share = square - mean**2, 0.0, 0.0, 0.5
     if variance > 1e-10 * square + NO_WEIGHT:
-        lean = (cube - 3 * mean * variance - mean**3) / (2 * variance)
-        half_gap = math.sqrt(lean**2 + variance)
-        below, above, share = lean - half_gap, lean + half_gap, 0.5 + lean / (2 * half_gap)
+        skew = (cube - 3 * mean * variance - mean**3) / (2 * variance)
+        half_gap = math.sqrt(skew**2 + variance)
+        below, above, share = skew - half_gap, skew + half_gap, 0.5 + skew / (2 * half_gap)
     nodes[0, 0], nodes[0, 1] = max(mean + below, 0.0), sums[0] * share
     nodes[1, 0], nodes[1, 1] = min(mean + above, 1.0), sums[0] * (1 - share)
 

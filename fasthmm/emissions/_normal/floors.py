@@ -63,7 +63,7 @@ def _sorted_sample(values: Array) -> Array:
     return sample
 
 
-def telling_rows(values: Array) -> Array:
+def varied_sample(values: Array) -> Array:
     """At most `SAMPLE_ROWS` values of each column, sorted, with NaN for the rest.
 
     A column that is mostly missing or mostly one value is searched for the other values.
@@ -88,7 +88,7 @@ def resolution(values: Array, n_jobs: int | None = 1) -> Array:
         return _finest_spacings(_sorted_sample(values[:, columns]).T, spacings[columns])
 
     if min(run_tasks(measure, -(-len(spacings) // _TASK_COLUMNS), n_jobs)) <= _RUN:
-        _finest_spacings(telling_rows(values).T, spacings)
+        _finest_spacings(varied_sample(values).T, spacings)
         for d in np.flatnonzero(spacings == 0):  # The sample shows one value at most.
             low, high = float(np.fmin.reduce(values[:, d])), float(np.fmax.reduce(values[:, d]))
             spacings[d] = high - low if high > low else 1e-4 * (abs(low) if abs(low) > 0 else 1)

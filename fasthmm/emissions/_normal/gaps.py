@@ -205,7 +205,8 @@ def _condition(
     are few. If they are many, or nearly collinear, it factorises the covariance of those it has.
 
     Unless they are empty, `scatter` gains the gaps' covariances under `weights`, and `terms[k, n]`
-    receives a log-density and whether that of the filled row is to be added to it.
+    receives a log-density and whether that of the filled row is to be added to it. If it is not,
+    the gaps stay NaN.
     """
     size, n_lags, centre, offsets, solved = len(order), slopes.shape[2], work[0], work[1], work[2]
     for d in range(size):
@@ -228,8 +229,9 @@ def _condition(
             precision = precisions[k, missing[i], missing[i]]
             by_precision &= lower[i, i] * lower[i, i] > _LEAST_PIVOT * precision
             by_precision &= precision * covars[k, missing[i], missing[i]] * _LEAST_UNEXPLAINED < 1
+        columns = order[: n_seen if len(terms) else size]  # A marginal needs only those seen.
         if not by_precision:
-            cholesky(covars[k], order, size - n_missing, lower)
+            cholesky(covars[k], columns, size - n_missing, lower)
         constant = 0.0
         for i in range((n_missing if by_precision else n_seen) if len(terms) else 0):
             constant += (1 if by_precision else -1) * LOG_ROOT_TWO_PI - math.log(lower[i, i])
@@ -243,7 +245,7 @@ def _condition(
             if by_precision:
                 _expect_by_precision(precisions[k], missing, lower, offsets, solved)
             else:
-                distance = _expect_by_covariance(order, n_seen, lower, offsets, solved)
+                distance = _expect_by_covariance(columns, n_seen, lower, offsets, solved)
             for d in missing:
                 filled[steps[n], d, lanes[n]] = centre[d] + offsets[d]
             if len(terms):

@@ -152,10 +152,10 @@ def diagonalise(matrix: Array, axes: Array, work: Array) -> None:
             c, s = (x / length, bulge / length) if length > 0 else (1.0, 0.0)
             if i > first:
                 beside[i - 1] = length
-            lean = s * (values[i + 1] - values[i]) + 2 * c * beside[i]
-            values[i] += s * lean
-            values[i + 1] -= s * lean
-            x = beside[i] = c * lean - beside[i]
+            turn = s * (values[i + 1] - values[i]) + 2 * c * beside[i]
+            values[i] += s * turn
+            values[i + 1] -= s * turn
+            x = beside[i] = c * turn - beside[i]
             if i + 1 < last:
                 bulge = s * beside[i + 1]
                 beside[i + 1] *= c
