@@ -145,7 +145,7 @@ def test_logit_steps_are_replayed_with_zeros_and_in_wide_numbers(form, gap):
 
 @pytest.mark.parametrize("form", ["dense", "zeros", "sparse"])
 @pytest.mark.parametrize("prior", [1.0, 2.5])
-@pytest.mark.parametrize(("n_states", "lengths"), [(3, [8] * 50), (14, [1500])])
+@pytest.mark.parametrize(("n_states", "lengths"), [(3, [8] * 50), (7, [1500])])
 def test_the_q_function_of_a_logit(form, prior, n_states, lengths):
     model, source = logit_task(n_states, lengths, form, prior, weighted=True)
 
@@ -199,3 +199,13 @@ def test_variational_categorical_steps_are_replayed(prior):
     X = rng.integers(3, size=(30, 1)).repeat(10, axis=0) + rng.integers(2, size=(300, 1))
     family = DirichletCategorical(rng.dirichlet(np.ones(5), 3), emissionprob_prior=prior)
     assert_variational_replays_are_steps(family, X)
+
+
+@pytest.mark.parametrize(("n_states", "n_steps"), [(16, 25), (49, 2)])
+def test_known_states_of_a_large_chain_reach_the_maximum(n_states, n_steps):
+    model, source = logit_task(n_states, [1500], prior=2.0, gap=10.0)
+    source.labels = (source.data.values[:, 0] / 10).round().clip(0, n_states - 1).astype(np.int64)
+    for _ in range(n_steps):
+        model = em_step(model, source, {"transition_coefs"})[1]
+    gradient = chain_q(model, source.expect(model))[1]["transition_coefs"]
+    assert np.abs(gradient).max() < 1e-2

@@ -205,7 +205,7 @@ class _Expecting(_Smoothing):
     pairwise: Array | None = None
 
     def statistics_bytes(self, semiring: Semiring) -> int:
-        return 8 * (self.problem.chain.n_edges + self.problem.likelihoods.n_statistics)
+        return 8 * (self.problem.chain.n_statistics() + self.problem.likelihoods.n_statistics)
 
     def initialize(self, semiring: Semiring, partial: PartialResult) -> None:
         start, chain, likelihoods, _, _, _ = self.problem

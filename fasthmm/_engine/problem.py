@@ -114,6 +114,10 @@ class Chain:
         """Floats of scratch memory a row."""
         return 0
 
+    def n_statistics(self) -> int:
+        """Floats in `new_counts`."""
+        return self.n_edges
+
     def may_forget(self) -> bool:
         """False if the chain is known to remember its start for ever."""
         return True

@@ -36,10 +36,14 @@ from fasthmm._simd.vectors import (
     where,
 )
 from fasthmm._typing import Array
+from fasthmm.transitions._descent import descend
 
 _HUGE = 1e300  # Logits are held within it, so that an overflow cannot lead to NaN.
 _LARGE_LOGIT = 10.0
-_MOST_COUPLED = 12  # States. The exact information has K³ / 2 blocks, and a bound on it 2 K².
+_MOST_COUPLED = (
+    48  # States. The whole information has K³ / 2 blocks, so with more L-BFGS takes over.
+)
+_FLAT = 2e-7  # A whitened slope below this promises a gain that is lost in rounding.
 _STEPS = 512 // LANES  # Whose products stay in the cache.
 _ROUNDING = 1e-13  # Of Q and of the information, for each expected transition.
 # A step that changes no log-odds by more than this is sure to gain this share of its slope.
@@ -199,24 +203,26 @@ class LogitChain(engine.VaryingChain):
 
     - "moments": `[i, j]` is Σ ξ(i, j) u, and `[i, K + j]` the gradient, Σ (ξ(i, j) - w A(i, j)) u.
     - "information": `[i, pair]` is Σ w A(i, j) A(i, k) u uᵀ for each pair k < j, as a packed
-      triangle. With many states `[i, j]` has A(i, j) (1 - A(i, j)) instead, and `[i, K + j]`
-      has A(i, j)².
+      triangle. With many states `[i, j]` has A(i, j) (1 - A(i, j)) in place of the product.
     - "departures": the rows' z and w.
     """
 
     def __init__(self, coefs: Array, covariates: Array, basis: Basis | None) -> None:
         """Only an E-step needs the `basis`."""
         super().__init__(len(coefs), LogitMatrices(coefs, covariates))
-        self.coefs, self.basis = coefs, basis
+        self.coefs, self.basis, (n_states, _, n_terms) = coefs, basis, coefs.shape
+        n_blocks = n_states * (n_states - 1) // 2 if n_states <= _MOST_COUPLED else n_states
+        self._shapes = {
+            "moments": (n_states, 2 * n_states, n_terms),
+            "information": (n_states, n_blocks, n_terms * (n_terms + 1) // 2),
+        }
+
+    def n_statistics(self) -> int:
+        return sum(map(math.prod, self._shapes.values()))
 
     def new_counts(self, semiring: Any) -> Statistics:
-        n_states, _, n_terms = self.coefs.shape
-        n_blocks = n_states * (n_states - 1) // 2 if n_states <= _MOST_COUPLED else 2 * n_states
-        return {
-            "moments": recordable.zeros((n_states, 2 * n_states, n_terms)),
-            "information": recordable.zeros((n_states, n_blocks, n_terms * (n_terms + 1) // 2)),
-            "departures": Departures(),
-        }
+        sums = {name: recordable.zeros(shape) for name, shape in self._shapes.items()}
+        return {**sums, "departures": Departures()}
 
     def count(self, smoothed: Smoothed, counts: Statistics) -> None:
         assert self.basis is not None
@@ -299,7 +305,6 @@ def _add_statistics(
                     expected = load(leaving, first + t, i) * chance
                     if n_states > _MOST_COUPLED:
                         store(weights, expected * (1.0 - chance), t, j)
-                        store(weights, expected * chance, t, n_states + j)
                         continue
                     for k in range(j):
                         short_loop()
@@ -316,7 +321,7 @@ class Regression:
         """A prior's `extra` transitions count as seen at the mean covariates."""
         self.basis, self.origin = basis, basis.whitened(coefs)
         self.moments, self.information = sums["moments"], sums["information"]
-        self.blocks: list[tuple[Array, Array]] = sums["departures"].blocks
+        self.blocks: list[Any] = sums["departures"].blocks
         self.prior_rows = _NO_ROWS
         if extra is not None:
             self.moments, self.information = map(recordable.copy, (self.moments, self.information))
@@ -328,24 +333,76 @@ class Regression:
             _add_rows(basis, centre, chances, xi, own, lambda *shape: np.empty(shape))
             (self.prior_rows,) = own["departures"].blocks
 
+    def _evaluate(self, whitened: Array) -> tuple[float, Array]:
+        """Q and its gradient, in the basis's terms."""
+        n_states = len(whitened)
+        seen, odds = self.moments[:, :n_states], np.empty((n_states, LANES))
+        expected = np.zeros((*seen.shape, LANES))
+        value = (seen * np.where(seen == 0, 0.0, whitened)).sum()
+        for rows in (*self.blocks, self.prior_rows):
+            for i in range(n_states if len(rows[1]) else 0):
+                value -= _log_normalisers(whitened, i, *rows, odds, expected[i])
+        return float(value), seen - expected.sum(axis=-1)
+
     def q_function(self) -> tuple[float, Array]:
         """Q and its gradient at `coefs`, which need not be those of the E-step."""
-        n_states, (centre, _, restore, _) = len(self.origin), self.basis
-        seen, odds = self.moments[:, :n_states], np.empty((n_states, LANES))
-        expected = np.zeros((n_states, *seen.shape[1:], LANES))
-        value = (seen * np.where(seen == 0, 0.0, self.origin)).sum()
-        for rows in (*self.blocks, self.prior_rows):
-            for i in range(n_states):
-                value -= _log_normalisers(self.origin, i, *rows, odds, expected[i])
-        gradient = seen - expected.sum(axis=-1)
-        slopes = np.einsum("ijz,cz->ijc", gradient[..., 1:], restore)
-        gradient[..., 1:] = slopes + gradient[..., :1] * centre
-        return float(value), gradient
+        value, gradient = self._evaluate(self.origin)
+        slopes = np.einsum("ijz,cz->ijc", gradient[..., 1:], self.basis.restore)
+        gradient[..., 1:] = slopes + gradient[..., :1] * self.basis.centre
+        return value, gradient
+
+    def _curvatures(self) -> Array:
+        """The `(K, K, terms, terms)` information within each transition's own coefficients."""
+        (n_states, _, n_terms), packed = self.origin.shape, self.information
+        if n_states <= _MOST_COUPLED:
+            pairs = np.eye(n_states)[np.array(np.tril_indices(n_states, -1))].sum(axis=0)
+            packed = np.einsum("imp,mj->ijp", packed, pairs)
+        curvatures, (p, q) = np.empty((*self.origin.shape, n_terms)), np.triu_indices(n_terms)
+        curvatures[..., p, q] = curvatures[..., q, p] = packed
+        return curvatures
+
+    def _maximize(self, references: Array, coefs: Array) -> None:
+        """By L-BFGS, along axes in which each transition's curvature is about one."""
+        recordable.give_up()
+        free, size = self.origin[..., 0] > -np.inf, self.moments[:, : len(coefs), 0].sum()
+        free[np.arange(len(free)), references] = False
+        if not (size > 0 and free.any()):
+            return
+        self.blocks = [tuple(map(np.concatenate, zip(*self.blocks, strict=True)))]
+        before, gradient = self._evaluate(self.origin)
+        slope = gradient[free] / size
+        bends, axes = np.linalg.eigh(self._curvatures()[free] / size)
+        # The ridge keeps a first step near one logit, and steps that the data leave open small.
+        ridge = np.sqrt(np.square(slope).sum(axis=1, keepdims=True)) + 1e-10 * bends[:, -1:] + 1e-16
+        axes /= np.sqrt(np.abs(bends) + ridge)[:, None, :]
+        length = np.sqrt(np.square(np.einsum("mp,mpq->mq", slope, axes)).sum())
+        if not length > (flat := _FLAT * math.sqrt(1 + abs(before) / size)):
+            return
+        axes *= length  # L-BFGS begins with a step of length one, which is then Newton's.
+
+        def shift(point: Array) -> Array:
+            change = np.zeros_like(coefs)
+            change[free] = np.einsum("mpq,mq->mp", axes, point.reshape(slope.shape))
+            return change
+
+        def loss(point: Array) -> tuple[float, Array]:
+            value, gradient = self._evaluate(self.origin + shift(point))
+            along = np.einsum("mp,mpq->mq", gradient[free], axes).ravel()
+            return (before - value) / (size * length**2), -along / (size * length**2)
+
+        if (point := descend(loss, slope.size, flat / length)) is not None:
+            change = shift(point)
+            change[..., 1:] = np.einsum("ijz,cz->ijc", change[..., 1:], self.basis.whiten)
+            change[..., 0] -= (change[..., 1:] * self.basis.centre).sum(axis=-1)
+            coefs += change
 
     def step(self, references: Array, coefs: Array) -> bool:
         """Raise Q by changing `coefs`, which are the E-step's. Says if the sums alone sufficed."""
         n_states, _, n_terms = coefs.shape
-        size = n_terms * (n_states if n_states <= _MOST_COUPLED else 1)
+        if n_states > _MOST_COUPLED:
+            self._maximize(references, coefs)
+            return False
+        size = n_terms * n_states
         scratch = (
             np.empty((size + 1, size)),
             np.empty(n_states, np.int64),
@@ -371,19 +428,9 @@ class Regression:
 
         That is the mark of separation: a coefficient runs off, and its error grows still faster.
         """
-        n_states, _, n_terms = self.origin.shape
-        packed = self.information[:, :n_states]
-        if n_states <= _MOST_COUPLED:
-            pairs = np.eye(n_states)[np.array(np.tril_indices(n_states, -1))].sum(axis=0)
-            packed = np.einsum("imp,mj->ijp", self.information, pairs)
-        curvature, (p, q) = (
-            np.empty((n_states, n_states, n_terms, n_terms)),
-            np.triu_indices(n_terms),
-        )
-        curvature[..., p, q] = curvature[..., q, p] = packed
         terms, possible = np.append(True, self.basis.varying), self.origin[..., 0] > -np.inf
         coefs = np.where(possible[..., None], self.origin[..., terms], 0.0)
-        bends, axes = np.linalg.eigh(curvature[..., terms, :][..., terms])
+        bends, axes = np.linalg.eigh(self._curvatures()[..., terms, :][..., terms])
         sizes = abs(np.einsum("imp,ijpq->ijmq", coefs, axes)).max(axis=2)
         return np.asarray(
             possible & (bends * np.maximum(sizes, _LARGE_LOGIT) ** 2 < 1).any(axis=-1)
@@ -423,17 +470,11 @@ def _log_normalisers(
 
 @inline
 def _curvature(information: Array, i: int, j: int, k: int, at: int) -> float:
-    """Entry `at` of the block of the information that joins i → j with i → k.
-
-    With many states it is a bound that joins no two transitions: Σ w A(i, j) u uᵀ.
-    """
-    n_states = len(information)
-    if n_states > _MOST_COUPLED:
-        return load(information, i, j, at) + load(information, i, n_states + j, at)
+    """Entry `at` of the block of the information that joins i → j with i → k, for k ≤ j."""
     if k < j:
         return -load(information, i, j * (j - 1) // 2 + k, at)
     value = 0.0
-    for m in range(n_states):
+    for m in range(len(information)):
         short_loop()
         if m != j:
             pair = j * (j - 1) // 2 + m if m < j else m * (m - 1) // 2 + j
@@ -476,37 +517,31 @@ def _newton_direction(
 ) -> None:
     """The inverse information times the gradient, for the transitions out of i."""
     n_states, n_terms = direction.shape
-    coupled, n_targets = n_states <= _MOST_COUPLED, 0
+    n_targets = 0
     for j in range(n_states):
         for p in range(n_terms):
             short_loop()
             store(direction, 0.0, j, p)
-        if load(origin, i, j, 0) > -math.inf and not (coupled and j == reference):
+        if load(origin, i, j, 0) > -math.inf and j != reference:
             targets[n_targets] = j
             n_targets += 1
-    n_joined = n_targets if coupled and n_targets else 1
-    size = n_joined * n_terms
-    for first in range(0, n_targets, n_joined):
-        for a in range(n_joined):
-            j, at = targets[first + a], 0
-            for p in range(n_terms):
-                store(matrix, load(moments, i, n_states + j, p), size, a * n_terms + p)
-                for q in range(p, n_terms):
-                    for b in range(a + 1):
-                        value = _curvature(information, i, j, targets[first + b], at)
-                        store(matrix, value, a * n_terms + p, b * n_terms + q)
-                        store(matrix, value, a * n_terms + q, b * n_terms + p)
-                    at += 1
-        _solve(matrix, size, ridge)
-        for a in range(n_joined):
-            for p in range(n_terms):
-                short_loop()
-                store(direction, load(matrix, size, a * n_terms + p), targets[first + a], p)
-    for p in range(n_terms):  # Only differences of logits matter.
-        common = load(direction, reference, p)
-        for a in range(n_targets):
+    size = n_targets * n_terms
+    for a in range(n_targets):
+        j, at = targets[a], 0
+        for p in range(n_terms):
+            store(matrix, load(moments, i, n_states + j, p), size, a * n_terms + p)
+            for q in range(p, n_terms):
+                for b in range(a + 1):
+                    short_loop()
+                    value = _curvature(information, i, j, targets[b], at)
+                    store(matrix, value, a * n_terms + p, b * n_terms + q)
+                    store(matrix, value, a * n_terms + q, b * n_terms + p)
+                at += 1
+    _solve(matrix, size, ridge)
+    for a in range(n_targets):
+        for p in range(n_terms):
             short_loop()
-            store(direction, load(direction, targets[a], p) - common, targets[a], p)
+            store(direction, load(matrix, size, a * n_terms + p), targets[a], p)
 
 
 @inline
