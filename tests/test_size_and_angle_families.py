@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
+from scipy.special import i0e, i1e
 
-from fasthmm import HMM
+from fasthmm import HMM, emissions, load
+from fasthmm._engine import log_densities
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.special import cosine_and_sine, deviance, digamma_gap, log_peak
 from fasthmm.emissions import Gamma, VonMises
@@ -130,3 +132,25 @@ def test_a_small_shape_draws_no_zeros():
 def test_bad_input_is_refused(family, bad, message):
     with pytest.raises(ValueError, match=message):
         HMM(2, family).fit([[1, 1], [1, 1], [1, bad]])
+
+
+def test_bessel_functions_at_every_concentration():
+    concentrations = np.append(np.geomspace(1e-8, 1e12, 200), [0, 19.999, 20])
+    family = emissions.VonMises(np.zeros((203, 1)), concentrations[:, None])
+    data = family.read(np.zeros(1), None, None)
+    peaks = log_densities(family.likelihoods(data), 203, data.bounds, 0, 1)[0]
+    assert_allclose(peaks, -np.log(2 * np.pi * i0e(concentrations)), 1e-14, 1e-14)
+
+    halves = np.geomspace(1e-3, 1.5, 60)  # Two angles ±h have a mean length of cos h.
+    fitted = HMM(1, emissions.VonMises()).fit(np.array([halves, -halves]), states=[0, 0])
+    found = fitted.emission_.concentrations[0]
+    assert_allclose(1 - i1e(found) / i0e(found), 1 - np.cos(halves), 1e-8)
+
+
+def test_a_tight_angle_can_be_saved_between_batches(tmp_path):
+    X = np.random.default_rng(0).normal(1, 1e-4, 200)
+    model = HMM(1, emissions.VonMises()).partial_fit(X[:50]).partial_fit(X[50:100])
+    model.save(tmp_path / "model")
+    back = load(tmp_path / "model").partial_fit(X[100:])
+    assert back.score(X) == model.partial_fit(X[100:]).score(X)
+    assert back.emission_.concentrations > 1e7

@@ -17,7 +17,7 @@ from fasthmm._simd import recordable
 from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.special import deviance, log_factorial, log_peak
-from fasthmm._simd.vectors import load, maximum, splat, store, total, where
+from fasthmm._simd.vectors import REGISTER, load, load_register, maximum, splat, store, total, where
 from fasthmm._typing import Array
 from fasthmm.emissions._by_column import LEAST_WEIGHT
 
@@ -83,10 +83,12 @@ def _pack(terms: Array, slopes: Array) -> None:
     """Copy each row, and add the terms for which there is no room into its last slope."""
     last = slopes.shape[1] - 1
     for k in range(len(terms)):
+        for i in range(last):
+            store(slopes, maximum(load(terms, k, i), _NEVER), k, i)
         slope = 0.0
-        for i in range(terms.shape[1]):
-            slope = maximum(load(terms, k, i) + (slope if i > last else 0.0), _NEVER)
-            store(slopes, slope, k, i if i < last else last)
+        for i in range(last, terms.shape[1]):
+            slope += load(terms, k, i)
+        store(slopes, maximum(slope, _NEVER), k, last)
 
 
 @kernel
@@ -117,6 +119,19 @@ def _products(features: Array, slopes: Array, out: Array) -> None:
             store(out, where(c > _NEVER / 2, c, -math.inf), t, k2)
             store(out, where(b > _NEVER / 2, b, -math.inf), t, k1)
             store(out, where(a > _NEVER / 2, a, -math.inf), t, k)
+
+
+@kernel
+def find_count_terms(rates: Array, exposure: float, terms: Array) -> None:
+    """The terms of count · log rate - exposure · rate."""
+    size = rates.shape[1]
+    for k in range(len(rates)):
+        for d in range(0, size - REGISTER + 1, REGISTER):
+            store(terms, log(load_register(rates, k, d)), k, 0, d)
+        for d in range(size - size % REGISTER, size):
+            store(terms, log(load(rates, k, d)), k, 0, d)
+        for d in range(size):
+            store(terms, -exposure * load(rates, k, d), k, 1, d)
 
 
 @inline

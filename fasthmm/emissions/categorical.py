@@ -14,7 +14,6 @@ from fasthmm._model.part import Parameter, derived
 from fasthmm._simd import recordable
 from fasthmm._typing import Array, Values
 from fasthmm.emissions import _alphabet as alphabet
-from fasthmm.emissions._by_column import log_terms
 from fasthmm.emissions._symbols import SymbolLikelihoods, SymbolTables
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
@@ -132,10 +131,8 @@ class Categorical(Emission):
         return self.replace(emissionprob=discrete.estimate(self.emissionprob, counts, self._prior))
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
-        counts, table = sums["symbols"][:-1].T, self.emissionprob
-        prior = self._prior.reshape(table.shape if self._prior.size > 1 else 1)
-        # A zero stays zero, whatever the prior says of it.
-        value, slopes = log_terms(counts + (prior - 1) * (table > 0), table)
+        counts = np.ascontiguousarray(sums["symbols"][:-1].T)
+        value, slopes = discrete.q_function(self.emissionprob, counts, self._prior)
         return value, {"emissionprob": slopes}
 
     def embed(self, data: Dataset) -> Array:

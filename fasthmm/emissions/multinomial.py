@@ -1,6 +1,5 @@
 """How many of a row's trials fell in each column."""
 
-import math
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Self
@@ -19,7 +18,13 @@ from fasthmm._simd.vectors import load, maximum, splat, store, where
 from fasthmm._typing import Array, Values
 from fasthmm.emissions import _by_column as columns
 from fasthmm.emissions._by_column import LEAST_WEIGHT
-from fasthmm.emissions._linear import LinearLikelihoods, Observed, add_poisson_densities, put_counts
+from fasthmm.emissions._linear import (
+    LinearLikelihoods,
+    Observed,
+    add_poisson_densities,
+    find_count_terms,
+    put_counts,
+)
 
 _PARAMETERS = (Parameter("emissionprob", "e", "simplex"),)
 _UNKNOWN = np.array([-1.0])
@@ -195,7 +200,7 @@ class _MultinomialLikelihoods(LinearLikelihoods):
 
     def __init__(self, probabilities: Array, n_trials: int, data: Dataset) -> None:
         self.terms = np.empty((len(probabilities), 2, data.n_columns))
-        _find_terms(probabilities, self.terms)
+        find_count_terms(probabilities, 0.0, self.terms)
         super().__init__(self.terms, data)
         self.probabilities, self.n_trials = probabilities, float(n_trials)
         self.linear = max(data.high, n_trials * self.has_missing) < columns.LINEAR_COUNTS
@@ -244,14 +249,6 @@ class _MultinomialLikelihoods(LinearLikelihoods):
             _weigh_rests(observed.values, weights, rests, window.begin, window.end, chances, gaps)
             window.add_outer_products(chances, gaps, shares)
             _add_shares(shares, self.probabilities, sums["features"])
-
-
-@kernel
-def _find_terms(probabilities: Array, terms: Array) -> None:
-    for k in range(len(probabilities)):
-        for d in range(probabilities.shape[1]):
-            store(terms, math.log(load(probabilities, k, d)), k, 0, d)
-            store(terms, 0.0, k, 1, d)
 
 
 @kernel

@@ -1,6 +1,5 @@
 """Counts of events that come at a steady rate in each state."""
 
-import math
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Self
@@ -16,7 +15,13 @@ from fasthmm._simd.vectors import load, minimum, splat, store
 from fasthmm._typing import Array, Values
 from fasthmm.emissions import _by_column as columns
 from fasthmm.emissions._by_column import COUNT_LIMIT, LEAST_WEIGHT
-from fasthmm.emissions._linear import LinearLikelihoods, Observed, add_poisson_densities, put_counts
+from fasthmm.emissions._linear import (
+    LinearLikelihoods,
+    Observed,
+    add_poisson_densities,
+    find_count_terms,
+    put_counts,
+)
 
 _PARAMETERS = (Parameter("lambdas", "l", "non-negative"),)
 
@@ -121,7 +126,7 @@ class Poisson(columns.ByColumn):
 class _PoissonLikelihoods(LinearLikelihoods):
     def __init__(self, lambdas: Array, data: Dataset) -> None:
         self.terms = np.empty((len(lambdas), 2, data.n_columns))
-        _find_terms(lambdas, self.terms)
+        find_count_terms(lambdas, 1.0, self.terms)
         super().__init__(self.terms, data)
         self.lambdas, self.linear = lambdas, data.high < columns.LINEAR_COUNTS
         self.cost += 0 if self.linear else 1.5 * lambdas.size
@@ -140,14 +145,6 @@ class _PoissonLikelihoods(LinearLikelihoods):
             _densities_of_large_counts(
                 observed.values[begin:end], self.lambdas, self.terms, out[begin:end]
             )
-
-
-@kernel
-def _find_terms(lambdas: Array, terms: Array) -> None:
-    for k in range(len(lambdas)):
-        for d in range(lambdas.shape[1]):
-            store(terms, math.log(load(lambdas, k, d)), k, 0, d)
-            store(terms, -load(lambdas, k, d), k, 1, d)
 
 
 @kernel
