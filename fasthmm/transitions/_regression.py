@@ -226,7 +226,8 @@ class LogitChain(engine.VaryingChain):
 
     def count(self, smoothed: Smoothed, counts: Statistics) -> None:
         assert self.basis is not None
-        window, covariates, chances = smoothed.window, smoothed.covariates, smoothed.transitions[-1]
+        window, covariates = smoothed.window, smoothed.covariates
+        chances: Any = smoothed.transitions[-1]  # In scaled numbers they are the probabilities.
         if smoothed.semiring is not SCALED:
             self.matrices.probability(window, covariates, chances := window.buffer(self.n_edges))
         xi, cost = self.xi(smoothed), 0.1 * counts["information"].size
