@@ -19,7 +19,8 @@ from bench.search_tasks import Task
 from bench.timing import Call, best_times
 from bench.trial_data import TRAITS
 from bench.trial_families import FAMILIES
-from fasthmm._model.observations import Observations
+from fasthmm._fit.em import Run
+from fasthmm._fit.search.misfit import Residuals
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:500").split(":")))
 NEAR = 0.5
@@ -81,14 +82,21 @@ def test_search_trials(record):
 
 def test_search_chromatin(record, monkeypatch):
     """A default fit of 15 chromatin states, some of them rare, to two million rows"""
-    task, rows, expect = search_tasks.chromatin(), [], Observations.expect
+    task, rows = search_tasks.chromatin(), []
+    advance, residuals_of = Run.advance, Residuals.of
 
-    def counted(self, *args, **kwargs):
-        rows.append(self.n_rows)
-        return expect(self, *args, **kwargs)
+    def counted_steps(run, *args, **kwargs):
+        n_before, has_stopped = run.n_passes, advance(run, *args, **kwargs)
+        rows.append((run.n_passes - n_before) * run.source.n_rows)
+        return has_stopped
+
+    def counted_check(residuals, observed):
+        rows.append(observed.n_rows)
+        return residuals_of(residuals, observed)
 
     task.ours(0).fit(task.X[:2000])  # Compiles.
-    monkeypatch.setattr(Observations, "expect", counted)
+    monkeypatch.setattr(Run, "advance", counted_steps)
+    monkeypatch.setattr(Residuals, "of", counted_check)
     start = perf_counter()
     model = task.ours(SEEDS[0]).fit(task.X)
     seconds, passes = perf_counter() - start, sum(rows) / len(task.X)

@@ -13,6 +13,7 @@ from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
 
 STRETCH_ROWS = 32
+_FEW_ROWS, _MOST_RARE_STATES = 100, 8  # A state is rare if the sample has few rows of it.
 _CLIP = 3.0  # Deviations that one row may add to a stretch, lest outliers hide an episode.
 
 
@@ -29,55 +30,69 @@ class Residuals:
         likelihoods = model.emission.likelihoods(data)
         densities = engine.log_densities(likelihoods, model.n_states, data.bounds, 0, data.n_rows)
         terms = np.multiply(shares, densities, out=np.zeros_like(shares), where=shares > 0)
-        self.usual = np.einsum("tk->k", terms) / np.maximum(np.einsum("tk->k", shares), 1e-100)
+        sizes = np.einsum("tk->k", shares)
+        self.usual = np.einsum("tk->k", terms) / np.maximum(sizes, 1e-100)
+        rarest = np.argsort(sizes, kind="stable")[:_MOST_RARE_STATES]
+        self.rare_states = rarest[sizes[rarest] < _FEW_ROWS]
         self.of_sample = np.einsum("tk->t", terms) - np.einsum("tk,k->t", shares, self.usual)
         # For a normal distribution the mean deviation is about 0.5, and outliers barely move it.
         self.deviation = 1.5 * float(np.minimum(abs(self.of_sample), 10 * data.n_columns).mean())
 
-    def of(self, observed: Observations) -> Array:
-        problem, out = observed.problem(self.model), np.zeros((observed.n_rows, 1))
+    def of(self, observed: Observations) -> tuple[Array, Array]:
+        """The residual and the likeliest state of each row."""
+        problem, out = observed.problem(self.model), np.zeros((observed.n_rows, 2))
         engine.expect(
             problem._replace(likelihoods=_Recording(problem.likelihoods, self.usual, out))
         )
-        return np.nan_to_num(out[:, 0], copy=False)
+        return np.nan_to_num(out[:, 0], copy=False), out[:, 1]
 
     def clipped(self, residuals: Array) -> Array:
         return residuals.clip(-_CLIP * self.deviation, _CLIP * self.deviation)
 
 
 class _Recording(Wrapped):
-    """Writes each row's residual to `out`, in place of adding up statistics."""
+    """Writes each row's residual and state to `out`, in place of adding up statistics."""
 
     def __init__(self, likelihoods: Likelihoods, usual: Array, out: Array) -> None:
         super().__init__(likelihoods)
-        self.usual, self.out, self.width = usual[:, None], out, likelihoods.width + len(usual) + 1
+        self.usual, self.out, self.width = usual[:, None], out, likelihoods.width + len(usual) + 2
 
     def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
-        densities, residuals = window.buffer(len(self.usual)), window.buffer(1)
+        densities, residuals = window.buffer(len(self.usual)), window.buffer(2)
         self.likelihoods.log_density(window, observed, densities)
         np.maximum(densities, -1e300, out=densities)  # An impossible state has no weight.
         densities -= self.usual
         own = slice(window.begin, window.end)
         np.einsum("tkl,tkl->tl", weights[own], densities[own], out=residuals[own, 0])
+        residuals[own, 1] = weights[own].argmax(axis=1)
         window.scatter(residuals, self.out)
 
 
 class Stretches(NamedTuple):
-    """Row ranges, with how bad each is: by its worst row, its low mean, and its high mean."""
+    """Row ranges, and how much a sample needs each of them.
+
+    That is by its worst row, its low mean, its high mean, and a visit to each rare state. Without
+    such visits a rare state would look needless, and one that stands for two would never be split.
+    """
 
     starts: Array
     stops: Array
-    badness: Array  # (3, stretches)
+    badness: Array  # (kinds, stretches)
 
 
-def worst_stretches(residuals: Residuals, count: int, observed: Observations) -> Stretches:
+def worst_stretches(
+    residuals: Residuals, count: int, with_misfits: bool, observed: Observations
+) -> Stretches:
     """At most `count` stretches for each kind of badness, in the order of their rows."""
     found: list[Stretches] = []
     for first, chunk in observed.chunks():
-        by_row, (starts, stops) = residuals.of(chunk), chunk.cut(STRETCH_ROWS)
+        (by_row, states), (starts, stops) = residuals.of(chunk), chunk.cut(STRETCH_ROWS)
         score = np.add.reduceat(residuals.clipped(by_row), starts) / np.sqrt(stops - starts)
         # Rounded, so that equal stretches rank alike however the data is divided.
         badness = np.array([-np.minimum.reduceat(by_row, starts), -score, score]).round(6)
+        lots = 1 + (badness[2] * 1000) % 1  # As good as random.
+        visits = [np.logical_or.reduceat(states == k, starts) * lots for k in residuals.rare_states]
+        badness = np.array([*badness, *visits] if with_misfits else visits)
         found = [worst_of([*found, Stretches(first + starts, first + stops, badness)], count)]
     return found[0]
 

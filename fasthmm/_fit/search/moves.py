@@ -61,6 +61,12 @@ class Moves:
         states[freed] = kept  # A mixture has drawn other components for it.
         return model._replace(emission=model.emission.take_states(states))
 
+    def splits_of(self, states: Array) -> Iterator[Model]:
+        """Splits of those of `states` that seem to hide two, with each of the likeliest merges."""
+        for state in states.tolist():
+            if self._dependences[state][0] > _TELLING:
+                yield from (self._split(*pair, state, guided=True) for pair in self.merges[:2])
+
     def _splits(self) -> Iterator[Model]:
         splits = np.argsort([strength for strength, _ in self._dependences], kind="stable")[::-1]
         for depth in itertools.count():
@@ -200,7 +206,7 @@ class Moves:
         if not self.model.emission.closed_form and rng.random() < _SHARE_BY_ROLE:
             return halved_by_role(features, path, rows, rng) > 0
         rich = features.rich[rows]
-        direction = rng.standard_normal(rich.shape[1]) * (rng.random(rich.shape[1]) ** 4)
+        direction = rng.standard_normal(rich.shape[1:]) * (rng.random(rich.shape[1:]) ** 4)
         if guide is not None:
             direction = self._dependences[guide][1]
         scores = project(rich, direction)

@@ -83,7 +83,7 @@ def count_transitions(path: Array, n_states: int) -> Array:
 
 def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """Slices of random sizes across a random direction."""
-    scores = project(features.narrow, rng.standard_normal(features.narrow.shape[1]))
+    scores = project(features.narrow, rng.standard_normal(features.narrow.shape[1:]))
     return _sliced(scores, n_states, rng)
 
 
@@ -125,7 +125,7 @@ def by_progress(progress: Array, n_states: int, rng: np.random.Generator | None)
 def by_ties(features: Features, n_states: int, rng: np.random.Generator) -> Iterator[Array]:
     """A state of its own for the commonest row, then for the two commonest, if they recur often."""
     points = features.narrow
-    scores = project(points, rng.standard_normal(points.shape[1]))
+    scores = project(points, rng.standard_normal(points.shape[1:]))
     values, counts = np.unique(scores, return_counts=True)
     labels = np.full(len(points), -1)
     for state, rank in enumerate(np.argsort(-counts, kind="stable")[: min(n_states - 1, 2)]):

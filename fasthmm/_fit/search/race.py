@@ -39,12 +39,14 @@ class Race:
         # It must not depend on the number of threads, since it decides which runs are dropped.
         is_middling = _LEAST_ENTRIES / ties.model.n_states <= source.n_rows <= _MOST_ROWS
         self.n_abreast = _MOST_ABREAST if is_middling and type(source) is Observations else 1
-        self._settled = _SETTLED * self.unit * max(source.n_rows / 50_000, 1)
+        self._settled = _SETTLED * self.unit * max(source.n_rows / 10_000, 1)
         self._bar = self._top = -np.inf  # What a run must reach to lead, and what one has reached.
 
     def enter(self, models: Iterable[Model]) -> bool:
         """Run them, and say whether the lead has gone to another optimum."""
         runs = [self._run(model) for model in models]
+        if not runs:
+            return False
         before = self.leader.objective if self.finished else -np.inf
         self._advance(runs, FIRST_STEPS)
         runs.sort(key=lambda run: -run.objective)

@@ -23,7 +23,7 @@ from fasthmm._typing import Array
 _SAMPLE_ROWS, _ROWS_PER_STATE, _MOST_SAMPLE_ROWS = 8192, 800, 32768
 _SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a state gets too few rows.
 _GROWTH = 8  # From one sample to the next.
-_MOST_FINALISTS, _MOST_CHECKS = 3, 8
+_MOST_FINALISTS, _MOST_RIVALS, _MOST_CHECKS = 3, 2, 8
 _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
 _MOST_STARTS, _ENOUGH_AGREEING = 27, 6
 _MOST_MOVED_STATES, _MOVES_ABREAST = 100, 4
@@ -85,9 +85,14 @@ class Search:
             race = Race(self.source, self.ties, self.n_iter, self._watch)
             race.enter(finalists[:1])
         for _ in range(_MOST_CHECKS if self._may_move else 0):
-            rivals = self._rivals(race.leader.model)
-            race.ties = self.ties
-            if not (rivals and race.enter(rivals)):
+            before = race.leader.objective
+            for find_rivals in self._rare_states_split, self._misfits_explained:
+                rivals = find_rivals(Residuals(race.leader.model, self.starts.sample))
+                race.ties = self.ties
+                race.enter(rivals[:_MOST_RIVALS])
+                has_gained = abs(race.leader.objective - before) > _SAMPLING_NOISE * race.unit
+                before = race.leader.objective
+            if not has_gained:
                 break
         return race.leader
 
@@ -152,16 +157,29 @@ class Search:
             else:
                 return
 
-    def _with_misfits(self, model: Model, n_rows: int) -> Observations:
-        """A sample of `n_rows`, and the stretches of all the data that `model` explains worst."""
-        residuals, count = Residuals(model, self.starts.sample), self._n_rows // (6 * STRETCH_ROWS)
-        parts = self.source.map(partial(worst_stretches, residuals, count + 1))
+    def _enriched(self, residuals: Residuals, n_rows: int, with_misfits: bool) -> Observations:
+        """A sample of `n_rows`, visits to rare states, and perhaps the worst stretches."""
+        count = self._n_rows // (6 * STRETCH_ROWS) + 1
+        parts = self.source.map(partial(worst_stretches, residuals, count, with_misfits))
         placed = (p._replace(starts=p.starts + first, stops=p.stops + first) for first, p in parts)
-        return self._sample(n_rows, worst_of(placed, count + 1)[:2])
+        return self._sample(n_rows, worst_of(placed, count)[:2])
 
-    def _rivals(self, model: Model) -> list[Model]:
-        """Models that beat `model` on a sample that holds what it explains badly."""
-        race = self._race(self._with_misfits(model, self._n_rows))
+    def _rare_states_split(self, residuals: Residuals) -> list[Model]:
+        """The best way to give half of a rare state to a state that a merge frees.
+
+        Other moves would put the freed state to work on the way that the sample was chosen.
+        """
+        if not len(residuals.rare_states):
+            return []
+        race = self._race(self._enriched(residuals, self._n_rows, with_misfits=False))
+        moves = Moves(residuals.model, Starts(self.template, race.source, self.rng))
+        race.enter(moves.splits_of(residuals.rare_states))
+        return [self._carried(race.leader)] if race.finished else []
+
+    def _misfits_explained(self, residuals: Residuals) -> list[Model]:
+        """Models that beat that of `residuals` on a sample that holds what it explains badly."""
+        model = residuals.model
+        race = self._race(self._enriched(residuals, self._n_rows, with_misfits=True))
         race.enter([model])
         first = race.leader
         self._try_moves(race, Starts(self.template, race.source, self.rng))
@@ -169,7 +187,7 @@ class Search:
             is_same = _have_same_states(model, first.model, race.source)
             return [] if is_same else [self._carried(first)]
         margin = (race.leader.objective - first.objective) / race.unit - _SAMPLING_NOISE
-        return list(map(self._carried, race.runners_up(margin)[:_MOST_FINALISTS]))
+        return list(map(self._carried, race.runners_up(margin)))
 
     def _can_merge(
         self, model: Model, objective: float, source: Observations, price: float
@@ -204,7 +222,9 @@ class Search:
             return []
         if self.starts.sample is not self.source:
             n_rows = max(min(self._most_rows, LARGEST_TABLE // model.n_states) // 4, self._n_rows)
-            self.ties = self.ties.of(self._with_misfits(model, n_rows))
+            self.ties = self.ties.of(
+                self._enriched(Residuals(model, self.starts.sample), n_rows, True)
+            )
         sample, untied = self.ties.sample, self.ties.untied
         template = untied.joined(self.template)
         search = replace(self, template=template, source=untied.sample, free=untied.free)

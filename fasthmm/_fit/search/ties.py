@@ -68,7 +68,8 @@ class Ties:
     @cached_property
     def columns(self) -> dict[int, Column]:
         """Those that vary, and whose family has a density."""
-        found, data = {}, self.sample.data
+        found: dict[int, Column | None] = {}
+        data = self.sample.data
         for family, columns, _ in self.model.emission.column_groups(data):
             if (values := family.continuous(data.select_columns(columns))) is not None:
                 found |= dict(zip(columns, map(_find_ties, values.T), strict=True))
@@ -280,7 +281,8 @@ def _find_ties(values: Array) -> Column | None:
     if ordered[-1] - ordered[0] <= tolerance:
         return None
     if not (ordered[n_repeats:] - ordered[:-n_repeats] <= tolerance).any():
-        return Column(np.zeros(len(values), np.int64), seen, *np.zeros((2, 1), bool), 0.0)
+        never = np.zeros(1, bool)
+        return Column(np.zeros(len(values), np.int64), seen, never, never, 0.0)
     firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > tolerance)
     distinct, repeats = ordered[firsts], np.diff(firsts, append=len(ordered)) - 1.0
     is_tied, is_remote, gaps = repeats >= n_repeats, _lie_apart(distinct), np.diff(distinct)
