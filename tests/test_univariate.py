@@ -41,7 +41,6 @@ def test_the_example_against_scipy(gaps):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.filterwarnings("ignore::fasthmm.SpareStateWarning")
 def test_the_example_in_a_search():
     coherence.test_a_default_fit_recovers_the_model_of_a_sample(WALD)
     coherence.test_a_state_without_weight_keeps_its_values(WALD)
