@@ -28,8 +28,6 @@ _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overtu
 _MOST_STARTS, _ENOUGH_AGREEING = 27, 6
 _MOST_MOVED_STATES, _MOVES_ABREAST = 100, 4
 _MOST_MERGES, _MOST_MERGED_STEPS = 3, 20
-# For each of its parameters. Akaike's 1 is too little for a state that a search has placed.
-_NEEDLESS_GAIN = 1.4
 _SAME_STATE = 0.1  # The share of its rows that a state may lose, and count as the same.
 _BUDGET = 4e9  # In the engine's rough nanoseconds. No candidate is begun once it is spent.
 _PASS_OVERHEAD = 1e5
@@ -270,13 +268,13 @@ class Search:
         return race.leader if _have_same_states(model, freed, self.ties.sample) else None
 
     def has_spare_state(self, run: Run) -> bool:
-        """Whether some state gains no more than a needless one would."""
-        price, sample = _NEEDLESS_GAIN, self.starts.sample
+        """Whether a model with one state less is better by Akaike's criterion."""
+        sample = self.starts.sample
         if sample is not self.source:
             objective = run.model.objective(sample.expect(run.model))
-            if not self._can_merge(run.model, objective, sample, price):
+            if not self._can_merge(run.model, objective, sample, price=1):
                 return False
-        return self._can_merge(run.model, run.objective, self.source, price)
+        return self._can_merge(run.model, run.objective, self.source, price=1)
 
 
 def _have_same_states(model: Model, other: Model, sample: Observations) -> bool:

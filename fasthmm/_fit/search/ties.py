@@ -277,7 +277,10 @@ def _find_ties(values: Array) -> Column | None:
     if not len(ordered):
         return None
     tail, n_repeats = len(ordered) // 20, LEAST_TIES - 1
-    tolerance = _ROUNDING * (ordered[-1 - tail] - ordered[tail])
+    # One value, give or take its last digits, may fill all the central rows.
+    unique = ordered[np.diff(ordered, prepend=-np.inf) > 0]
+    n_outer, width = (len(unique) + 16) // 20, ordered[-1 - tail] - ordered[tail]
+    tolerance = _ROUNDING * max(width, unique[-1 - n_outer] - unique[n_outer])
     if ordered[-1] - ordered[0] <= tolerance:
         return None
     if not (ordered[n_repeats:] - ordered[:-n_repeats] <= tolerance).any():
@@ -290,7 +293,7 @@ def _find_ties(values: Array) -> Column | None:
     step = float(gaps.min(initial=np.inf, where=is_near[1:] & is_near[:-1]))
     if not len(gaps) or step > np.median(gaps) + tolerance:
         step = 0.0
-    elif ordered[-1 - tail] - ordered[tail] <= _MOST_OUTCOMES * step:
+    elif width <= _MOST_OUTCOMES * step:
         # On so coarse a grid a narrow state looks like a value in excess. A flag is no grid.
         is_outcome[:] = len(distinct) == 2
     groups = (is_tied.cumsum() * is_tied)[distinct.searchsorted(values, "right") - 1] * seen
@@ -313,7 +316,8 @@ def _lie_apart(distinct: Array) -> Array:
         distinct[-1 - quarter] - distinct[quarter]
     )
     clusters = is_wide.cumsum()
-    return clusters != clusters[len(distinct) // 2]
+    is_small = np.bincount(clusters)[clusters] < LEAST_TIES  # Or it is a state like any other.
+    return is_small & (clusters != clusters[len(distinct) // 2])
 
 
 def _commonest_by_state(column: Column, states: Array, n_states: int) -> tuple[Array, Array]:
