@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthmm
 from fasthmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM
-from fasthmm._fit.search.partitions import _assign
+from fasthmm._fit.search.assigned import assigned_statistics
+from fasthmm._fit.search.partitions import _clustered, _nearest
+from fasthmm._model.observations import Observations
 from fasthmm.emissions import (
     Autoregressive,
     Gamma,
@@ -38,14 +40,36 @@ def accuracy(states, model, X):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (37, 3, 5), (200, 9, 2)])
-def test_nearest_centres_match_a_table_of_distances(shape):
+def test_k_means_against_tables_of_distances(shape):
     (n_points, width, n_centres), rng = shape, default_rng(0)
-    points, centres = rng.normal(size=(n_points, width)), rng.normal(size=(n_centres, width))
-    distances, labels = np.empty(n_points), np.full(n_points, -1)
-    _assign(points.T.copy(), centres, np.empty(n_points), distances, labels)
-    table = np.square(points[:, None] - centres).sum(axis=2)
-    assert_array_equal(labels, table.argmin(axis=1))
-    assert_allclose(distances, table.min(axis=1))
+    points, uniforms = rng.normal(size=(n_points, width)), rng.random(n_centres)
+
+    def distances(centres):
+        return np.square(points[:, None] - centres).sum(axis=2)
+
+    centres = points[[int(uniforms[0] * n_points)]]
+    for uniform in uniforms[1:]:
+        shares = distances(centres).min(axis=1).cumsum()
+        centres = np.vstack([centres, points[shares.searchsorted(uniform * shares[-1])]])
+    for _ in range(3):
+        labels = distances(centres).argmin(axis=1)
+        centres = np.array([points[labels == k].mean(axis=0) for k in range(n_centres)])
+    labels = _clustered(points, found := np.empty_like(centres), uniforms, 3)
+    assert_allclose(found, centres)
+    assert_array_equal(labels, distances(centres).argmin(axis=1))
+    assert_array_equal(_nearest(points, centres), labels)
+
+
+@pytest.mark.parametrize("is_path", [False, True])
+def test_statistics_under_given_responsibilities(is_path):
+    rng = default_rng(0)
+    X, path, weights = rng.poisson(3, (101, 1)), rng.integers(-1, 3, 101), rng.random(2)
+    table = np.eye(4, 3)[path] if is_path else rng.dirichlet([1, 1, 9], 101)
+    family = Poisson(np.ones((3, 1)))
+    sample = Observations(family.read(X, [60, 41], None), weights=weights)
+    sums = assigned_statistics(family, sample, path if is_path else table, 3, starting=True)
+    shares = (table + (table.sum(axis=0) < 20) * 0.5 / 101) * weights.repeat([60, 41])[:, None]
+    assert_allclose(sums["features"][..., 0], shares.T @ np.c_[X, np.ones(101)])
 
 
 # What a sample leaves out.

@@ -1,16 +1,17 @@
 """Between `Likelihoods` and plain `(T, K)` tables, one window after another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.plan import single_block_cuts
-from fasthmm._engine.problem import Likelihoods, Problem, Statistics, Wrapped
+from fasthmm._engine.problem import UNWEIGHTED, Likelihoods, Problem, Statistics, Wrapped
 from fasthmm._engine.threads import keep_going
 from fasthmm._engine.window import Window
 from fasthmm._engine.workspace import Workspace
+from fasthmm._kernels.posteriors import assign_gamma
 from fasthmm._kernels.scan import carry_shape, scan_in_logs
 from fasthmm._kernels.semirings import MAX_PLUS
 from fasthmm._simd import layout
@@ -18,6 +19,7 @@ from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
 
 _WINDOW_ENTRIES = 2**17
+_NO_PATH, _NO_TABLE = np.empty(0, np.int64), np.empty((0, 0))
 
 
 def _windows(bounds: Array, begin: int, end: int, width: int, order: int = 1) -> Iterator[Window]:
@@ -42,15 +44,28 @@ def log_densities(
 
 
 def weighted_statistics(
-    likelihoods: Likelihoods, n_states: int, bounds: Array, weights_of: Callable[[Window], Array]
+    likelihoods: Likelihoods,
+    bounds: Array,
+    responsibilities: Array,
+    extra: Array,
+    row_weights: Array = UNWEIGHTED,
 ) -> Statistics:
-    """The statistics of all rows, under the `[step, state, lane]` weights of each window."""
-    sums = likelihoods.new_statistics()
-    for window in _windows(bounds, 0, bounds.item(-1), 3 * n_states + likelihoods.width):
+    """The statistics of all rows, under (`responsibilities` + `extra`) times `row_weights`.
+
+    `responsibilities` is a `(T, K)` table, or one state for each row with -1 for none, and `extra`
+    has a number for each state.
+    """
+    sums, n_states, path, table = likelihoods.new_statistics(), len(extra), _NO_PATH, _NO_TABLE
+    if responsibilities.shape not in ((bounds[-1],), (bounds[-1], n_states)):
+        raise ValueError(f"responsibilities of shape {responsibilities.shape} do not fit the data")
+    if responsibilities.ndim == 1:
+        path = np.array(responsibilities, np.int64)
+    else:
+        table = np.require(responsibilities, np.float64, "CW")
+    for window in _windows(bounds, 0, bounds.item(-1), 2 * n_states + likelihoods.width):
         observed, weights = likelihoods.read(window), window.buffer(n_states)
         likelihoods.log_density(window, observed, weights)  # Mixtures keep a part of this work.
-        is_own = np.arange(window.n_steps)[:, None, None] < np.diff(window.cuts)
-        np.multiply(weights_of(window), is_own, out=weights)
+        assign_gamma(window.cuts, path, table, extra, row_weights, weights)
         likelihoods.accumulate(window, observed, weights, sums)
     return sums
 

@@ -13,8 +13,9 @@ from fasthmm._fit.vector import Layout
 from fasthmm._simd.jit import inline
 from fasthmm._typing import Array
 
-_DOMAINS = "real", "angle", "positive", "non-negative", "simplex", "probability", "covariance"
-_REAL, _ANGLE, _POSITIVE, _NON_NEGATIVE, _SIMPLEX, _PROBABILITY, _COVARIANCE = range(7)
+_DOMAINS = "real", "angle", "covariance", "positive", "non-negative", "simplex", "probability"
+# The first three move freely, and the last two are roots of probabilities.
+_REAL, _ANGLE, _COVARIANCE, _POSITIVE, _NON_NEGATIVE, _SIMPLEX, _PROBABILITY = range(7)
 
 _SHORTEST = 1.3  # A length of 1 is two plain steps.
 _LEAST_SHARE = 0.05  # That an extrapolation leaves of a probability's root, since zero is a trap.
@@ -68,7 +69,7 @@ def _value(domain: int, point: float, last: float) -> float:
             if abs(change) < _LARGEST_LOG_CHANGE
             else last + math.copysign(_LARGEST_LOG_CHANGE, change)
         )
-    if domain in (_REAL, _ANGLE, _COVARIANCE):
+    if domain <= _COVARIANCE:
         return point
     if last == 0 or point < _LEAST_SHARE * last:
         point = _LEAST_SHARE * last
@@ -92,7 +93,7 @@ def _step_length(blocks: Array, iterates: Array, points: Array) -> float:
             for i in range(begin, end):
                 points[at, i] = _coordinate(domain, iterates[at, i], points[at - 1, i] if at else 0)
         for i in range(begin, end):
-            weight = 1.0 if domain in (_SIMPLEX, _PROBABILITY) else 0.0
+            weight = 1.0 if domain >= _SIMPLEX else 0.0
             if domain == _POSITIVE:
                 weight = _LOG_WEIGHT
             elif domain == _COVARIANCE:  # In units of the row's standard deviation.

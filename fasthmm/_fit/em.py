@@ -135,9 +135,11 @@ def _iterate(
                 counts[_KIND] = _STABILISING
                 continue
             if not objective >= history[counts[_N_STEPS] - 1]:
-                lengths[_LONGEST] = max(lengths[_LENGTH] / _LONGEST_FACTOR, 2.0)
+                shorter = lengths[_LENGTH] / _LONGEST_FACTOR
+                lengths[_LONGEST] = shorter if shorter > 2 else 2.0
                 continue
-            lengths[_LONGEST] = max(lengths[_LONGEST], lengths[_LENGTH] * _LONGEST_FACTOR)
+            if lengths[_LENGTH] * _LONGEST_FACTOR > lengths[_LONGEST]:
+                lengths[_LONGEST] = lengths[_LENGTH] * _LONGEST_FACTOR
             _copy(iterates[1], iterates[0])
         counts[_N_ITERATES] += blocks is not None
         _copy(result, iterates[counts[_N_ITERATES] - 1])

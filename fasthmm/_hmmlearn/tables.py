@@ -1,5 +1,7 @@
 """Between a family's lanes and the `(T, K)` tables that hooks speak in."""
 
+import numpy as np
+
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset
 from fasthmm._engine import Likelihoods, Statistics, Window
@@ -33,7 +35,5 @@ def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
 
 
 def weighted_sums(family: Emission, data: Dataset, posteriors: Array) -> Statistics:
-    table = posteriors.view()
-    table.flags.writeable = False
-    likelihoods, n_states = family.likelihoods(data), table.shape[1]
-    return engine.weighted_statistics(likelihoods, n_states, data.bounds, lambda w: w.gather(table))
+    none = np.zeros(posteriors.shape[1])
+    return engine.weighted_statistics(family.likelihoods(data), data.bounds, posteriors, none)

@@ -114,6 +114,25 @@ def add_start_counts(gamma: Array, restarts: Array, begin: int, end: int, counts
 
 
 @kernel
+def assign_gamma(
+    cuts: Array, path: Array, table: Array, extra: Array, weights: Array, gamma: Array
+) -> None:
+    """γ from a given `path`, or if that is empty a `(T, K)` `table`, plus `extra` for each state.
+
+    It is multiplied by the rows' `weights` unless they are empty, and is zero outside the lanes.
+    """
+    for t in range(len(gamma)):
+        for lane in range(gamma.shape[2]):
+            row = cuts[lane] + t
+            for k in range(len(extra)):
+                share = 0.0
+                if row < cuts[lane + 1]:
+                    share = (1.0 * (path[row] == k) if len(path) else table[row, k]) + extra[k]
+                    share *= weights[row] if len(weights) else 1.0
+                gamma[t, k, lane] = share
+
+
+@kernel
 def normalise(semiring: Semiring, numbers: Array, probabilities: Array) -> None:
     """Scale each step's numbers to sum to one. `probabilities` may be `numbers` itself."""
     mode = flush_subnormals()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fasthmm import _engine as engine
-from fasthmm._engine import Statistics, Window
+from fasthmm._engine import Statistics
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
@@ -15,8 +15,9 @@ _FEW_ROWS = 20
 def posteriors(model: Model, sample: Observations) -> Array:
     """γ as `(T, K)`, with zeros for an impossible sequence."""
     table = np.zeros((sample.n_rows, model.n_states))
-    engine.smooth(sample.problem(model), table)
-    return np.nan_to_num(table, copy=False)
+    if not np.isfinite(engine.smooth(sample.problem(model), table).sum()):
+        np.nan_to_num(table, copy=False)
+    return table
 
 
 def assigned_statistics(
@@ -36,17 +37,8 @@ def assigned_statistics(
         rows = responsibilities.sum(axis=0)
     else:
         rows = np.bincount(responsibilities + 1, minlength=n_states + 1)[1:]
-    faint = (rows < _FEW_ROWS)[:, None] * (0.5 * starting / len(responsibilities))
-    bounds, by_row = sample.engine_sequences()[0], sample.row_weights()
-
-    def weights_of(window: Window) -> Array:
-        rows = window.rows()
-        if responsibilities.ndim == 2:
-            shares = responsibilities[rows].transpose(0, 2, 1)
-        else:
-            shares = responsibilities[rows][:, None] == np.arange(n_states)[:, None]
-        return (shares + faint) * by_row[rows][:, None]
-
-    return engine.weighted_statistics(
-        emission.likelihoods(sample.data), n_states, bounds, weights_of
-    )
+    faint = (rows < _FEW_ROWS) * (0.5 * starting / len(responsibilities))
+    bounds, weights = sample.engine_sequences()
+    by_row = sample.row_weights() if len(weights) else weights
+    likelihoods = emission.likelihoods(sample.data)
+    return engine.weighted_statistics(likelihoods, bounds, responsibilities, faint, by_row)

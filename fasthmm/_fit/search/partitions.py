@@ -16,7 +16,7 @@ _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
 _CELLS_OF_A_SPLIT = 6
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CELLS, _LLOYD_STEPS = 64, 8
-_MOST_CAREFUL_SEEDS = 64  # k-means++ takes a Python step for each.
+_NO_SEEDS = np.empty(0)
 
 
 def by_level(features: Features, n_states: int, rng: np.random.Generator) -> Array:
@@ -173,46 +173,76 @@ def _sliced(scores: Array, n_states: int, rng: np.random.Generator) -> Array:
     return np.sort(scores)[ends.astype(np.int64)].searchsorted(scores)
 
 
-@kernel
-def _assign(columns: Array, centres: Array, trial: Array, distances: Array, labels: Array) -> None:
-    """The nearest centre of each point, and its squared distance. `columns` is `(D, points)`."""
-    for k in range(len(centres)):
-        for t in range(len(trial)):
-            trial[t] = 0.0
-        for d in range(len(columns)):
-            centre = centres[k, d]
-            for t in range(len(trial)):
-                trial[t] += (columns[d, t] - centre) * (columns[d, t] - centre)
-        for t in range(len(trial)):
-            is_nearer = k == 0 or trial[t] < distances[t]
-            labels[t] = k if is_nearer else labels[t]
-            distances[t] = trial[t] if is_nearer else distances[t]
-
-
-def _distances_and_nearest(points: Array, centres: Array) -> tuple[Array, Array]:
-    scratch, labels = np.empty((2, len(points))), np.zeros(len(points), np.int64)
-    _assign(np.ascontiguousarray(points.T), np.ascontiguousarray(centres), *scratch, labels)
-    return scratch[1], labels
-
-
 def _nearest(points: Array, centres: Array) -> Array:
-    return _distances_and_nearest(points, centres)[1]
+    return _clustered(points, np.array(centres, order="C"), _NO_SEEDS, 0)
 
 
 def _k_means(points: Array, n_states: int, rng: np.random.Generator) -> Array:
     """scikit-learn's would cost more than the EM steps, and set thread limits for the process."""
     if len(points) <= n_states or n_states == 1:
         return np.arange(len(points)) % n_states
-    chosen = points[rng.permutation(len(points))[: _CLUSTERED_ROWS + _ROWS_PER_CLUSTER * n_states]]
-    centres, chosen = chosen[:n_states].copy(), np.asfortranarray(chosen)
-    distances = np.full(len(chosen), np.inf)
-    for k in range(1, n_states if n_states <= _MOST_CAREFUL_SEEDS else 0):
-        distances = np.minimum(distances, _distances_and_nearest(chosen, centres[k - 1 : k])[0])
-        shares = distances.cumsum()
-        centres[k] = chosen[shares[:-1].searchsorted(rng.random() * shares[-1])]
-    for _ in range(_LLOYD_STEPS):
-        labels = _nearest(chosen, centres)
-        sizes = np.bincount(labels, minlength=n_states)[:, None]
-        sums = np.array([np.bincount(labels, column, n_states) for column in chosen.T]).T
-        np.divide(sums, sizes, out=centres, where=sizes > 0)
-    return _nearest(points, centres)
+    chosen, most = points, _CLUSTERED_ROWS + _ROWS_PER_CLUSTER * n_states
+    if len(points) > most:
+        chosen = points.take(rng.choice(len(points), most, replace=False, shuffle=False), axis=0)
+    centres = np.empty((n_states, points.shape[1]))
+    labels = _clustered(chosen, centres, rng.random(n_states), _LLOYD_STEPS)
+    return labels if chosen is points else _nearest(points, centres)
+
+
+def _clustered(points: Array, centres: Array, uniforms: Array, n_steps: int) -> Array:
+    labels, sums = np.zeros(len(points), np.int64), np.empty((len(centres), points.shape[1] + 1))
+    columns, scratch = np.array(points.T, order="C"), np.empty((2, len(points)))
+    _lloyd(columns, uniforms, n_steps, centres, sums, scratch[0], scratch[1], labels)
+    return labels
+
+
+@kernel
+def _lloyd(
+    columns: Array,
+    uniforms: Array,
+    n_steps: int,
+    centres: Array,
+    sums: Array,
+    trial: Array,
+    distances: Array,
+    labels: Array,
+) -> None:
+    """Take `n_steps` of k-means on `(D, points)`, and label each point by its nearest centre.
+
+    With `uniforms`, the first centres are drawn as in k-means++. The other arrays are scratch.
+    """
+    width, n_points = columns.shape
+    for step in range(n_steps + 1):
+        for k in range(len(centres)):
+            if step == 0 and len(uniforms):
+                left, drawn = 0.0, 0 if k else int(uniforms[0] * n_points)
+                for t in range(n_points if k else 0):
+                    left += uniforms[k] * distances[t]
+                while k and drawn < n_points - 1 and left > distances[drawn]:
+                    left, drawn = left - distances[drawn], drawn + 1
+                for d in range(width):
+                    centres[k, d] = columns[d, drawn]
+            for d in range(width):
+                centre = centres[k, d]
+                for t in range(n_points):
+                    gap = columns[d, t] - centre
+                    trial[t] = gap * gap + (trial[t] if d else 0.0)
+            for t in range(n_points):
+                is_nearer = k == 0 or trial[t] < distances[t]
+                labels[t] = k if is_nearer else labels[t]
+                distances[t] = trial[t] if is_nearer else distances[t]
+            for d in range(width + 1):
+                sums[k, d] = 0.0
+        if step == n_steps:
+            return
+        for t in range(n_points):
+            sums[labels[t], width] += 1
+            for d in range(width):
+                sums[labels[t], d] += columns[d, t]
+        has_moved = False
+        for k in range(len(centres)):
+            for d in range(width if sums[k, width] else 0):
+                mean = sums[k, d] / sums[k, width]
+                has_moved, centres[k, d] = has_moved or mean != centres[k, d], mean
+        if not has_moved:
+            return
