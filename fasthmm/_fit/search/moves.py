@@ -18,6 +18,7 @@ _SHARE_BY_ROLE = 0.7
 _LEAST_ROWS = 8  # Of a state that is worth splitting.
 _TELLING = 2.0  # Standard deviations more than chance gives.
 _OUTLYING = 6.0  # Deviations of a row's residual.
+_SURE = 0.9  # The mean posterior of a state over its own rows.
 _EPISODE_ROWS = (6, 20, 100, 500)
 
 
@@ -42,6 +43,12 @@ class Moves:
     @cached_property
     def _residuals(self) -> Residuals:
         return Residuals(self.model, self.starts.sample, self.posteriors)
+
+    @property
+    def has_distinct_states(self) -> bool:
+        """Whether each state is sure of its rows, so that none is likely to be spare."""
+        sureness = np.einsum("tk,tk->k", self.posteriors, self.posteriors)
+        return bool((sureness > _SURE * np.einsum("tk->k", self.posteriors)).all())
 
     @property
     def sees_misfit(self) -> bool:

@@ -1,7 +1,7 @@
 """The search for the best model: starts and moves on a sample, and a check on all the data."""
 
 import itertools
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -25,7 +25,7 @@ _SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a stat
 _GROWTH = 8  # From one sample to the next.
 _MOST_FINALISTS, _MOST_RIVALS, _MOST_CHECKS = 3, 2, 8
 _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
-_MOST_STARTS, _ENOUGH_AGREEING = 27, 6
+_FIRST_STARTS, _MOST_STARTS, _ENOUGH_AGREEING = 3, 27, 6
 _MOST_MOVED_STATES, _MOVES_ABREAST = 100, 4
 _MOST_MERGES, _MOST_MERGED_STEPS = 3, 20
 _SAME_STATE = 0.1  # The share of its rows that a state may lose, and count as the same.
@@ -68,8 +68,10 @@ class Search:
             self.template = self.template._replace(emission=emission)
             self.starts = Starts(self.template, self.starts.sample, self.rng)
         race = self._race(self.starts.sample)
-        self._try_starts(race)
-        self._try_moves(race, self.starts)
+        fresh = iter(self.starts)
+        if not self._is_easy(race, fresh):
+            self._try_starts(race, fresh)
+            self._try_moves(race, self.starts)
         if race.source is self.source:
             return race.leader
         while race.source is not self.source and race.source.n_rows < self._most_rows / 2:
@@ -127,13 +129,29 @@ class Search:
         m_step = 20 * (chain.n_edges + likelihoods.n_statistics)
         return _BUDGET / (_PASS_OVERHEAD + race.source.n_rows * row + m_step)
 
-    def _try_starts(self, race: Race) -> None:
+    def _is_easy(self, race: Race, fresh: Iterator[Model]) -> bool:
+        """Whether a few starts all find the same distinct states, and those leave no misfit."""
+        is_cheap = self._most_passes(race) > 10 * FIRST_STEPS * len(KINDS)
+        if self.n_init or not (self._may_move and is_cheap):
+            return False
+        race.enter(itertools.islice(fresh, _FIRST_STARTS))
+        model = race.leader.model
+        if race.count_agreeing() < _FIRST_STARTS or not model.emission.closed_form:
+            return False
+        if self.ties.audit(model).is_suspect:
+            return False
+        moves = Moves(model, self.starts)
+        return moves.has_distinct_states and not moves.sees_misfit
+
+    def _try_starts(self, race: Race, fresh: Iterator[Model]) -> None:
         """Run `n_init` starts, or one of each kind and more until enough of them agree."""
-        most_passes, fresh = self._most_passes(race), iter(self.starts)
+        most_passes, n_begun = self._most_passes(race), len(race.objectives)
         n_abreast = int(np.clip(most_passes / (10 * FIRST_STEPS), 1, len(KINDS)))
         n_starts = self.n_init or (_MOST_STARTS if self.starts.sets_emission else n_abreast)
-        for n_begun in range(0, n_starts, n_abreast):
-            race.enter(itertools.islice(fresh, min(n_abreast, n_starts - n_begun)))
+        while n_begun < n_starts:
+            count = min(n_abreast - n_begun % n_abreast, n_starts - n_begun)
+            race.enter(itertools.islice(fresh, count))
+            n_begun += count
             is_enough = race.count_agreeing() >= _ENOUGH_AGREEING or race.n_passes > most_passes / 4
             if is_enough and self.n_init is None:
                 return
