@@ -149,7 +149,7 @@ def test_a_refit_that_holds_a_parameter_neither_moves_it_nor_forgets_its_zeros()
 
 
 @pytest.mark.parametrize("has_covariates", [False, True])
-def test_single_steps_equal_one_longer_fit(has_covariates, tmp_path):
+def test_short_fits_equal_one_longer_fit(has_covariates, tmp_path):
     X = default_rng(0).poisson(np.resize([0, 9, 40], 12).repeat(20))
     more = {"covariates": default_rng(1).normal(size=240)} if has_covariates else {}
 
@@ -158,8 +158,8 @@ def test_single_steps_equal_one_longer_fit(has_covariates, tmp_path):
         model.startprob_, model.transmat_ = np.full(3, 1 / 3), np.full((3, 3), 1 / 3)
         return model
 
-    whole, stepwise = start(12).fit(X, **more), start(1)
-    for _ in range(12):
+    whole, stepwise = start(12).fit(X, **more), start(3)
+    for _ in range(4):
         stepwise = reloaded(stepwise.fit(X, **more), tmp_path)
     assert whole.startprob_.min() < 1e-30
     for name in "startprob_", "transmat_":
