@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fasthmm
 from fasthmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM
 from fasthmm._fit.search.assigned import assigned_statistics
+from fasthmm._fit.search.features import covariances_by_group, whitening
 from fasthmm._fit.search.partitions import _clustered, _nearest
 from fasthmm._model.observations import Observations
 from fasthmm.emissions import (
@@ -252,3 +253,16 @@ def test_only_a_needless_state_is_reported(family, seed, recwarn):
     assert not recwarn
     with pytest.warns(fasthmm.base.SpareStateWarning):
         HMM(4, family, random_state=seed).fit(x)
+
+
+def test_covariances_by_group_and_their_whitening():
+    rng = default_rng(0)
+    table, groups = rng.normal(5, 1, (90, 3)), rng.integers(2, size=90)
+    table[groups == 1, 2] = 2 * table[groups == 1, 0]
+    counts, found = covariances_by_group(table, groups, 3)
+    assert_array_equal(counts, np.bincount(groups, minlength=3))
+    for group in range(2):
+        assert_allclose(found[group], np.cov(table[groups == group].T, ddof=0))
+    white, ranks = whitening(found)
+    assert_allclose(ranks, [3, 2, 0], atol=1e-3)
+    assert_allclose(white[0].T @ found[0] @ white[0], np.eye(3), atol=1e-4)

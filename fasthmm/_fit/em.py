@@ -191,6 +191,7 @@ class Run:
         """`n_steps` is the most that the run will be asked for."""
         self.start = self._model = self._stepped = start
         self.em, self._model_at = em, 0
+        self.n_steps, self.objective = 0, -math.inf  # That the latest step began with.
         self._records = em.is_recordable and n_steps >= _LEAST_STEPS
         self._blocks = em.blocks if accelerated else None
         # Plain steps in Python pass the model itself along, which spares copies of a large one.
@@ -213,10 +214,6 @@ class Run:
         return self.em.source
 
     @property
-    def n_steps(self) -> int:
-        return self._counts.item(_N_STEPS)
-
-    @property
     def n_passes(self) -> int:
         """Over the data. Extrapolations take some that do not count as steps."""
         return self._counts.item(_N_PASSES)
@@ -228,10 +225,6 @@ class Run:
 
     def latest(self, count: int) -> list[float]:
         return self._history[self.n_steps - count : self.n_steps].tolist()
-
-    @property
-    def objective(self) -> float:
-        return self._history.item(n_steps - 1) if (n_steps := self.n_steps) else -math.inf
 
     @property
     def model(self) -> Model:
@@ -255,7 +248,11 @@ class Run:
             until = min(n_steps, n_taken + (self.em.steps_for_a_call if self._records else 1))
             if until > len(self._history):
                 self._history = np.resize(self._history, 2 * until)
-            has_stopped = self._iterate(steps, until, stop) == _STOPPED
+            try:
+                has_stopped = self._iterate(steps, until, stop) == _STOPPED
+            finally:
+                if n_steps_now := self._counts.item(_N_STEPS):
+                    self.n_steps, self.objective = n_steps_now, self._history.item(n_steps_now - 1)
             if watch is not None:
                 watch(self, self.n_steps - n_taken)
             if has_stopped or until == n_steps:

@@ -29,7 +29,7 @@ def is_symmetric(template: Model) -> bool:
     """Whether no preset and no setting would change if the states were renamed."""
     values, n_states = template.values(), template.n_states
     # A swap and a rotation generate every permutation.
-    renamings = np.r_[1, 0, 2:n_states], np.roll(np.arange(n_states), 1)
+    renamings = [1, 0, *range(2, n_states)], [n_states - 1, *range(n_states - 1)]
     for name, _, _, axes in template.parameters():
         if values[name] is None:
             continue

@@ -7,7 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from fasthmm._fit.search.assigned import posteriors
-from fasthmm._fit.search.features import moving_average, products, project, whitening
+from fasthmm._fit.search.features import (
+    covariances_by_group,
+    moving_average,
+    products,
+    project,
+    whitening,
+)
 from fasthmm._fit.search.misfit import Residuals
 from fasthmm._fit.search.partitions import halved_by_role
 from fasthmm._fit.search.starts import Starts
@@ -28,17 +34,14 @@ class Moves:
     The job is one half of another state, or rows that `model` explains badly.
     """
 
-    def __init__(self, model: Model, starts: Starts) -> None:
+    def __init__(self, model: Model, starts: Starts, shares: Array | None = None) -> None:
+        """`shares` are the posteriors on the sample of `starts`, if they are at hand."""
         self.model, self.starts, self.rng = model, starts, starts.rng
-        self.posteriors = posteriors(model, starts.sample)
+        self.posteriors = posteriors(model, starts.sample) if shares is None else shares
         # Drawn, not the likeliest: that would give overlapping states false edges.
         chance = self.rng.random((len(self.posteriors), 1))
         self.path = (self.posteriors.cumsum(axis=1)[:, :-1] < chance).sum(axis=1)
         self.merges = self._ranked_merges()
-
-    @cached_property
-    def _dependences(self) -> list[tuple[float, Array]]:
-        return list(map(self._dependence, range(self.model.n_states)))
 
     @cached_property
     def _residuals(self) -> Residuals:
@@ -53,7 +56,7 @@ class Moves:
     @property
     def sees_misfit(self) -> bool:
         """Whether the model visibly fails to explain something."""
-        strongest = max(strength for strength, _ in self._dependences)
+        strongest = self._dependences[0].max()
         return strongest > _TELLING or len(self._outliers) > 0 or len(self._episode) > 0
 
     def __iter__(self) -> Iterator[Model]:
@@ -71,11 +74,11 @@ class Moves:
     def splits_of(self, states: Array) -> Iterator[Model]:
         """Splits of those of `states` that seem to hide two, with each of the likeliest merges."""
         for state in states.tolist():
-            if self._dependences[state][0] > _TELLING:
+            if self._dependences[0][state] > _TELLING:
                 yield from (self._split(*pair, state, guided=True) for pair in self.merges[:2])
 
     def _splits(self) -> Iterator[Model]:
-        splits = np.argsort([strength for strength, _ in self._dependences], kind="stable")[::-1]
+        splits = np.argsort(self._dependences[0], kind="stable")[::-1]
         for depth in itertools.count():
             for rank in range(max(depth - len(splits) + 1, 0), min(depth + 1, len(self.merges))):
                 yield self._split(*self.merges[rank], splits[depth - rank], guided=True)
@@ -147,7 +150,7 @@ class Moves:
 
     def _transferred(self, rows: Array, kept: int, freed: int) -> Model:
         path = np.where(self.path == freed, kept, self.path)
-        changed = [kept, freed, *np.unique(path[rows])]
+        changed = [kept, freed, *set(path[rows].tolist())]
         path[rows] = freed
         return self._start(path, changed)
 
@@ -185,26 +188,27 @@ class Moves:
         pairs.insert(0 if is_first else 1, pair)
         return pairs
 
-    def _dependence(self, state: int) -> tuple[float, Array]:
-        """How strongly the state's rows depend on their neighbours, and along which direction.
+    @cached_property
+    def _dependences(self) -> tuple[Array, Array]:
+        """How strongly each state's rows depend on their neighbours, and along which direction.
 
         Given its state, a row is independent of the others. Where it is not, the state hides two.
+        The strength is that of the first canonical correlation, beyond what chance gives.
         """
-        rich = self.starts.features.rich
-        rows = np.flatnonzero(self.path[1:-1] == state) + 1
-        if len(rows) < _LEAST_ROWS:
-            return -np.inf, np.zeros(rich.shape[1])
-        context = self.starts.features.context
-        own, around = rich[rows], np.hstack([context[rows - 1], context[rows + 1]])
-        own, around = own - own.mean(axis=0), around - around.mean(axis=0)
-        own_white = whitening(products(own, own) / len(rows))
-        link = own_white.T @ products(own, around) @ whitening(products(around, around) / len(rows))
-        if not link.size:
-            return -np.inf, np.zeros(rich.shape[1])
-        axes, strengths, _ = np.linalg.svd(link / len(rows) ** 0.5, full_matrices=False)
-        by_chance = np.sqrt(link.shape).sum()
-        direction = own_white @ axes[:, 0]
-        return float(strengths[0] - by_chance), direction * np.sign(direction.sum())
+        rich, context = self.starts.features.rich, self.starts.features.context
+        table = np.hstack([rich[1:-1], context[:-2], context[2:]])
+        counts, covariances = covariances_by_group(table, self.path[1:-1], self.model.n_states)
+        own, around = slice(rich.shape[1]), slice(rich.shape[1], None)
+        (own_white, own_rank), (white, rank) = (
+            whitening(covariances[:, block, block]) for block in (own, around)
+        )
+        link = own_white.mT @ covariances[:, own, around] @ white
+        squares, axes = np.linalg.eigh(link @ link.mT)
+        strengths = np.sqrt(counts * abs(squares[:, -1])) - np.sqrt(own_rank) - np.sqrt(rank)
+        directions = (own_white @ axes[:, :, -1:])[:, :, 0]
+        is_known = (counts >= _LEAST_ROWS) & (own_rank * rank > 0.25)
+        signs = np.sign(directions.sum(axis=1, keepdims=True)) * is_known[:, None]
+        return np.where(is_known, strengths, -np.inf), directions * signs
 
     def _half(self, path: Array, rows: Array, guide: int | None) -> Array:
         """Which of `rows` move to the freed state, along the dependence in `guide` if given."""
@@ -215,7 +219,7 @@ class Moves:
         rich = features.rich[rows]
         direction = rng.standard_normal(rich.shape[1:]) * (rng.random(rich.shape[1:]) ** 4)
         if guide is not None:
-            direction = self._dependences[guide][1]
+            direction = self._dependences[1][guide]
         scores = project(rich, direction)
         if guide is None and rng.random() < 0.5:
             scores = moving_average(scores, int(rng.integers(2, 32)))
@@ -223,18 +227,18 @@ class Moves:
 
 
 def _top_pairs(likeness: Array) -> list[tuple[int, int]]:
-    first, second = np.triu_indices(len(likeness), 1)
-    order = np.argsort(-likeness[first, second], kind="stable")[: len(likeness)]
-    return list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+    table, n_states = likeness.tolist(), len(likeness)
+    pairs = itertools.combinations(range(n_states), 2)
+    return sorted(pairs, key=lambda pair: -table[pair[0]][pair[1]])[:n_states]
 
 
 def _spliced(new: Model, old: Model, changed: list[int]) -> Model:
     """`new`, with the emissions of `old` in the states that have not changed."""
     values, old_values = new.emission.values(), old.emission.values()
+    is_changed = np.zeros(new.n_states, bool)
+    is_changed[changed] = True
     for name, _, _, axes in new.emission.parameters():
         if axes == (0,):
-            mask = np.isin(np.arange(new.n_states), changed).reshape(
-                (-1,) + (1,) * (values[name].ndim - 1)
-            )
+            mask = is_changed.reshape((-1,) + (1,) * (values[name].ndim - 1))
             values[name] = np.where(mask, values[name], old_values[name])
-    return new.with_values(values)
+    return new._replace(emission=new.emission.with_values(values))

@@ -90,7 +90,8 @@ def by_quantile(features: Features, n_states: int, rng: np.random.Generator) -> 
 def by_spread(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states that differ only in variance."""
     # The widest state can shift the mean further than the tight ones spread.
-    offsets = features.plain - np.median(features.plain, axis=0)
+    middle = len(features.plain) // 2
+    offsets = features.plain - np.partition(features.plain, middle, axis=0)[middle]
     sizes = np.einsum("td,td->t", offsets, offsets)
     return _sliced(moving_average(sizes, int(rng.integers(1, 8))), n_states, rng)
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from fasthmm._fit.em import Run, Stop, em_step
+from fasthmm._fit.em import EM, Run, Stop, em_step
 from fasthmm._fit.order import is_symmetric
 from fasthmm._fit.search.assigned import assigned_statistics, posteriors
 from fasthmm._fit.search.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
@@ -58,7 +58,7 @@ class Search:
         self.ties = Ties(self.starts.sample, self.starts.neutral, self.free)
         self._may_move = self.starts.sets_emission and not self.source.all_labelled
         self._may_move &= 1 < n_states <= _MOST_MOVED_STATES
-        self._moves: Moves | None = None
+        self._moves: tuple[Run, Moves] | None = None
         self._unfloored = self.template.emission
 
     def best_run(self) -> Run:
@@ -129,6 +129,14 @@ class Search:
         m_step = 20 * (chain.n_edges + likelihoods.n_statistics)
         return _BUDGET / (_PASS_OVERHEAD + race.source.n_rows * row + m_step)
 
+    def _moves_from(self, run: Run, starts: Starts) -> Moves:
+        """The latest are kept, since a run that goes on stays near the same optimum."""
+        if self._moves is None or self._moves[0] is not run or self._moves[1].starts is not starts:
+            is_audited = starts.sample is self.ties.sample
+            shares = self.ties.audit(run.model).posteriors if is_audited else None
+            self._moves = run, Moves(run.model, starts, shares)
+        return self._moves[1]
+
     def _is_easy(self, race: Race, fresh: Iterator[Model]) -> bool:
         """Whether a few starts all find the same distinct states, and those leave no misfit."""
         is_cheap = self._most_passes(race) > 10 * FIRST_STEPS * len(KINDS)
@@ -140,7 +148,7 @@ class Search:
             return False
         if self.ties.audit(model).is_suspect:
             return False
-        moves = Moves(model, self.starts)
+        moves = self._moves_from(race.leader, self.starts)
         return moves.has_distinct_states and not moves.sees_misfit
 
     def _try_starts(self, race: Race, fresh: Iterator[Model]) -> None:
@@ -160,7 +168,7 @@ class Search:
         """Until so many in a row have failed that more are unlikely to help."""
         most_passes, n_states = race.n_passes + self._most_passes(race), starts.n_states
         while self._may_move and race.n_passes < most_passes:
-            self._moves = moves = Moves(race.leader.model, starts)
+            moves = self._moves_from(race.leader, starts)
             is_plain = race.count_agreeing() >= _ENOUGH_AGREEING and not moves.sees_misfit
             patience = n_states + 1 if is_plain else 4 * n_states + 8
             fresh, n_abreast = (
@@ -205,15 +213,14 @@ class Search:
         margin = (race.leader.objective - first.objective) / race.unit - _SAMPLING_NOISE
         return list(map(self._carried, race.runners_up(margin)))
 
-    def _can_merge(
-        self, model: Model, objective: float, source: Observations, price: float
-    ) -> bool:
-        """Whether one state less costs `model` under `price` nats for each parameter saved."""
+    def _can_merge(self, run: Run, objective: float, em: EM, price: float) -> bool:
+        """Whether one state less costs the model under `price` nats for each parameter saved.
+
+        `objective` is that of the model of `run` on the data of `em`.
+        """
         if not (self._may_move and is_symmetric(self.template)):
             return False
-        moves = self._moves
-        if moves is None or moves.starts is not self.starts or moves.model is not model:
-            moves = Moves(model, self.starts)
+        moves, model, source = self._moves_from(run, self.starts), run.model, em.source
         smaller = model.take_states(np.arange(model.n_states - 1))
         n_own, n_left = (sum(each.count_free(self.free).values()) for each in (model, smaller))
         allowed = price * max(n_own - n_left, 1) * source.mean_weight
@@ -221,8 +228,7 @@ class Search:
             span=1, least_progress=allowed / 100, rival=objective - allowed, horizon=HORIZON
         )
         for pair in moves.merges[:_MOST_MERGES]:
-            # Most merges are hopeless at once, and so do not repay a recording.
-            merged = Run.alone(moves.merged(*pair), source, self.free, accelerated=False, n_steps=0)
+            merged = Run(moves.merged(*pair), em, accelerated=False)
             merged.advance(_MOST_MERGED_STEPS, stop)
             if not allowed <= objective - merged.objective <= HORIZON * allowed:
                 return objective - merged.objective < allowed  # Or the likest pair is far apart.
@@ -230,7 +236,7 @@ class Search:
 
     def _is_weak(self, race: Race) -> bool:
         """Whether the sample is too small to tell what one of the leader's states is for."""
-        return self._can_merge(race.leader.model, race.leader.objective, race.source, price=3)
+        return self._can_merge(race.leader, race.leader.objective, race.leader.em, price=3)
 
     def without_ties(self, model: Model) -> list[Model]:
         """Models with the states of a fit to untied data, if ties may have decided the search."""
@@ -290,9 +296,9 @@ class Search:
         sample = self.starts.sample
         if sample is not self.source:
             objective = run.model.objective(sample.expect(run.model))
-            if not self._can_merge(run.model, objective, sample, price=1):
+            if not self._can_merge(run, objective, EM(run.model, sample, self.free), price=1):
                 return False
-        return self._can_merge(run.model, run.objective, self.source, price=1)
+        return self._can_merge(run, run.objective, run.em, price=1)
 
 
 def _have_same_states(model: Model, other: Model, sample: Observations) -> bool:
