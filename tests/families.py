@@ -149,6 +149,7 @@ poisson = by_column(lambda f, x: stats.poisson.logpmf(x, f.lambdas))
 bernoulli = by_column(lambda f, x: stats.bernoulli.logpmf(x, f.probs))
 von_mises = by_column(lambda f, x: stats.vonmises.logpdf(x, f.concentrations, f.means))
 lognormal = by_column(lambda f, x: stats.lognorm.logpdf(x, f.covars**0.5, scale=np.exp(f.means)))
+weibull = by_column(lambda f, x: stats.weibull_min.logpdf(x, f.shapes, scale=f.scales))
 exponential = by_column(lambda f, x: stats.expon.logpdf(x, scale=1 / f.rates))
 
 
@@ -225,6 +226,7 @@ CASES = {
     "gamma": Case(emissions.Gamma(RATES, RATES * VARIANCES / 3), gamma),
     "gamma-zeros": Case(emissions.Gamma(RATES, RATES * VARIANCES / 3, VARIANCES / 10), gamma),
     "von-mises": Case(emissions.VonMises(ANGLES, 4 * VARIANCES), von_mises),
+    "weibull": Case(emissions.Weibull(1.5 + VARIANCES, RATES), weibull),
     "custom": Case(Exponential(RATES**2), exponential),
 }
 
@@ -238,6 +240,8 @@ def from_docstring(kind):
 
 
 UNIVARIATE = [
-    name for name in emissions.__all__ if issubclass(getattr(emissions, name), Univariate)
+    name
+    for name in emissions.__all__
+    if issubclass(kind := getattr(emissions, name), Univariate) and not kind.is_recordable
 ]
 CASES |= {name: from_docstring(getattr(emissions, name)) for name in UNIVARIATE}

@@ -63,6 +63,7 @@ MODELS = {
     "Poisson": (_general(emissions.Poisson()), "count"),
     "StudentT": (_general(emissions.StudentT()), "x y"),
     "VonMises": (_general(emissions.VonMises()), "angle"),
+    "Weibull": (_general(emissions.Weibull()), "size"),
     "covariates": (_general(emissions.Gaussian()), "x"),
     "custom": (_general(Exponential()), "size"),
     "left-to-right": (lambda: fasthmm.left_to_right(fasthmm.GaussianHMM(3, **_QUICK)), "x"),

@@ -17,7 +17,7 @@ from tests.families import CASES, CHANCES, MATRICES, MEANS, RATES, START, TRANSM
 # The cases whose Q function holds at any parameters.
 WITH_Q = ["bernoulli", "poisson", "multinomial", "negative-binomial", "categorical"]
 WITH_Q += ["gaussian-diag", "gaussian-full", "lognormal", "mixture", "autoregressive"]
-WITH_Q += ["gamma", "gamma-zeros", "von-mises", "independent", *UNIVARIATE]
+WITH_Q += ["gamma", "gamma-zeros", "von-mises", "weibull", "independent", *UNIVARIATE]
 
 _STEPS = np.array([[0.0, 1.0], [1.0, 2.0], [2.0, 0.0]])
 _SHARES = np.hstack([_STEPS / 4, 1 - _STEPS.sum(axis=1, keepdims=True) / 4])

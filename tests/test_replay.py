@@ -20,7 +20,7 @@ from tests.families import CASES, CHANCES, RATES, START, TRANSMAT, Case, Exponen
 
 REPLAYED = ["gaussian-spherical", "gaussian-diag", "categorical"]
 REPLAYED += ["bernoulli", "poisson", "multinomial", "negative-binomial", "independent"]
-REPLAYED += ["gamma", "gamma-zeros", "von-mises"]
+REPLAYED += ["gamma", "gamma-zeros", "von-mises", "weibull"]
 REPLAYED += ["gaussian-full", "gaussian-tied", "lognormal", "mixture", "autoregressive"]
 REPLAYED += ["student-diag", "student-full"]
 

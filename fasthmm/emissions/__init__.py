@@ -15,6 +15,7 @@ from fasthmm.emissions.negative_binomial import NegativeBinomial
 from fasthmm.emissions.poisson import Poisson
 from fasthmm.emissions.student import StudentT
 from fasthmm.emissions.von_mises import VonMises
+from fasthmm.emissions.weibull import Weibull
 
 __all__ = [
     "Autoregressive",
@@ -32,4 +33,5 @@ __all__ = [
     "Poisson",
     "StudentT",
     "VonMises",
+    "Weibull",
 ]

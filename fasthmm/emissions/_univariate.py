@@ -1,4 +1,4 @@
-"""The base class for a built-in family that is written value by value, in plain NumPy.
+"""The base class for a built-in family that is written value by value.
 
 docs/adding-a-family.md has an example.
 """
@@ -20,6 +20,9 @@ class Univariate(ByColumn):
     Write the methods that raise NotImplementedError here, and `parameters`, `q_function`,
     `sample`, `mean` and `cdf`. An `x` is `(n, 1, D)`, so it broadcasts against the parameters.
     Results at missing values are ignored, and so are NumPy's warnings.
+
+    A family in kernels overrides `likelihoods` and `m_step`, and then needs no `log_density`,
+    `statistics` or `estimate`.
     """
 
     support = "finite numbers"  # Completes the message "X must hold ...".
