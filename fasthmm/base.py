@@ -47,7 +47,6 @@ from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations, add_up, is_bag, read_data, refuse_bag
 from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm._variational.dirichlet import Dirichlet, DirichletStart, DirichletTransitions
-from fasthmm.emissions._named_columns import by_name
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.start import FreeStart, StationaryStart
@@ -1015,7 +1014,7 @@ class BaseHMM(BaseEstimator):
         if unset := model.unset():
             names = ", ".join(name + "_" for name in unset)
             raise NotFittedError(f"this {type(self).__name__} lacks {names}: call fit, or set them")
-        emission = by_name(model.emission, self._last_fit.schema)[0]
+        emission = model.emission.by_name(self._last_fit.schema)[0]
         return model._replace(emission=emission).checked()
 
     def _check_tied_start(self, model: Model, *, overwriting: bool = False) -> None:
@@ -1049,7 +1048,7 @@ class BaseHMM(BaseEstimator):
 
     def _input_schema(self) -> Schema:
         """The columns and symbols of the last fit or, failing that, of frames among parameters."""
-        return by_name(self._emission(), self._last_fit.schema)[1]
+        return self._emission().by_name(self._last_fit.schema)[1]
 
     def _observe(self, model: Model, X: Any, lengths: Any, covariates: Any = None) -> Observations:
         """Read and check the input of a query."""
@@ -1127,7 +1126,7 @@ class BaseHMM(BaseEstimator):
         if self.implementation not in ("log", "scaling"):
             raise ValueError(f"implementation must be 'log' or 'scaling': {self.implementation!r}")
         model = self._starting_model()
-        emission, schema = by_name(model.emission, self._last_fit.schema)
+        emission, schema = model.emission.by_name(self._last_fit.schema)
         return model._replace(emission=emission).checked(), schema
 
     def _blanked(self, model: Model) -> Model:
@@ -1341,7 +1340,7 @@ class VariationalBaseHMM(BaseHMM):
         if (value := self._preset(name, letter)) is None:
             return None
         if name.startswith("emissionprob"):
-            value = by_name(Categorical(value), self._last_fit.schema)[0].values()["emissionprob"]
+            value = Categorical(value).by_name(self._last_fit.schema)[0].values()["emissionprob"]
         array = checks.as_floats(value.toarray() if checks.is_sparse(value) else value, name)
         expected = tuple(np.atleast_1d(array).shape[-1] if n is None else n for n in shape)
         if array.shape != expected or not array.size:

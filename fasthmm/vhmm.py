@@ -12,7 +12,6 @@ from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Seed
 from fasthmm._variational.dirichlet import DirichletCategorical
 from fasthmm._variational.normal_wishart import NormalWishart, per_entry
 from fasthmm.base import _N_ITER, _TOL, VariationalBaseHMM
-from fasthmm.emissions._named_columns import by_name
 from fasthmm.emissions._normal import covariance_types
 from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions.categorical import Categorical
@@ -94,7 +93,7 @@ class VariationalCategoricalHMM(VariationalBaseHMM):
         table = getattr(self, "emissionprob_posterior_", None)
         family = self._emission() if table is None else Categorical(table)
         model, schema = super()._template()
-        return model, schema if "e" in self.init_params else by_name(family, schema)[1]
+        return model, schema if "e" in self.init_params else family.by_name(schema)[1]
 
     def _believed_emission(self, n_states: int) -> DirichletCategorical:
         mean, total = self._dirichlet("emissionprob", "e", (n_states, self._n_features))

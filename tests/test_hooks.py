@@ -13,7 +13,7 @@ from sklearn.base import clone
 
 import fasthmm
 from fasthmm import hmm
-from fasthmm._hmmlearn.statistics import count_transitions
+from fasthmm._hmmlearn.steps import count_transitions
 from fasthmm.base import BaseHMM
 from tests.compat.threads import one_thread  # noqa: F401
 
@@ -305,6 +305,6 @@ def test_count_transitions_against_its_definition(spread):
     transmat = np.triu(np.full((4, 4), 0.25))
     with np.errstate(divide="ignore"):
         logs = alpha[:-1, :, None] + np.log(transmat) + (densities + beta)[1:, None]
-    flows = np.exp(logs - logs.max(axis=(1, 2), keepdims=True))
-    expected = (flows / flows.sum(axis=(1, 2), keepdims=True)).sum(axis=0)
+    xi = np.exp(logs - logs.max(axis=(1, 2), keepdims=True))
+    expected = (xi / xi.sum(axis=(1, 2), keepdims=True)).sum(axis=0)
     assert_allclose(count_transitions(transmat, densities, alpha, beta), expected, atol=1e-11)

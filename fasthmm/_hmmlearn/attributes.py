@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data import Schema, checks
+from fasthmm._data.named_columns import labels_in
 from fasthmm._data.symbols import label_array
 from fasthmm._typing import Array
-from fasthmm.emissions._named_columns import by_name, labels_in
 from fasthmm.emissions._normal import covariance_types
-from fasthmm.emissions.categorical import Categorical
 from fasthmm.emissions.gaussian import Gaussian
 
 
@@ -55,7 +54,7 @@ def _get_covars(self: Any) -> Array:
         raise AttributeError(f"this {type(self).__name__} lacks covars_: call fit, or set it")
     kind, compact = self.covariance_type, self._covars_
     if not isinstance(compact, np.ndarray):  # A frame, whose names decide its order.
-        ordered = by_name(self._emission(), self._last_fit.schema)[0].values()["covars"]
+        ordered = self._emission().by_name(self._last_fit.schema)[0].values()["covars"]
         compact = covariance_types.compacted(ordered, kind, self.n_components)
         compact.flags.writeable = False
     if kind == "full" or compact.ndim == 3:
@@ -73,7 +72,7 @@ def _set_covars(self: Any, covars: Any) -> None:
     family = Gaussian(covars=covars, covariance_type=self.covariance_type)
     n_states = checks.read_count(self.n_components, "n_components")
     if labels_in(covars):
-        by_name(family, Schema(None, {}))[0].checked(n_states)
+        family.by_name(Schema(None, {}))[0].checked(n_states)
         self._covars_ = copy.deepcopy(covars)
     else:
         self._covars_ = family.checked(n_states).covars.copy()
@@ -84,25 +83,25 @@ def _delete_covars(self: Any) -> None:
 
 
 def _get_symbols(self: Any) -> Any:
-    """What each column of `emissionprob` stands for, but for a last, pooled column.
+    """What each column of `emissionprob_` stands for, but for a last, pooled column.
 
     Assign it to name the columns of a preset table, or None to go by number. For data of
     several columns it is a dict from each labelled column to its labels.
     """
     family, (columns, symbols) = self._emission(), self._input_schema()
-    if not isinstance(family, Categorical):
+    if (n_named := family.n_named_symbols()) is None:
         if not symbols:
             raise AttributeError("symbols_ exists only after a fit on labels")
         return {columns[at] if columns else at: own.copy() for at, own in symbols.items()}
     if symbols:
         return symbols[0].copy()
-    if family.emissionprob is None:
+    if not n_named:
         raise AttributeError("symbols_ exists only once emissionprob_ does")
-    return np.arange(np.shape(family.emissionprob)[-1] - (family.min_count is not None))
+    return np.arange(n_named)
 
 
 def _set_symbols(self: Any, symbols: Any) -> None:
-    if not isinstance(self._emission(), Categorical):
+    if self._emission().n_named_symbols() is None:
         raise ValueError("symbols_ can be set only where the emissions are Categorical")
     labels = {}
     if symbols is not None:

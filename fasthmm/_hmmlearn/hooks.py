@@ -17,7 +17,6 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations, is_bag
 from fasthmm._typing import Array
-from fasthmm.emissions._named_columns import by_name
 
 _FIT_HOOKS = STEP_HOOKS | {"_init", "_check", "_check_and_set_n_features"}
 _HOOKS = _FIT_HOOKS | {"_generate_sample_from_state", "_get_n_fit_scalars_per_param"}
@@ -196,7 +195,7 @@ class Hooks:
         family = estimator._emission()
         if any(value is None for value in family.values().values()):
             estimator._plain_model()  # Says what is missing.
-        return by_name(family, estimator._last_fit.schema)[0].checked(estimator.n_components)
+        return family.by_name(estimator._last_fit.schema)[0].checked(estimator.n_components)
 
     def draw(self, state: int, random_state: Any) -> Any:
         if self.is_opaque:

@@ -8,7 +8,7 @@ import numpy as np
 from fasthmm import _engine as engine
 from fasthmm._data import checks, read_dataset
 from fasthmm._engine import Statistics
-from fasthmm._hmmlearn import statistics, tables
+from fasthmm._hmmlearn import tables
 from fasthmm._hmmlearn.emission import Opaque, Overridden, rows_for_hooks
 from fasthmm._inference import arrays as inference
 from fasthmm._model.model import Model, Sums
@@ -57,10 +57,10 @@ class Steps:
     def new_statistics(self) -> Statistics:
         model = self.model or self.current()
         self.own = model.emission.likelihoods(_blank_row(model)).new_statistics()
-        self.named = statistics.named(model.emission, self.own)
+        self.named = model.emission.named_statistics(self.own)
         size = model.n_states
         stats = {"nobs": 0, "start": np.zeros(size), "trans": np.zeros((size, size))}
-        return stats | statistics.named(model.emission, self.own)
+        return stats | model.emission.named_statistics(self.own)
 
     def add_sequence(self, stats: Statistics, X: Any, posteriors: Any, *lattices: Array) -> None:
         model = self.model or self.current()
@@ -72,20 +72,20 @@ class Steps:
                 lattices = self.logs or tuple(map(np.log, lattices))
         stats["nobs"] += 1
         stats["start"] += posteriors[0]
-        stats["trans"] += self.weight * statistics.count_transitions(_matrix(model), *lattices)
+        stats["trans"] += self.weight * count_transitions(_matrix(model), *lattices)
         if not isinstance(model.emission, Opaque):
             model.emission.check_data(data := read_dataset(X, None))
             self._add_emission(stats, model, tables.weighted_sums(model.emission, data, posteriors))
 
     def _add_emission(self, stats: Statistics, model: Model, sums: Statistics) -> None:
-        for name, value in statistics.named(model.emission, sums).items():
+        for name, value in model.emission.named_statistics(sums).items():
             stats[name] += value
             if name in self.named:
                 self.named[name] += value
         self.own = engine.add_statistics(self.own, sums) if self.own else sums
 
     def expect(self, model: Model) -> Sums:
-        """The objective and the hooks' statistics. `model` is a stand-in."""
+        """The objective and the hooks' statistics. `model` is a placeholder."""
         assert self.observed is not None
         estimator, observed = self.estimator, self.observed
         self.model = model = self.current()
@@ -169,7 +169,7 @@ class Steps:
             transitions = transitions | {"transitions": counts[_stored(model)]}
         sums = self.own or model.emission.likelihoods(_blank_row(model)).new_statistics()
         if not self.named or not all(np.array_equal(stats[k], v) for k, v in self.named.items()):
-            sums = statistics.revised(model.emission, sums, stats)
+            sums = model.emission.revised_statistics(sums, stats)
         free = self.estimator._named(model, "params")
         self.estimator._store(model.m_step(Sums(0.0, starts, transitions, sums), free))
 
@@ -200,3 +200,21 @@ def _stored(model: Model) -> Any:
 def _scaled(logs: Array) -> Array:
     values = np.exp(logs - logs.max(axis=1, keepdims=True))
     return values / values.sum(axis=1, keepdims=True)
+
+
+def count_transitions(
+    transmat: Array, log_densities: Array, log_alpha: Array, log_beta: Array
+) -> Array:
+    """Σξ over one sequence. Each row of the three tables may lack a constant."""
+    before, after = np.asarray(log_alpha[:-1]), np.add(log_densities[1:], log_beta[1:])
+    n_pairs, n_states = len(before), len(transmat)
+    if not before.shape == after.shape == (n_pairs, n_states):
+        raise ValueError(f"the lattices must have one shape, with {n_states} columns")
+    if n_pairs == 0:
+        return np.zeros(transmat.shape)
+    # ξₜ ∝ αₜ₋₁(i) A(i, j) bₜ(j) βₜ(j) is the ξ of a sequence of two rows, with those densities.
+    pairs = np.hstack([before, after]).reshape(-1, n_states)
+    table = engine.Table(checks.read_log_densities(pairs, "the lattices", n_states))
+    start, bounds = np.ones(n_states), np.arange(0, len(pairs) + 1, 2)
+    problem = engine.Problem(start, engine.ConstantChain(transmat), table, bounds, n_jobs=1)
+    return engine.expect(problem).chain["transitions"]

@@ -101,8 +101,7 @@ def describe_emission(emission: Emission, schema: Schema) -> Iterator[str]:
 def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[str]:
     title = type(family).__name__ + of
     if (table := family.symbol_probabilities()) is not None:
-        n_named = table.shape[1] - (getattr(family, "min_count", None) is not None)
-        labels = schema.symbols.get(0, range(n_named))
+        labels = schema.symbols.get(0, range(family.n_named_symbols() or 0))
         yield _likeliest(
             f"{title}: likeliest of {table.shape[1]:,} symbols", table, len(table), labels
         )

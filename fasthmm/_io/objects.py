@@ -11,7 +11,6 @@ from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.record import LastFit
 from fasthmm._io.registry import is_built_in, is_ours, newer
 from fasthmm._model.emission import Emission
-from fasthmm.emissions._named_columns import by_name
 
 # Private attributes that hold the value of a public property.
 _BEHIND_PROPERTIES = {"covars_": "_covars_", "n_features": "_n_features", "monitor_": "_monitor"}
@@ -134,12 +133,12 @@ def _without_frames(estimator: Any) -> Any:
     twin: Any = object.__new__(type(estimator))
     given = estimator._emission()
     vars(twin).update(vars(estimator))
-    family, schema = by_name(given, estimator._last_fit.schema)
+    family, schema = given.by_name(estimator._last_fit.schema)
     if schema is not estimator._last_fit.schema:
         twin._last_fit = twin._last_fit._replace(schema=schema)
     holders = [name for name in ("emission", "emission_") if name in vars(twin)]
     for name in (name for name in holders if isinstance(vars(twin)[name], Emission)):
-        vars(twin)[name] = by_name(vars(twin)[name], schema)[0]
+        vars(twin)[name] = vars(twin)[name].by_name(schema)[0]
     if family is not given and not holders:
         before = given.values()
         for name, value in family.values().items():

@@ -23,7 +23,6 @@ from fasthmm._io import objects, records
 from fasthmm._io.registry import is_built_in, is_ours
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Sums
-from fasthmm.emissions.independent import Independent
 
 Test = Callable[[Any], Any]
 
@@ -266,7 +265,7 @@ def checked_object(kind: type, sections: dict[str, dict[str, Any]]) -> Any:
     _require_fields(name, sections["memory"], _MEMORY)
     if objects.is_estimator(kind):
         _require_fields(name, held, _ESTIMATOR)
-    if isinstance(thing, Independent):
+    if issubclass(kind, Emission) and "columns" in settings:
         _require_fields(name, held, {"columns": _optional(_lists_names)})
     if isinstance(thing, ConvergenceMonitor) and is_built_in(kind):
         _require(held.keys() >= {"verbose", *_MONITOR}, "a monitor without all its fields")

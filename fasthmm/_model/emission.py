@@ -11,11 +11,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fasthmm._data import Dataset, Schema, read_dataset
+from fasthmm._data import Dataset, Schema, named_columns, read_dataset
+from fasthmm._data.named_columns import Names
 from fasthmm._data.symbols import preview
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Parameter, Part
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
+
+_PLAIN = frozenset({np.ndarray, type(None)})
 
 
 class ColumnGroup(NamedTuple):
@@ -197,6 +200,10 @@ class Emission(Part):
 
     # For forecasts and residuals, where `mean` and `cdf` do not say all.
 
+    def n_named_symbols(self) -> int | None:
+        """How many symbols can have labels: 0 until that is known, and None if it emits none."""
+        return None
+
     def symbol_probabilities(self) -> Array | None:
         """p(symbol | state) as `(K, symbols)`, if observations are symbols without an order."""
         return None
@@ -299,6 +306,50 @@ class Emission(Part):
         """The family that owns the parameters, if this one only adapts another."""
         return self
 
-    def ends_in_columns(self, value: Array) -> bool:
-        """Whether a parameter's last axis runs over the data's columns, if it is as long."""
+    def ends_in_columns(self, value: Values) -> bool | None:
+        """Whether a parameter's last axis runs over the data's columns; None if nothing says."""
         return True
+
+    def ends_in_matrices(self, value: Values) -> bool:
+        """Whether its last two axes do, as they do in any parameter whose domain is covariance."""
+        return named_columns.n_axes(value) > 2
+
+    def by_name(self, schema: Schema) -> tuple[Self, Schema]:
+        """A copy with arrays in the order of `schema` for its frames, and the schema of its data.
+
+        Where `schema` has no names, the first frame supplies them.
+        """
+        values = self.values()
+        if _PLAIN.issuperset(map(type, values.values())):
+            return self, schema
+        labels = {name: own for name in values if (own := named_columns.labels_in(values[name]))}
+        return self._match_frames(labels, schema) if labels else (self, schema)
+
+    def _match_frames(self, labels: dict[str, Names], schema: Schema) -> tuple[Self, Schema]:
+        """`by_name`, given the column names of the parameters that are frames."""
+        values, columns, arrays = self.values(), schema.columns, {}
+        for name, _, domain, _ in self.parameters():
+            if name not in labels:
+                continue
+            value, own = values[name], labels[name]
+            if (is_matched := self.ends_in_columns(value)) is None:  # Only the names can tell.
+                is_matched = named_columns.are_same(own, columns or ())
+            if is_matched:
+                columns = columns or named_columns.own_order(own)
+                is_square = domain == "covariance" or self.ends_in_matrices(value)
+                order, whose = columns or range(len(own)), "the model's columns"
+                arrays[name] = named_columns.ordered(value, order, name, whose, is_square)
+        if not arrays:
+            return self, schema
+        found = schema if columns is schema.columns else Schema(columns, schema.symbols)
+        return self.with_values(arrays), found
+
+    # For the families that hmmlearn has, whose statistics a subclass's hooks may read and change.
+
+    def named_statistics(self, sums: Statistics) -> dict[str, Array]:
+        """The sums as new arrays, under hmmlearn's names."""
+        return {}
+
+    def revised_statistics(self, sums: Statistics, named: Statistics) -> Statistics:
+        """`sums` as the `named_statistics` have them, after a hook has changed those."""
+        return sums

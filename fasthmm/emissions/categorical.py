@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, Schema, checks
+from fasthmm._data.named_columns import Names, ordered, own_order
+from fasthmm._data.symbols import label_array
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model import discrete
 from fasthmm._model.emission import Emission
@@ -143,6 +145,28 @@ class Categorical(Emission):
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return discrete.draw(self.emissionprob, states, rng)[:, None]
+
+    def named_statistics(self, sums: Statistics) -> dict[str, Array]:
+        return {"obs": sums["symbols"][:-1].T.copy()}
+
+    def revised_statistics(self, sums: Statistics, named: Statistics) -> Statistics:
+        return sums | {"symbols": np.vstack([np.transpose(named["obs"]), sums["symbols"][-1]])}
+
+    def _match_frames(self, labels: dict[str, Names], schema: Schema) -> tuple[Self, Schema]:
+        """The column of pooled symbols is the last, whatever it is called."""
+        if "emissionprob" not in labels:
+            return super()._match_frames(labels, schema)
+        n_named = len(labels["emissionprob"]) - (self.min_count is not None)
+        if 0 not in schema.symbols and (own := own_order(labels["emissionprob"][:n_named])):
+            schema = schema._replace(symbols={0: label_array(list(own))})
+        symbols = schema.symbols[0].tolist() if 0 in schema.symbols else range(n_named)
+        table = ordered(self.emissionprob, symbols, "emissionprob", "symbols_", n_named=n_named)
+        return self.replace(emissionprob=table), schema
+
+    def n_named_symbols(self) -> int:
+        if self.emissionprob is None:
+            return 0
+        return np.shape(self.emissionprob)[-1] - (self.min_count is not None)
 
     def symbol_probabilities(self) -> Array:
         return self.emissionprob

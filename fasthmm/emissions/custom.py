@@ -9,7 +9,7 @@ from fasthmm._data import Dataset, checks
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.emission import Emission
 from fasthmm._model.part import Domain, Parameter
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 
 _WEIGHT = "weight of each state"  # A statistic beside the family's own.
 _STEP_EFFECT = 1e-5  # On the log-density, at which a central difference is most accurate.
@@ -182,8 +182,11 @@ class CustomEmission(Emission):
     def parameters(self) -> tuple[Parameter, ...]:
         return tuple(Parameter(name, "e", domain) for name, domain in self.domains.items())
 
-    def ends_in_columns(self, value: Array) -> bool:
-        return False  # Nothing declares what the axes mean.
+    def ends_in_columns(self, value: Values) -> None:
+        return None  # Nothing declares what the axes mean.
+
+    def ends_in_matrices(self, value: Values) -> bool:
+        return False
 
     def n_columns(self) -> int | None:
         # The last axis of the first parameter, unless that has none but the states'.

@@ -219,6 +219,16 @@ class Gaussian(Emission):
             covars = best(moments, prior, means, self._floor, covars)
         return self.replace(means=means, covars=covars)
 
+    def named_statistics(self, sums: Statistics) -> dict[str, Array]:
+        count, first, second = sums["moments"].as_sums(0.0)
+        squares = second[:, :, 0] if second.shape[2] == 1 else second.diagonal(0, 1, 2)
+        named = {"post": count, "obs": first, "obs**2": squares.copy()}
+        return named | {"obs*obs.T": second} if self.has_matrices else named
+
+    def revised_statistics(self, sums: Statistics, named: Statistics) -> Statistics:
+        second = named["obs*obs.T"] if self.has_matrices else named["obs**2"][:, :, None]
+        return sums | {"moments": Moments.of_sums(named["post"], named["obs"], second, 0.0)}
+
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         return self._q_of_moments(sums["moments"], sums["moments"].count)
 

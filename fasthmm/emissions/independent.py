@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, Schema, read_dataset
+from fasthmm._data.named_columns import Names
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter, derived
@@ -122,6 +123,31 @@ class Independent(Emission):
             part.with_values({name: values[prefix + name] for name in _own(prefix, part, values)})
             for prefix, part in self._prefixed()
         )
+
+    def _match_frames(self, labels: dict[str, Names], schema: Schema) -> tuple[Self, Schema]:
+        layout, known = self.layout(), schema.columns or self.columns
+        keys = dict(zip(sum(layout, ()), sum(self._keys(), ()), strict=True))
+        names = [known[at] if known else keys[at] for at in range(len(keys))]
+        parts, symbols = {}, dict(schema.symbols)
+        for (key, part), positions in zip(self.parts.items(), layout, strict=True):
+            columns = tuple(names[at] for at in positions)
+            is_named = bool(known) or all(isinstance(name, str) for name in columns)
+            own = {at: symbols[old] for at, old in enumerate(positions) if old in symbols}
+            try:
+                parts[key], found = part.by_name(Schema(columns if is_named else None, own))
+            except ValueError as error:
+                raise ValueError(f"in the part for {key!r}: {error}") from None
+            if found.columns and not is_named:
+                raise ValueError(
+                    f"the part for {key!r} has parameters with the columns {list(found.columns)}, "
+                    "but its key gives only positions. Use names as keys, or arrays as parameters"
+                )
+            symbols |= {positions[at]: each for at, each in found.symbols.items()}
+        # Symbols go by position, so the order must be settled.
+        if len(symbols) > len(schema.symbols):
+            is_named = bool(known) or all(isinstance(name, str) for name in names)
+            schema = Schema(tuple(names) if is_named else None, symbols)
+        return self.replace(parts=parts), schema
 
     def checked(self, n_states: int) -> Self:
         parts = []

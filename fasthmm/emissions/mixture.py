@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, checks
+from fasthmm._data.named_columns import n_axes
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model import discrete
@@ -31,6 +32,7 @@ from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import covariance_types
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import whiten
+from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions._normal.rows import count_seen, keep_rows
 from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, Prior
 
@@ -253,8 +255,36 @@ class GaussianMixture(AroundGaussian):
     def unimodal(self) -> Emission:
         return self._components()
 
-    def ends_in_columns(self, value: Array) -> bool:
-        return value.ndim > 2  # Weights and spherical variances end in components.
+    def ends_in_columns(self, value: Values) -> bool:
+        return n_axes(value) > 2  # Weights and spherical variances end in components.
+
+    def ends_in_matrices(self, value: Values) -> bool:
+        return False  # A third axis is that of the components.
+
+    def named_statistics(self, sums: Statistics) -> dict[str, Array]:
+        shape, kind = self.means.shape, self.covariance_type
+        count, first, _ = sums["moments"].as_sums(0.0)
+        second = sums["moments"].as_sums(self.means.reshape(first.shape))[2].reshape(*shape, -1)
+        if kind in ("tied", "spherical"):
+            second = second.sum(axis=1 if kind == "tied" else 2)
+        return {
+            "post_mix_sum": count.reshape(shape[:2]),
+            "post_sum": count.reshape(shape[:2]).sum(axis=1),
+            "m_n": first.reshape(shape),
+            "c_n": second.reshape(self.covars.shape),
+        }
+
+    def revised_statistics(self, sums: Statistics, named: Statistics) -> Statistics:
+        (n_states, n_mix, size), second = self.means.shape, named["c_n"]
+        # Only the total over what shares a covariance counts, so it is shared out evenly.
+        if self.covariance_type == "tied":
+            second = second.repeat(n_mix, axis=0) / n_mix
+        elif self.covariance_type == "spherical":
+            second = second.repeat(size) / size
+        count, centres = named["post_mix_sum"], self.means.reshape(-1, size)
+        first, second = named["m_n"].reshape(-1, size), second.reshape(n_states * n_mix, size, -1)
+        moments = Moments.of_sums(count.ravel(), first, second, centres)
+        return sums | {"moments": moments, "weights": np.array(count, np.float64)}
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         components = states * self.weights.shape[1] + discrete.draw(self.weights, states, rng)

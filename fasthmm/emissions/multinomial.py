@@ -127,6 +127,14 @@ class Multinomial(columns.ByColumn):
         _maximize(sums["features"], self.emissionprob, new := np.empty(self.emissionprob.shape))
         return self.replace(emissionprob=new)
 
+    def named_statistics(self, sums: Statistics) -> dict[str, Array]:
+        return {"obs": sums["features"][:, 0].copy()}
+
+    def revised_statistics(self, sums: Statistics, named: Statistics) -> Statistics:
+        features = sums["features"].copy()
+        features[:, 0] = named["obs"]
+        return sums | {"features": features}
+
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         value, slopes = columns.log_terms(sums["features"][:, 0], self.emissionprob)
         return value, {"emissionprob": slopes}

@@ -91,6 +91,15 @@ class Poisson(columns.ByColumn):
         _maximize(sums["features"], self._prior, self.lambdas, new := np.empty(self.lambdas.shape))
         return self.replace(lambdas=new)
 
+    def named_statistics(self, sums: Statistics) -> dict[str, Array]:
+        events, rows = sums["features"].transpose(1, 0, 2)
+        return {"post": rows.max(axis=1), "obs": events.copy()}
+
+    def revised_statistics(self, sums: Statistics, named: Statistics) -> Statistics:
+        features = sums["features"].copy()
+        features[:, 0], features[:, 1] = named["obs"], named["post"][:, None]
+        return sums | {"features": features}
+
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         events, rows = sums["features"].transpose(1, 0, 2) + self._prior
         value, slopes = columns.log_terms(events, self.lambdas)

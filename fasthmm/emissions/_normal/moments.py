@@ -73,6 +73,27 @@ class Moments:
         _shift_scatter(self.count, self.mean, self.scatter, centres, scatter)
         return scatter
 
+    def as_sums(self, centres: Array | float) -> tuple[Array, Array, Array]:
+        """The count, the sum, and the sum of squares about `centres`, as if there were no gaps."""
+        count, seen = self.count.max(axis=1), np.where(self.count > 0, self.count, 1)
+        scatter = self.scatter * (count[:, None] / seen)[:, :, None]
+        return count, count[:, None] * self.mean, scatter + self._squares(count, centres)
+
+    @classmethod
+    def of_sums(cls, count: Array, first: Array, second: Array, centres: Array | float) -> Self:
+        """The inverse of `as_sums`."""
+        moments = cls(*first.shape, full=second.shape[2] > 1)
+        moments.count += count[:, None]
+        moments.mean += first / np.where(count > 0, count, np.inf)[:, None]
+        moments.scatter += second - moments._squares(count, centres)
+        return moments
+
+    def _squares(self, count: Array, centres: Array | float) -> Array:
+        """What the offsets of the means from `centres` add to the scatter."""
+        offsets = self.mean - centres
+        others = offsets[:, :, None] if self.scatter.shape[2] == 1 else offsets[:, None]
+        return count[:, None, None] * offsets[:, :, None] * others
+
     def __iadd__(self, other: Self) -> Self:
         if other.scatter.shape != self.scatter.shape:  # They may have come from a file.
             raise ValueError(f"cannot add moments of {other.scatter.shape} to {self.scatter.shape}")
