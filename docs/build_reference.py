@@ -12,16 +12,19 @@ from sklearn.base import BaseEstimator
 
 from fasthmm._docstrings import GLOSSARY
 from fasthmm.emissions import CustomEmission, Emission
+from fasthmm.transitions import Transitions
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = ["fasthmm"] + [
-    f"fasthmm.{name}" for name in ("hmm", "vhmm", "base", "emissions", "plot", "utils")
+    f"fasthmm.{name}"
+    for name in ("hmm", "vhmm", "base", "emissions", "transitions", "plot", "utils")
 ]
 # What users call on an emission family, or write for one. Its other methods serve the library.
 FAMILY_MEMBERS = {
     *("checked", "values", "with_values", "n_columns", "get_params", "set_params"),
     *("sample", "mean", "cdf", "given", "simulate", "variances", "shapes", "sizes"),
 }
+TRANSITION_MEMBERS = {"matrix"}
 CUSTOM_MEMBERS = {"initial", "log_density", "statistics", "estimate", "in_support"}
 HEAD = """\
 # Reference
@@ -39,6 +42,8 @@ INTRODUCTIONS = {
     "family. Its methods need them as arrays, as they are in `emission_` after a fit or from "
     "`checked`. See [Emissions](emissions.md), [Normal families](normal-families.md) and "
     "[Symbols](symbols.md).",
+    "Transition models": "`HMM` takes one as `transitions`, and a fit leaves `transitions_`. They "
+    "have `get_params` and `set_params`. See [Transitions](transitions.md).",
     "Functions": "See [Array functions](arrays.md) and [Plots](plots.md).",
     "Other objects": "See [Queries](queries.md) and [Fitting](fitting.md).",
 }
@@ -66,6 +71,7 @@ def members(owner: Any) -> dict[str, Any]:
             code = getattr(value, "fget", value)
             is_own = inspect.isfunction(code) and code.__module__.startswith("fasthmm")
             is_for_users = name in FAMILY_MEMBERS or not issubclass(owner, Emission)
+            is_for_users &= name in TRANSITION_MEMBERS or not issubclass(owner, Transitions)
             is_for_users |= name in CUSTOM_MEMBERS and owner is CustomEmission
             # An override of scikit-learn's method needs no entry, unless it has a docstring.
             is_own &= bool(value.__doc__) or not hasattr(BaseEstimator, name)
@@ -206,6 +212,8 @@ def _title(value: Any) -> str:
         return "Functions" if callable(value) else "Other objects"
     if issubclass(value, Emission):
         return "Families"
+    if issubclass(value, Transitions):
+        return "Transition models"
     return "Estimators" if issubclass(value, BaseEstimator) else "Other objects"
 
 

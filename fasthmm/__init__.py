@@ -57,13 +57,14 @@ _HOMES = {
     "segments": "_inference.paths",
     "select_n_components": "_tools.selection",
 }
-_MODULES = ("base", "emissions", "hmm", "plot", "utils", "vhmm")
+_MODULES = ("base", "emissions", "hmm", "plot", "transitions", "utils", "vhmm")
 
 if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm import base as base
     from fasthmm import emissions as emissions
     from fasthmm import hmm as hmm
     from fasthmm import plot as plot
+    from fasthmm import transitions as transitions
     from fasthmm import utils as utils
     from fasthmm import vhmm as vhmm
     from fasthmm._inference.paths import match_states, segments

@@ -41,7 +41,7 @@ GLOSSARY: dict[str, tuple[str, str]] = {
     ),
     "covariates": (
         "array-like of shape (T, C), optional",
-        "What the transition probabilities depend on, for an `HMM` that has covariates.",
+        "What the transitions or emissions depend on, for an `HMM` that has covariates.",
     ),
     "states": (
         "array-like of shape (T,), optional",

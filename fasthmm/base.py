@@ -24,6 +24,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from fasthmm import _engine as engine
 from fasthmm import _io
 from fasthmm._data import Dataset, Schema, checks, read_labels, read_weights
+from fasthmm._data.covariates import Covariates
 from fasthmm._data.symbols import with_labels
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Statistics
@@ -45,6 +46,7 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.memo import checked_once
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations, add_up, is_bag, read_data, refuse_bag
+from fasthmm._model.part import Part
 from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm._variational.dirichlet import Dirichlet, DirichletStart, DirichletTransitions
 from fasthmm.emissions.categorical import Categorical
@@ -678,8 +680,8 @@ class BaseHMM(BaseEstimator):
         n_simulations = checks.read_count(n_simulations, "n_simulations")
         forecast.require_forecast_fits(chunked, steps, levels, n_simulations)
         try:
-            bounds = np.array([0, steps])
-            future = self._read_covariates(future_covariates, bounds, learn=False, continuing=True)
+            bounds, past = np.array([0, steps]), chunked.observed.covariates
+            future = self._read_covariates(chunked.model, future_covariates, bounds, after=past)
         except ValueError as error:
             raise ValueError(f"future_covariates, one row for each step: {error}") from None
         rng = self._generator(random_state) if chunked.observed.n_lags else None
@@ -766,7 +768,7 @@ class BaseHMM(BaseEstimator):
         rng = self._generator(random_state)
         states = np.empty(0, np.int64)
         if n_rows:
-            covariates = self._read_covariates(covariates, np.array([0, n_rows]), learn=False)
+            covariates = self._read_covariates(model, covariates, np.array([0, n_rows]))
             states = model.sample_states(n_rows, currstate, covariates, rng)
         return with_labels(model.emission.sample(states, rng), self._input_schema().symbols), states
 
@@ -957,13 +959,13 @@ class BaseHMM(BaseEstimator):
         return FreeStart(startprob, self.startprob_prior, self._max_jump is not None)
 
     def _transitions(self) -> Transitions:
-        return Constant(getattr(self, "transmat_", None), self.transmat_prior, self._max_jump)
+        return Constant(getattr(self, "transmat_", None)).under(self.transmat_prior, self._max_jump)
 
     def _starting_model(self) -> Model:
         """The unchecked model that a fit starts from, with None for what it is to initialise."""
         return self._blanked(self._unchecked_model())
 
-    def _named(self, model: Model | Emission, setting: str) -> Set[str]:
+    def _named(self, model: Model | Part, setting: str) -> Set[str]:
         """The parameters that the letters of `params` or `init_params` stand for."""
         letters = getattr(self, setting)
         if type(letters) is not str and not (
@@ -973,21 +975,26 @@ class BaseHMM(BaseEstimator):
         return {parameter.name for parameter in model.parameters() if parameter.letter in letters}
 
     def _read_covariates(
-        self, covariates: Any, bounds: Array, *, learn: bool, continuing: bool = False
-    ) -> Array | None:
-        """With `continuing`, the rows follow earlier ones, so that the first is used too."""
+        self,
+        model: Model,
+        covariates: Any,
+        bounds: Array,
+        *,
+        learn: bool = False,
+        after: Covariates | None = None,
+    ) -> Covariates | None:
+        """What `model` uses of them, for a fit if `learn`. The rows may continue those `after`."""
         if covariates is not None:
             raise ValueError(f"{type(self).__name__} takes no covariates; fasthmm.HMM does")
         return None
 
     def _store(self, model: Model) -> None:
-        self._store_chain(model)
-        for name, value in model.emission.attributes().items():
+        self._store_start(model)
+        for name, value in (model.transitions.attributes() | model.emission.attributes()).items():
             setattr(self, name + "_", value)
 
-    def _store_chain(self, model: Model) -> None:
-        _, start, transitions, _ = model
-        for name, value in (start.attributes_with(transitions) | transitions.attributes()).items():
+    def _store_start(self, model: Model) -> None:
+        for name, value in model.start.attributes_with(model.transitions).items():
             setattr(self, name + "_", value)
         if self.stationary:
             self._last_fit = self._last_fit._replace(tied_start=self.startprob_.copy())
@@ -1038,11 +1045,14 @@ class BaseHMM(BaseEstimator):
     def _long_run_shares(self, covariates: Array | None) -> Array:
         n_states = checks.read_count(self.n_components, "n_components")
         start, transitions = self._start().checked(n_states), self._transitions().checked(n_states)
-        if (values := transitions.values())["transmat"] is None:
+        values = transitions.values()
+        if any(value is None for value in values.values()):
             self._model()  # Says what is missing.
-        return start.long_run_shares(
-            transitions, self._last_fit.unseen(values).get("transmat"), covariates
-        )
+        unseen = self._last_fit.unseen(values).get("transmat")
+        if covariates is None:
+            return start.long_run_shares(transitions, unseen, None)
+        shares = [start.long_run_shares(transitions, unseen, row[None]) for row in covariates]
+        return np.reshape(shares, (len(covariates), n_states))
 
     # Input.
 
@@ -1057,7 +1067,7 @@ class BaseHMM(BaseEstimator):
         is_settled = emission._derived is not None or _is_numbers(X, emission)
         schema = self._last_fit.schema if is_settled else self._input_schema()
         data = read_data(emission, X, lengths, schema, n_jobs)
-        covariates = self._read_covariates(covariates, data.bounds, learn=False)
+        covariates = self._read_covariates(model, covariates, data.bounds)
         return Observations(data, None, None, covariates, emission.n_lags, n_jobs)
 
     def _chunked(self, X: Any, lengths: Any, covariates: Any) -> ChunkedFilter:
@@ -1109,7 +1119,7 @@ class BaseHMM(BaseEstimator):
                 data,
                 None if states is None else read_labels(states, data.bounds, model.n_states),
                 None if weights is None else read_weights(weights, data.n_sequences),
-                self._read_covariates(covariates, data.bounds, learn=True),
+                self._read_covariates(model, covariates, data.bounds, learn=True),
                 emission.n_lags,
                 n_jobs,
             )
@@ -1138,7 +1148,7 @@ class BaseHMM(BaseEstimator):
             _log.warning("%s_ is set, but will be overwritten: init_params names it", name)
         return model.with_values(dict.fromkeys(named))
 
-    def _prepared(self, model: Model, data: Dataset, covariates: Array | None) -> Model:
+    def _prepared(self, model: Model, data: Dataset, covariates: Covariates | None) -> Model:
         if self.stationary and self._max_jump is not None:
             raise ValueError(
                 "stationary=True does not suit a left-to-right model, which would start in its "
@@ -1318,7 +1328,7 @@ class VariationalBaseHMM(BaseHMM):
         return Model(
             n_states,
             DirichletStart(start, self._prior("startprob", "s"), startprob_total=start_total),
-            DirichletTransitions(matrix, self._prior("transmat", "t"), transmat_total=matrix_total),
+            DirichletTransitions(matrix, matrix_total).under(self._prior("transmat", "t"), None),
             self._believed_emission(n_states),
         )
 

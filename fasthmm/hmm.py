@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from fasthmm._data import Dataset
-from fasthmm._data.covariates import read_covariates
+from fasthmm._data.covariates import Coding, Covariates, transition_inputs
 from fasthmm._data.tables import as_one_row, is_block, is_instance
 from fasthmm._docstrings import shared_parameters
+from fasthmm._fit.fit import Fit
 from fasthmm._hmmlearn import attributes
 from fasthmm._model.chain import Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations
+from fasthmm._model.part import Part
 from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm.base import _N_ITER, _TOL, BaseHMM
 from fasthmm.emissions import Categorical, Gaussian, GaussianMixture, Multinomial, Poisson
 from fasthmm.emissions._normal.covariance_types import COMPACT_SHAPES
-from fasthmm.transitions.logit import Logit
+from fasthmm.transitions import Constant
+from fasthmm.transitions._inputs import read_covariates
+from fasthmm.transitions.logit import by_default
 
 __all__ = [
     "COVARIANCE_TYPES",
@@ -34,14 +39,51 @@ __all__ = [
 COVARIANCE_TYPES = frozenset(COMPACT_SHAPES)
 _NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
 
+_CODING = ("covariate_names_", "covariate_levels_")
+# Attributes of an `HMM` that stand for those of its `transitions_`.
+_TRANSITION_ATTRIBUTES = {
+    "transmat_": "transmat",
+    "transition_coefs_": "transition_coefs",
+    "covariate_rank_": "rank",
+    "separated_": "separated",
+}
+
+SomePart = TypeVar("SomePart", bound=Part)
+
+
+def _of_transitions(name: str) -> Any:
+    """An attribute that lives in `transitions_` once a fit has made that, and else by itself."""
+    field = _TRANSITION_ATTRIBUTES[name]
+
+    def get(model: Any) -> Any:
+        held = model.__dict__
+        if name in held:
+            return held[name]
+        if (value := getattr(held.get("transitions_"), field, None)) is None:
+            raise AttributeError(f"{type(model).__name__!r} object has no attribute {name!r}")
+        return value
+
+    def assign(model: Any, value: Any) -> None:
+        held = model.__dict__
+        if name not in held and hasattr(held.get("transitions_"), field):
+            # A copy, since a shallow copy of the estimator shares the part.
+            held["transitions_"] = held["transitions_"].replace(**{field: value})
+        else:
+            held[name] = value
+
+    def delete(model: Any) -> None:
+        get(model)
+        assign(model, None)
+        model.__dict__.pop(name, None)
+
+    return property(get, assign, delete)
+
 
 @shared_parameters
 class HMM(BaseHMM):
     """A hidden Markov model whose states emit from any family of `fasthmm.emissions`.
 
-    With `covariates`, the transition from i to j into row t has odds against staying of
-    `exp(transition_coefs_[i, j] @ [1, *covariates[t]])`. Of `transmat_` only the zeros count
-    then, and a fit leaves in it the matrix at the mean covariates.
+    Its methods take `covariates`, of which each part reads the columns that it names.
 
     Parameters
     ----------
@@ -50,6 +92,9 @@ class HMM(BaseHMM):
         The family. Parameters that it sets are starting values, whatever `init_params` says, and
         serve for inference before any fit. `set_params` reaches its arguments as
         "emission__covariance_type" and the like.
+    transitions : Transitions, optional
+        A model from `fasthmm.transitions`, whose parameters and arguments work as the family's do.
+        By default it is a `Logit` on the covariates that no family names, or else `Constant`.
     startprob_prior, transmat_prior
     algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
     n_init, stationary, n_jobs
@@ -60,6 +105,9 @@ class HMM(BaseHMM):
         The fitted family. The letter "e" stands for all its parameters. Some families have
         letters for single ones too, such as "m" and "c" in `Gaussian`. `fit` refuses any other
         letter, except in a subclass with hooks.
+    transitions_ : Transitions
+        The fitted transition model. Its letter is "t". Where it has them, `transmat_`,
+        `transition_coefs_`, `covariate_rank_` and `separated_` read and write its attributes.
     symbols_ : ndarray or dict
         What the columns of a categorical table stand for. For data of several columns, it is a
         dict from each labelled column to its labels.
@@ -67,6 +115,8 @@ class HMM(BaseHMM):
         The intercepts and slopes of the log-odds, with C covariates. Its letter is "t".
     covariate_names_ : tuple or None
         The covariates' column names, if they had any.
+    covariate_levels_ : dict
+        The levels of each categorical covariate, of which the first is the reference.
     covariate_rank_ : int
         How many of the fit's covariates were neither constant nor collinear.
     separated_ : ndarray of shape (K, K)
@@ -85,19 +135,24 @@ class HMM(BaseHMM):
     """
 
     emission: Emission
+    transitions: Transitions | None = None
 
     emission_: Any  # Its attributes are those of whichever family was given.
     symbols_: Array | dict[str | int, Array] = attributes.symbols
-    transition_coefs_: ArrayAttribute
+    transitions_: Any
+    transmat_: ArrayAttribute = _of_transitions("transmat_")
+    transition_coefs_: ArrayAttribute = _of_transitions("transition_coefs_")
+    covariate_levels_: dict[str | int, Array]
     covariate_names_: tuple[str | int, ...] | None
-    covariate_rank_: int
-    separated_: Array | None
+    covariate_rank_: int = _of_transitions("covariate_rank_")
+    separated_: Array | None = _of_transitions("separated_")
 
     def __init__(
         self,
         n_components: int = 1,
         emission: Emission | None = None,
         *,
+        transitions: Transitions | None = None,
         startprob_prior: ArrayLike = 1.0,
         transmat_prior: ArrayLike = 1.0,
         algorithm: str = "viterbi",
@@ -121,7 +176,7 @@ class HMM(BaseHMM):
         ----------
         **params : dict
             The new values by name. A name such as "emission__min_covar" changes a copy of the
-            family, so other estimators that share it, and `emission_`, stay as they are.
+            part, so other estimators that share it, and `emission_`, stay as they are.
 
         Returns
         -------
@@ -136,11 +191,13 @@ class HMM(BaseHMM):
         >>> model.emission.covariance_type
         'full'
         """
-        family = params.get("emission", self.emission)
-        names = [name for name in params if name.startswith("emission__")]
-        if names and isinstance(family, Emission):
-            changes = {name.removeprefix("emission__"): params.pop(name) for name in names}
-            params["emission"] = family.replace().set_params(**changes)
+        for setting in ("emission", "transitions"):
+            part, prefix = params.get(setting, getattr(self, setting)), setting + "__"
+            if names := [name for name in params if name.startswith(prefix)]:
+                if not isinstance(part, Part):
+                    raise ValueError(f"cannot set {names[0]}, since {setting} is {part!r}")
+                changes = {name.removeprefix(prefix): params.pop(name) for name in names}
+                params[setting] = part.replace().set_params(**changes)
         return super().set_params(**params)
 
     def get_stationary_distribution(self, covariates: Data | None = None) -> Array:
@@ -148,13 +205,14 @@ class HMM(BaseHMM):
 
         Parameters
         ----------
-        covariates : array-like of shape (C,), dict or row of a frame, optional
-            The values at which the covariates are held, for a model that has them.
+        covariates : array-like of shape (C,) or (n, C), dict, frame or its row, optional
+            The values at which the covariates are held, for transitions that depend on them.
 
         Returns
         -------
-        ndarray of shape (K,)
-            The stationary distribution. Where there are several, `startprob_` decides.
+        ndarray of shape (K,) or (n, K)
+            The stationary distribution, at each row of a table. Where there are several,
+            `startprob_` decides.
 
         Examples
         --------
@@ -164,10 +222,17 @@ class HMM(BaseHMM):
         >>> model.get_stationary_distribution([2.0])
         array([0.5, 0.5])
         """
-        if covariates is not None and not is_block(covariates):
+        is_many = is_block(covariates)
+        if covariates is not None and not is_many:
             covariates = as_one_row(covariates, "covariates")
-        row = self._read_covariates(covariates, np.arange(2), learn=False, continuing=True)
-        return self._long_run_shares(row)
+        emission = self.emission_ if "emission_" in vars(self) else self.emission
+        model = Model(self.n_components, self._start(), self._transitions(), emission or Emission())
+        inputs = transition_inputs(self._read_covariates(model, covariates, None))
+        return (
+            self._long_run_shares(inputs)
+            if is_many or inputs is None
+            else self._long_run_shares(inputs)[0]
+        )
 
     def _emission(self) -> Emission:
         family = getattr(self, "emission_", self.emission)
@@ -176,77 +241,113 @@ class HMM(BaseHMM):
         return family
 
     def _transitions(self) -> Transitions:
-        coefs = getattr(self, "transition_coefs_", None)
-        if coefs is None or self.stationary:
-            return super()._transitions()
-        rank, separated = getattr(self, "covariate_rank_", None), getattr(self, "separated_", None)
-        matrix = getattr(self, "transmat_", None)
-        return Logit(matrix, self.transmat_prior, self._max_jump, coefs, None, rank, separated)
+        held = self.__dict__
+        transitions = _copy_of(held.get("transitions_", self.transitions))
+        if self.transitions is None:
+            has_coefs = getattr(self, "transition_coefs_", None) is not None
+            transitions = by_default(transitions, has_coefs)
+        return _with_assigned(transitions, held).under(self.transmat_prior, self._max_jump)
+
+    def _prepared(self, model: Model, data: Dataset, covariates: Covariates | None) -> Model:
+        if self.transitions is None and transition_inputs(covariates) is not None:
+            transitions = by_default(model.transitions, True).checked(model.n_states)
+            model = model._replace(transitions=transitions)
+        return super()._prepared(model, data, covariates)
+
+    def _read_covariates(
+        self,
+        model: Model,
+        covariates: Any,
+        bounds: Array | None,
+        *,
+        learn: bool = False,
+        after: Covariates | None = None,
+    ) -> Covariates | None:
+        coding = Coding(*(getattr(self, name, None) for name in _CODING))
+        may_choose = learn and self.transitions is None
+        table = read_covariates(model, covariates, bounds, coding, learn, may_choose, after)
+        if self.stationary and transition_inputs(table) is not None:
+            raise ValueError(_NOT_STATIONARY)
+        return table
 
     def _plain_model(self) -> Model:
         if self.stationary and getattr(self, "transition_coefs_", None) is not None:
             raise ValueError(f"transition_coefs_ is set, but {_NOT_STATIONARY}")
         return super()._plain_model()
 
-    def _prepared(self, model: Model, data: Dataset, covariates: Array | None) -> Model:
-        if covariates is not None:
-            model = model._replace(transitions=Logit.of(model.transitions).checked(model.n_states))
-        return super()._prepared(model, data, covariates)
-
-    def _read_covariates(
-        self, covariates: Any, bounds: Array, *, learn: bool, continuing: bool = False
-    ) -> Array | None:
-        has_coefs = getattr(self, "transition_coefs_", None) is not None
-        bound = has_coefs and ("t" not in self.init_params if learn else not self.stationary)
-        if covariates is None:
-            if bound:
-                raise ValueError("covariates are required, since this model has transition_coefs_")
-            return None
-        if self.stationary:
-            raise ValueError(_NOT_STATIONARY)
-        if not (learn or bound):
-            raise ValueError(
-                "covariates were given, but this model has no transition_coefs_: "
-                "fit it with covariates, or set them"
-            )
-        names = getattr(self, "covariate_names_", None) if bound else None
-        return read_covariates(covariates, bounds, names, continuing=continuing)
-
-    def _named(self, model: Model | Emission, setting: str) -> Set[str]:
+    def _named(self, model: Model | Part, setting: str) -> Set[str]:
         names, family = super()._named(model, setting), getattr(model, "emission", model)
-        return names | family.values().keys() if "e" in getattr(self, setting) else names
+        is_named = isinstance(family, Emission) and "e" in getattr(self, setting)
+        return names | family.values().keys() if is_named else names
 
-    def _starting_family(self) -> Emission:
-        """The fitted family, in which what `init_params` names is as `emission` has it."""
-        family = self._emission()
-        if not isinstance(self.emission, Emission):
-            return family
-        given, named = self.emission.values(), self._named(self.emission, "init_params")
-        if named == given.keys():
-            return self.emission
-        return family.with_values(
-            {name: given.get(name) for name in self._named(family, "init_params")}
-        )
+    def _starting_part(self, given: SomePart, current: Part) -> SomePart:
+        """The settings of `given`, with the `current` parameters that `init_params` leaves out."""
+        named = self._named(given, "init_params") | self._named(current, "init_params")
+        kept = {n: x for n, x in current.values().items() if n not in named and x is not None}
+        for parameter in set(given.parameters()) - set(current.parameters()):
+            if parameter.name in kept:
+                raise ValueError(
+                    f"the fitted {parameter.name} mean something else under the new settings. "
+                    f"Put {parameter.letter!r} in init_params"
+                )
+        return given.with_values(kept) if kept else given
 
     def _starting_model(self) -> Model:
-        model, given = self._unchecked_model(), self._starting_family()
+        model, family = self._unchecked_model(), self.emission
+        if not isinstance(family, Emission):
+            family = model.emission
+        family = self._starting_part(family, model.emission)
         for setting in () if self._overrides() else ("params", "init_params"):
-            self._named(given, setting)  # Refuses what is no string of letters.
-            _require_known_letters(getattr(self, setting), setting, given)
-        blank = given.with_values(dict.fromkeys(given.values()))
-        _, start, chain, _ = self._blanked(model._replace(emission=blank))
-        if chain.values().get("transition_coefs") is None:
-            # Whether the new fit has coefficients is up to its data.
-            chain = super()._transitions().with_values(chain.values())
-        return Model(model.n_states, start, chain, given)
+            self._named(family, setting)  # Refuses what is no string of letters.
+            _require_known_letters(getattr(self, setting), setting, family)
+        # What `emission` and `transitions` set is never overwritten, so it gets no warning.
+        given, current = _copy_of(self.transitions), model.transitions
+        own = {name: None for name, x in given.values().items() if x is current.values().get(name)}
+        blank = family.with_values(dict.fromkeys(family.values()))
+        start = self._blanked(Model(model.n_states, model.start, current.with_values(own), blank))[
+            1
+        ]
+        if self.transitions is None:  # Without coefficients to keep, the fit's data decides.
+            given = by_default(
+                given, "t" not in self.init_params and current.refers_to_covariates()
+            )
+        transitions = self._starting_part(given, current).under(self.transmat_prior, self._max_jump)
+        return Model(model.n_states, start, transitions, family)
 
     def _store(self, model: Model) -> None:
-        for name in ("transition_coefs_", "covariate_names_", "covariate_rank_", "separated_"):
+        for name in _TRANSITION_ATTRIBUTES:
             self.__dict__.pop(name, None)
-        self._store_chain(model)
+        self.transitions_ = model.transitions.fitted()
+        self._store_start(model)
         # Copies, or an edit of a parameter that was held fixed would reach `emission` too.
         values = {name: value.copy() for name, value in model.emission.values().items()}
         self.emission_ = model.emission.with_values(values)
+
+    def _keep(self, fit: Fit, model: Model, observed: Observations) -> None:
+        super()._keep(fit, model, observed)
+        for name in _CODING:
+            self.__dict__.pop(name, None)
+        if observed.covariates is not None:
+            self.__dict__.update(zip(_CODING, observed.covariates.coding, strict=True))
+
+
+def _copy_of(transitions: Any) -> Transitions:
+    if transitions is None:
+        return Constant()
+    if not isinstance(transitions, Transitions):
+        raise ValueError(f"transitions must be a model such as Logit(), but is {transitions!r}")
+    return transitions.replace()
+
+
+def _with_assigned(transitions: Transitions, held: dict[str, Any]) -> Transitions:
+    """`transitions`, changed to have the attributes that were assigned to the estimator itself."""
+    for name in _TRANSITION_ATTRIBUTES.keys() & held.keys():
+        if not hasattr(transitions, field := _TRANSITION_ATTRIBUTES[name]):
+            if held[name] is None or field in ("rank", "separated"):
+                continue
+            raise ValueError(f"{name} is set, but {type(transitions).__name__} has no {field}")
+        setattr(transitions, field, held[name])
+    return transitions
 
 
 def _require_known_letters(letters: Any, setting: str, family: Emission) -> None:

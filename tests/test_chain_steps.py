@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
+from fasthmm._data.covariates import Covariates
 from fasthmm._fit.blending import entries, with_entries
 from fasthmm._fit.em import em_step
 from fasthmm._model.model import Model
@@ -40,6 +41,7 @@ def task(start, transitions, lengths=(400,), covariates=None, gap=2.0, weighted=
     family = Gaussian(gap * np.arange(n_states)[:, None] + 0.3, np.ones((n_states, 1)))
     data = family.read(rng.normal(gap * path[: sum(lengths)]), lengths, None)
     weights = rng.uniform(0.5, 3, len(lengths)) if weighted else None
+    covariates = None if covariates is None else Covariates(covariates)
     model = Model(n_states, start, transitions, family).checked().prepare(data, covariates)
     return model, Observations(data, weights=weights, covariates=covariates)
 
@@ -48,7 +50,7 @@ def task(start, transitions, lengths=(400,), covariates=None, gap=2.0, weighted=
 @pytest.mark.parametrize("n_states", [2, 3, 6])
 @pytest.mark.parametrize("prior", [1.0, 2.5])
 def test_a_stationary_start_is_replayed(lengths, n_states, prior):
-    chain = StationaryStart(prior), Constant(random_matrix(n_states), prior)
+    chain = StationaryStart(prior), Constant(random_matrix(n_states)).under(prior, None)
     assert_replays_are_steps(*task(*chain, lengths, weighted=prior > 1))
 
 
@@ -104,7 +106,9 @@ def test_the_q_function_of_a_constant_chain(stationary, form, prior):
     if form == "two classes":
         matrix = np.kron(np.eye(2), random_matrix(2))
     start = StationaryStart(prior) if stationary else FreeStart([0.1, 0.2, 0.3, 0.4], prior)
-    transitions = Constant(sparse.csr_array(matrix) if form == "sparse" else matrix, prior)
+    transitions = Constant(sparse.csr_array(matrix) if form == "sparse" else matrix).under(
+        prior, None
+    )
     model, source = task(start, transitions, [8] * 50, weighted=True)
 
     def log_prior(model):
@@ -123,7 +127,9 @@ def logit_task(n_states, lengths=(400,), form="dense", prior=1.0, scale=0.5, **o
     rng, matrix = np.random.default_rng(0), random_matrix(n_states, zeros=form != "dense")
     coefs = rng.normal([-2, 0, 0], scale, (n_states, n_states, 3))
     coefs[np.eye(n_states, dtype=bool)] = 0
-    logit = Logit(sparse.csr_array(matrix) if form == "sparse" else matrix, prior, None, coefs)
+    logit = Logit(None, coefs, sparse.csr_array(matrix) if form == "sparse" else matrix).under(
+        prior, None
+    )
     covariates = rng.normal(size=(sum(lengths), 2)) @ [[1, 0.5], [0, 2]] + [1, -0.5]
     start = FreeStart(np.full(n_states, 1 / n_states))
     return task(start, logit, lengths, covariates, **options)
@@ -150,7 +156,7 @@ def test_the_q_function_of_a_logit(form, prior, n_states, lengths):
     model, source = logit_task(n_states, lengths, form, prior, weighted=True)
 
     def log_prior(model):
-        chances = model.transitions.matrices(source.covariates.mean(axis=0)[None])
+        chances = model.transitions.matrices(source.transition_inputs.mean(axis=0)[None])
         return (prior - 1) * np.log(chances[chances > 0]).sum()
 
     assert_q_is_right(model, source, log_prior)
@@ -170,7 +176,7 @@ def test_logit_steps_never_fall_however_far_off_they_begin(n_states, scale):
 
 def assert_variational_replays_are_steps(family, X):
     data, rng = family.read(X, [100, 200], None), np.random.default_rng(0)
-    chain = DirichletStart(None, None), DirichletTransitions(None, None)
+    chain = DirichletStart(None, None), DirichletTransitions().under(None, None)
     model = Model(3, *chain, family).checked().prepare(data, None).with_chain(random_matrix(3))
     emission = model.emission.initialize(3, data, rng).with_values(
         {name: value for name, value in model.emission.values().items() if value is not None}

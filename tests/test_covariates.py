@@ -199,7 +199,7 @@ def test_every_form_of_covariates_gives_the_same(tmp_path):
         ([[0, 0], [0, 0], [0, 0], [0, None]], r"nan at row 3, column 1 \(row 1 of sequence 1\)"),
         ([[0, 0], [np.inf, 0], [0, 0], [0, 0]], "inf at row 1, column 0"),
         ([np.zeros((1, 2)), np.zeros((3, 2))], "1 rows for sequence 0, which has 2"),
-        (pd.DataFrame({"a": range(4), "b": list("wxyz")}), "'w' at row 0, column 'b'"),
+        (pd.DataFrame({"a": range(4), "b": [1j] * 4}), "at row 0, column 'b'"),
     ],
 )
 def test_bad_covariates_are_refused(covariates, message):

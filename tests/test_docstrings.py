@@ -29,6 +29,7 @@ COMPLETE = [
     *(f"fasthmm.emissions.{name}" for name in ("negative_binomial", "von_mises")),
     "fasthmm.hmm",
     "fasthmm.plot",
+    "fasthmm.transitions",
     "fasthmm.utils",
     "fasthmm.vhmm",
 ]

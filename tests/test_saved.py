@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fasthmm
-from fasthmm import emissions
+from fasthmm import emissions, transitions
 from fasthmm._io.registry import BUILT_IN
 from fasthmm.base import BaseHMM
 from tests.families import UNIVARIATE
@@ -21,7 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 def test_every_public_class_is_registered_and_has_a_file():
     estimators = {name for name in fasthmm.__all__ if name.endswith("HMM")}
     families = set(emissions.__all__) - {"Emission", "CustomEmission"}
-    assert estimators | families | {"ConvergenceMonitor"} == BUILT_IN
+    chains = set(transitions.__all__) - {"Transitions"}
+    assert estimators | families | chains | {"ConvergenceMonitor"} == BUILT_IN
     assert (estimators | families) - MODELS.keys() <= {"HMM", *UNIVARIATE}
 
 

@@ -33,7 +33,12 @@ def best_nearby(matrix, counts, starts):
 
 def m_step(matrix, counts, starts, *priors):
     start = StationaryStart(*priors[:1]).prepare(len(starts), None)
-    chain = Constant(matrix, *priors[1:]).checked(len(starts)).prepare(len(starts), None)
+    chain = (
+        Constant(matrix)
+        .under(priors[1] if priors else 1.0, None)
+        .checked(len(starts))
+        .prepare(len(starts), None)
+    )
     if sparse.issparse(matrix):
         counts = counts[chain.transmat.tocoo().coords]
     return chain.m_step(start.joined(starts, {"transitions": counts}), {"transmat"}).transmat

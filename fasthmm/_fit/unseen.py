@@ -93,7 +93,9 @@ def task_checksum(model: Model, free: Set[str], observed: Observations, n_rows: 
     """
     data = observed.data
     inputs: list[Any] = [n_rows, data.low, data.high, data.bounds, observed.weights]
-    inputs += [data.values, observed.labels, observed.covariates]
+    inputs += [data.values, observed.labels]
+    if (covariates := observed.covariates) is not None:
+        inputs += [covariates.transitions, covariates.values]
     for part in model.start, model.transitions, *families(model.emission):
         priors = [name for name in vars(part) if name.endswith("_prior") and name[0] != "_"]
         inputs += [getattr(part, name) for name in sorted(priors)]

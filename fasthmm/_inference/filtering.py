@@ -117,7 +117,7 @@ class ChunkedFilter:
         start, chain, likelihoods, _, _, n_jobs = self.whole
         if carried is None and chunk.end - chunk.begin == self.observed.n_rows:
             return self.whole
-        if (covariates := self.observed.covariates) is not None:
+        if (covariates := self.observed.transition_inputs) is not None:
             chain = self.model.transitions.chain(covariates[chunk.begin : chunk.end])
         likelihoods = _Resumed(likelihoods, self.whole.bounds, chunk.begin, carried)
         start = start if carried is None else np.ones_like(start)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fasthmm._data import checks
+from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._inference.edges import TransitionEdges
 from fasthmm._inference.filtering import CONTINUES, ENDS, Chunk, ChunkedFilter, filter_to_end
 from fasthmm._inference.sampling import draw_chunk
@@ -80,7 +81,7 @@ def forecast(
     chunked: ChunkedFilter,
     steps: int,
     levels: Array,
-    future: Array | None,
+    future: Covariates | None,
     n_simulations: int,
     rng: Any,
 ) -> Forecast:
@@ -136,12 +137,12 @@ def _symbol_tables(chunked: ChunkedFilter) -> list[Array]:
     return [table for table in tables if table is not None]
 
 
-def _forecast_states(chunked: ChunkedFilter, steps: int, future: Array | None) -> Array:
+def _forecast_states(chunked: ChunkedFilter, steps: int, future: Covariates | None) -> Array:
     log_likelihood, log_predicted = filter_to_end(chunked.whole)
     chunked.observed.possible(chunked.whole, log_likelihood)
     states, transitions = (
         np.empty((steps + 1, chunked.model.n_states)),
-        TransitionEdges(chunked.model, future),
+        TransitionEdges(chunked.model, transition_inputs(future)),
     )
     states[0] = np.exp(chunked.log_filtered_at(chunked.observed.n_rows - 1, log_predicted))
     for begin, end in transitions.stretches(0, steps):
@@ -150,14 +151,14 @@ def _forecast_states(chunked: ChunkedFilter, steps: int, future: Array | None) -
 
 
 def _simulate_states(
-    chunked: ChunkedFilter, states: Array, future: Array | None, rng: Any, paths: Array
+    chunked: ChunkedFilter, states: Array, future: Covariates | None, rng: Any, paths: Array
 ) -> None:
     """The forecast states are a filter that has seen nothing, so paths are drawn as from one."""
     roles = np.full(len(states), CONTINUES, np.int8)
     roles[-1] = ENDS
     with np.errstate(divide="ignore"):
         table = np.log(states)
-    transitions = TransitionEdges(chunked.model, future, in_logs=True)
+    transitions = TransitionEdges(chunked.model, transition_inputs(future), in_logs=True)
     draw_chunk(transitions, Chunk(0, len(states), False, False), table, roles, rng, paths)
 
 

@@ -48,7 +48,7 @@ def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
         best_of_chunks[chunk] = log_probs[roles[roles != CONTINUES] != CONDITIONED_ON].sum()
         return job.table
 
-    transitions = TransitionEdges(chunked.model, chunked.observed.covariates, in_logs=True)
+    transitions = TransitionEdges(chunked.model, chunked.observed.transition_inputs, in_logs=True)
     paths, parents = np.empty((n, n_rows), np.int64), np.empty((n_rows, n), np.int32)
     losses, states = np.full((2, n), math.inf), np.zeros((2, n), np.int64)
     losses[0, 0] = 0.0

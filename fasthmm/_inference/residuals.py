@@ -69,7 +69,7 @@ def _given_earlier(chunked: ChunkedFilter) -> Iterator[tuple[int, Array]]:
 
 def _given_others(chunked: ChunkedFilter) -> Iterator[tuple[int, Array]]:
     """First rows, and from each a table of log p(state | all other rows), up to a constant."""
-    model, covariates = chunked.model, chunked.observed.covariates
+    model, covariates = chunked.model, chunked.observed.transition_inputs
     chunks = chunked.chunks(0 if covariates is None else model.n_states**2)
     carries = chunked.carries(chunks, chunked.log_filtered)
     shared = np.empty(0)  # log β at the row that a chunk shares with the next.

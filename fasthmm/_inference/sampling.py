@@ -16,7 +16,7 @@ def sample_paths(chunked: ChunkedFilter, n_paths: int, rng: np.random.Generator)
     """`(n_paths, T)` independent draws from p(path | x)."""
     n_rows = chunked.observed.n_rows
     require_result_fits(n_paths, n_rows, f"n_paths={n_paths:,} paths of {n_rows:,} rows")
-    transitions = TransitionEdges(chunked.model, chunked.observed.covariates, in_logs=True)
+    transitions = TransitionEdges(chunked.model, chunked.observed.transition_inputs, in_logs=True)
     paths = np.empty((n_paths, n_rows), np.int64)
     for chunk, table in chunked.backward(chunked.log_filtered):
         draw_chunk(transitions, chunk, table, chunked.roles(chunk), rng, paths)

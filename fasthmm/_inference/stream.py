@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
+from fasthmm._data.covariates import Covariates
 from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
 from fasthmm._inference.edges import EdgeList, list_edges
 from fasthmm._inference.filtering import Chunk, ChunkedFilter, filter_to_end
@@ -61,13 +62,14 @@ class Stream:
         self,
         model: Model,
         schema: Schema,
-        read_covariates: Callable[..., Array | None],
+        read_covariates: Callable[..., Covariates | None],
         lag: int,
         n_jobs: int | None,
     ) -> None:
         self.log_likelihood, self.n_steps, self.lag = 0.0, 0, lag
         self._model, self._schema, self._n_jobs = model, schema, n_jobs
         self._read_covariates = read_covariates
+        self._covariates: Covariates | None = None  # Of the last row.
         self._belief = np.zeros((3, model.n_states))
         self._belief[PROBABILITIES] = model.start_weights()
         self._history: Array | None = None  # The last `n_lags` rows.
@@ -199,13 +201,13 @@ class Stream:
     def _take_in(self, data: Dataset, covariates: Any) -> tuple[Array, Array | None]:
         """The filtered rows, and the log-densities of the first row that is modelled."""
         model, n_new, n_lags = self._model, data.n_rows, self._model.emission.n_lags
-        begun = self._has_begun()
-        covariates = self._read_covariates(covariates, data.bounds, learn=False, continuing=begun)
+        after = self._covariates if self._has_begun() else None
+        covariates = self._read_covariates(model, covariates, data.bounds, after=after)
         if self._history is not None:
             values = np.concatenate([self._history, data.values])
             data = Dataset(values, np.array([0, len(values)]), data.schema, data.origin)
             if covariates is not None:  # Those of the history are never used.
-                covariates = np.pad(covariates, ((len(self._history), 0), (0, 0)), "edge")
+                covariates = covariates[np.arange(-len(self._history), n_new).clip(0)]
         filtered, densities = np.empty((data.n_rows, model.n_states)), None
         filtered[:n_lags] = model.start_weights()
         if data.n_rows > n_lags:
@@ -213,12 +215,17 @@ class Stream:
             densities = self._filter(ChunkedFilter(model, observed), filtered, data.n_rows - n_new)
         if n_lags:
             self._history = data.values[-n_lags:].astype(np.float64)
+        self._covariates = None if covariates is None else covariates[np.array([-1])]
         self.n_steps += n_new
         return filtered[-n_new:], densities
 
     def _filter(self, chunked: ChunkedFilter, filtered: Array, n_old: int) -> Array:
         """The first row takes a single step, whose logs the engine carries on through the rest."""
-        first, end, covariates = chunked.observed.n_lags, len(filtered), chunked.observed.covariates
+        first, end, covariates = (
+            chunked.observed.n_lags,
+            len(filtered),
+            chunked.observed.transition_inputs,
+        )
         belief, densities = self._belief.copy(), chunked.log_densities(first, first + 1)
         if self._has_begun():
             edges = self._edges_into(None if covariates is None else covariates[first : first + 1])

@@ -59,7 +59,9 @@ def describe_transitions(
     else:
         yield "Transitions depend on covariates, and so do dwell times and stationary shares."
         yield _table("States", ["start"], model.start_weights()[:, None])
-    names = range(coefs.shape[2] - 1) if covariates is None else covariates
+    names = model.transitions.terms or model.transitions.covariate_keys() or covariates
+    if names is None or len(names) != coefs.shape[2] - 1:
+        names = range(coefs.shape[2] - 1)
     terms = ["intercept", *(f"slope of {_name(name)}" for name in names)]
     targets = [f"to {state}" for state in range(min(len(coefs), _MOST_COLUMNS))]
     for at, term in enumerate(terms[:_MOST_COLUMNS]):

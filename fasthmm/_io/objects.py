@@ -10,6 +10,7 @@ from fasthmm._data.tables import is_instance
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.record import LastFit
 from fasthmm._io.registry import is_built_in, is_ours, newer
+from fasthmm._model.chain import Transitions
 from fasthmm._model.emission import Emission
 
 # Private attributes that hold the value of a public property.
@@ -34,7 +35,7 @@ def is_estimator(kind: type) -> bool:
 
 
 def is_object(kind: type) -> bool:
-    return is_estimator(kind) or issubclass(kind, Emission | ConvergenceMonitor)
+    return is_estimator(kind) or issubclass(kind, Emission | Transitions | ConvergenceMonitor)
 
 
 def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
@@ -54,7 +55,7 @@ def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
         memory |= {
             name: record[field] for name, field in _LAST_FIT.items() if record[field] is not None
         }
-    for name in _worked_out_by_each_fit(kind) if isinstance(thing, Emission) else ():
+    for name in _worked_out_by_each_fit(kind) if isinstance(thing, Emission | Transitions) else ():
         held.pop(name, None)
     public = {private: name for name, private in _properties(kind).items()}
     held = {public.get(name, name): value for name, value in held.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fasthmm import emissions
+from fasthmm import emissions, transitions
 
 # The names are part of the format. A class may move, but it keeps its name.
 BUILT_IN = {
@@ -17,6 +17,7 @@ BUILT_IN = {
     "VariationalGaussianHMM",
     "ConvergenceMonitor",
     *(set(emissions.__all__) - {"Emission", "CustomEmission"}),
+    *(set(transitions.__all__) - {"Transitions"}),
 }
 
 

@@ -21,6 +21,7 @@ from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.online import Running
 from fasthmm._io import objects, records
 from fasthmm._io.registry import is_built_in, is_ours
+from fasthmm._model.chain import Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Sums
 
@@ -188,9 +189,15 @@ _ESTIMATOR: dict[str, Test] = {
     "params": _are_letters,
     "init_params": _are_letters,
     "covariate_names_": _optional(_lists_names),
+    "covariate_levels_": _optional(lambda held: type(held) is dict and _lists_names(held)),
     "covariate_rank_": _optional(_is_count),
     "separated_": _optional(lambda where: np.asarray(where).dtype == bool),
     "monitor_": lambda monitor: isinstance(monitor, ConvergenceMonitor),
+}
+_TRANSITIONS: dict[str, Test] = {
+    "terms": _optional(_lists_names),
+    "rank": _ESTIMATOR["covariate_rank_"],
+    "separated": _ESTIMATOR["separated_"],
 }
 
 
@@ -253,7 +260,9 @@ def checked_object(kind: type, sections: dict[str, dict[str, Any]]) -> Any:
     bases = [base for base in kind.__mro__ if is_ours(base)]
     settings = {setting for base in bases for setting in inspect.signature(base).parameters}
     members = {member for base in bases for member in [*vars(base), *inspect.get_annotations(base)]}
-    is_family = issubclass(kind, Emission) and is_built_in(kind)
+    is_family = issubclass(kind, Emission | Transitions) and is_built_in(kind)
+    fields = {field for base in bases for field in inspect.get_annotations(base) if field[0] != "_"}
+    settings |= fields if issubclass(kind, Transitions) else set()
     for key, value in held.items():
         is_public = not (key.startswith("_") or is_family) or key in settings | {"closed_form"}
         if key in members and not is_public:
@@ -265,6 +274,8 @@ def checked_object(kind: type, sections: dict[str, dict[str, Any]]) -> Any:
     _require_fields(name, sections["memory"], _MEMORY)
     if objects.is_estimator(kind):
         _require_fields(name, held, _ESTIMATOR)
+    if isinstance(thing, Transitions):
+        _require_fields(name, held, _TRANSITIONS)
     if issubclass(kind, Emission) and "columns" in settings:
         _require_fields(name, held, {"columns": _optional(_lists_names)})
     if isinstance(thing, ConvergenceMonitor) and is_built_in(kind):

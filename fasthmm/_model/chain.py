@@ -1,15 +1,55 @@
 """What the two parts of the hidden chain provide: its start, and its transition model."""
 
+import copy
 from collections.abc import Callable, Set
 from typing import Any, Self
 
+import numpy as np
+
+from fasthmm._data.covariates import Columns, CovariateReader
 from fasthmm._engine import Chain, Statistics
 from fasthmm._model.part import Part
 from fasthmm._typing import Array
 
 
 class Transitions(Part):
-    """p(state at t | state at t - 1, covariates at t)."""
+    """The base of the transition models, which `HMM` takes as `transitions`.
+
+    A model gives the probability of each state at a row, from the state at the row before and from
+    any covariates. Parameters that it sets are starting values, and serve before any fit.
+
+    Examples
+    --------
+    >>> from fasthmm.transitions import Logit, Transitions
+    >>> isinstance(Logit(on=["wind"]), Transitions)
+    True
+    """
+
+    # Its methods take `covariates` as `read` made them, or None if it is the same for all rows.
+
+    takes_unnamed = False  # Whether it reads all the covariates that no family names.
+    terms: tuple[str, ...] | None = None  # The names of the coded covariates in its last fit.
+
+    def read(self, reader: CovariateReader) -> Columns | None:
+        """What the transition into each row depends on, such that any rows can be taken alone."""
+        return None
+
+    def refers_to_covariates(self) -> bool:
+        """Whether a parameter is set whose entries stand for coded covariates."""
+        return False
+
+    def under(self, transmat_prior: Any, max_jump: int | None) -> Self:
+        """Take on these settings of its estimator, in place."""
+        if max_jump is not None or np.any(np.not_equal(transmat_prior, 1)):
+            what = "transmat_prior" if max_jump is None else "left_to_right"
+            raise ValueError(f"{what} does not apply to {type(self).__name__} transitions")
+        return self
+
+    def fitted(self) -> Self:
+        """What an estimator keeps of a fit: a copy without the tables that `prepare` made."""
+        new = object.__new__(type(self))
+        new.__dict__ = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return new.with_values({name: copy.copy(value) for name, value in self.values().items()})
 
     def filled(self, transmat: Array | None) -> Self:
         """A copy whose unset parameters start from the probabilities `transmat`."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fasthmm._data import Dataset
+from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._engine import Statistics
 from fasthmm._model import discrete
 from fasthmm._model.chain import Start, Transitions
@@ -69,7 +70,7 @@ class Model(NamedTuple):
     def checked(self) -> "Model":
         return self.with_parts([part.checked(self.n_states) for part in self.parts])
 
-    def prepare(self, data: Dataset, covariates: Array | None) -> "Model":
+    def prepare(self, data: Dataset, covariates: Covariates | None) -> "Model":
         """A copy that is ready to be fitted to this data."""
         inputs = zip(self.parts, (covariates, covariates, data), strict=True)
         return self.with_parts([part.prepare(self.n_states, own) for part, own in inputs])
@@ -119,12 +120,16 @@ class Model(NamedTuple):
         return self.start.long_run_shares(self.transitions, unseen, covariates)
 
     def sample_states(
-        self, n_rows: int, first: int | None, covariates: Array | None, rng: np.random.Generator
+        self,
+        n_rows: int,
+        first: int | None,
+        covariates: Covariates | None,
+        rng: np.random.Generator,
     ) -> Array:
         """A path of at least one step, from the state `first` if that is given."""
         path = np.zeros(n_rows, np.int64)
         path[0] = discrete.draw(self.start_weights(), path[:1], rng)[0] if first is None else first
-        self.transitions.walk(covariates, rng.random(n_rows), path)
+        self.transitions.walk(transition_inputs(covariates), rng.random(n_rows), path)
         return path
 
 

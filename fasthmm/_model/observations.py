@@ -11,6 +11,7 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
+from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._data.dataset import row_slices
 from fasthmm._engine.problem import UNWEIGHTED
 from fasthmm._kernels.forward import weighted_sum
@@ -66,7 +67,7 @@ class Observations:
         data: Dataset,
         labels: Array | None = None,
         weights: Array | None = None,
-        covariates: Array | None = None,
+        covariates: Covariates | None = None,
         n_lags: int = 0,
         n_jobs: int | None = None,
     ) -> None:
@@ -86,6 +87,11 @@ class Observations:
     @property
     def n_rows(self) -> int:
         return self.data.n_rows
+
+    @property
+    def transition_inputs(self) -> Array | None:
+        """What the transition into each row depends on, if anything."""
+        return transition_inputs(self.covariates)
 
     @property
     def all_labelled(self) -> bool:
@@ -108,7 +114,7 @@ class Observations:
         likelihoods = model.emission.likelihoods(self.data)
         if self.labels is not None:
             likelihoods = Labelled(likelihoods, self.labels)
-        chain = model.transitions.chain(self.covariates)
+        chain = model.transitions.chain(self.transition_inputs)
         if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
             start = np.full(model.n_states, 1 / model.n_states)
         else:
@@ -209,9 +215,8 @@ class Observations:
             own = bounds[first : last + 1]
             rows = slice(own[0], own[-1])
             data = Dataset(self.data.values[rows], own - own[0], self.data.schema, self.data.origin)
-            labels, covariates = (
-                x if x is None else x[rows] for x in (self.labels, self.covariates)
-            )
+            labels = None if self.labels is None else self.labels[rows]
+            covariates = None if self.covariates is None else self.covariates[rows]
             chunk = Observations(data, labels, None, covariates, self.n_lags, self.n_jobs)
             chunk.spans = np.ones((2, 1))
             yield int(own[0]), chunk

@@ -103,6 +103,10 @@ class Part:
             values[parameter[0]] = getattr(self, parameter[0])
         return values
 
+    def covariate_keys(self) -> tuple[str | int, ...]:
+        """The columns of the user's covariates that it names, by name or position."""
+        return ()
+
     def replace(self, **changes: Any) -> Self:
         new = object.__new__(type(self))
         new.__dict__ = self.__dict__ | changes
@@ -139,7 +143,7 @@ class Part:
     def prepare(self, n_states: int, data: Any) -> Self:
         """A copy that is ready to be fitted, with its priors checked.
 
-        `data` is what the part reads: observations for a family, and covariates for the others.
+        `data` is what the part reads: observations for a family, and `Covariates` for the others.
         """
         return self
 

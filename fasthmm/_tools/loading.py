@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable
 
-from fasthmm import _io, base, emissions, hmm, vhmm
+from fasthmm import _io, base, emissions, hmm, transitions, vhmm
 from fasthmm._io.registry import BUILT_IN
 
 _CLASSES = [
     getattr(module, name)
-    for module in (base, emissions, hmm, vhmm)
+    for module in (base, emissions, hmm, transitions, vhmm)
     for name in module.__all__
     if name in BUILT_IN
 ]

@@ -9,6 +9,7 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, checks
+from fasthmm._data.covariates import Covariates
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter, Part
 from fasthmm._simd import recordable
@@ -151,7 +152,7 @@ class DirichletStart(FreeStart):
     def _posterior(self) -> Dirichlet:
         return Dirichlet(self.startprob, self.startprob_total)
 
-    def prepare(self, n_states: int, covariates: Array | None) -> Self:
+    def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
         prior = read_positive(self.startprob_prior, "startprob_prior", (n_states,), 1 / n_states)
         return self.replace(startprob_prior=prior, _prior=prior)
 
@@ -193,7 +194,7 @@ class DirichletTransitions(Constant):
     def _posterior(self) -> Dirichlet:
         return Dirichlet(self.transmat, self.transmat_total)
 
-    def prepare(self, n_states: int, covariates: Array | None) -> Self:
+    def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
         shape = (n_states, n_states)
         checks.require_room(n_states**2, f"transitions of {n_states:,} states", "Use fewer.")
         prior = read_positive(self.transmat_prior, "transmat_prior", shape, 1 / n_states)

@@ -111,6 +111,10 @@ class Independent(Emission):
             for parameter in part.parameters()
         )
 
+    def covariate_keys(self) -> tuple[str | int, ...]:
+        keys = (key for _, part in self._prefixed() for key in part.covariate_keys())
+        return tuple(dict.fromkeys(keys))
+
     def values(self) -> dict[str, Any]:
         return {
             prefix + name: value

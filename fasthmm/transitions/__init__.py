@@ -1,1 +1,7 @@
-"""How the hidden chain starts, and how it passes from state to state."""
+"""Transition models: how the hidden chain passes from state to state."""
+
+from fasthmm._model.chain import Transitions
+from fasthmm.transitions.constant import Constant
+from fasthmm.transitions.logit import Logit
+
+__all__ = ["Constant", "Logit", "Transitions"]

@@ -8,6 +8,7 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks
+from fasthmm._data.covariates import Covariates
 from fasthmm._kernels import draws
 from fasthmm._model import discrete
 from fasthmm._model.chain import Transitions
@@ -29,17 +30,42 @@ _STAYING = 0.9  # Near one, so that a fit's first steps gain little by racing to
 
 @dataclass(eq=False)
 class Constant(Transitions):
-    """`transmat` is an array, or a CSR array that is never made dense."""
+    """One transition matrix for all rows. It is the default without covariates.
+
+    Parameters
+    ----------
+    transmat : array-like or sparse array of shape (K, K), optional
+        The probability of going from the row's state to the column's. Its zeros are impossible
+        transitions, and a sparse one is never made dense.
+
+    Examples
+    --------
+    >>> from fasthmm.transitions import Constant
+    >>> model = fasthmm.HMM(2, transitions=Constant([[0.9, 0.1], [0.3, 0.7]]))
+    >>> model.get_stationary_distribution()
+    array([0.75, 0.25])
+    """
 
     transmat: Any = None
-    transmat_prior: Any = 1.0
-    max_jump: int | None = None  # Set for a left-to-right model.
+    # The estimator's settings. `max_jump` is set for a left-to-right model.
+    transmat_prior: Any = field(default=1.0, init=False, repr=False)
+    max_jump: int | None = field(default=None, init=False, repr=False)
 
     is_recordable = True
     _prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return (TRANSMAT,)
+
+    def under(self, transmat_prior: Any, max_jump: int | None) -> Self:
+        self.transmat_prior, self.max_jump = transmat_prior, max_jump
+        return self
+
+    def fitted(self) -> Self:
+        new = super().fitted()
+        for setting in ("transmat_prior", "max_jump"):
+            vars(new).pop(setting, None)
+        return new
 
     def checked(self, n_states: int) -> Self:
         if self.transmat is None:
@@ -54,7 +80,7 @@ class Constant(Transitions):
             return self.replace(transmat=_band(n_states, self.max_jump))
         return self
 
-    def prepare(self, n_states: int, covariates: Array | None) -> Self:
+    def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
         if self.transmat is None:
             what = f"a dense transition matrix for {n_states:,} states"
             checks.require_room(n_states**2, what, "Preset a scipy.sparse transmat_.")

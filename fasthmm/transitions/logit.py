@@ -1,6 +1,6 @@
 """Transitions that depend on covariates through a multinomial logit."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -8,13 +8,20 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks
+from fasthmm._data.covariates import (
+    Columns,
+    CovariateReader,
+    Covariates,
+    read_keys,
+    transition_inputs,
+)
 from fasthmm._engine import Statistics
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import LANES
-from fasthmm._typing import Array
+from fasthmm._typing import Array, ArrayLike
 from fasthmm.transitions._regression import Basis, LogitChain, Regression, fill_matrices
 from fasthmm.transitions._stationary import stationary_distribution
 from fasthmm.transitions.constant import TRANSMAT, Constant
@@ -25,22 +32,58 @@ _BLOCK_ENTRIES = 2**20  # Of the matrices that exist at once in a pass over many
 _NEGLIGIBLE = 1e-4  # The most that the chance of an unseen transition may be at other covariates.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class Logit(Constant):
-    """P(j | i, x) ∝ exp(transition_coefs[i, j] · (1, x)), and zero where `transmat` is zero.
+    """Transitions that depend on covariates, through a multinomial logit.
 
-    Otherwise `transmat` only gives unset coefficients a start, and a fit does not change it.
+    The transition from i to j into row t has odds against staying of
+    `exp(transition_coefs[i, j] @ [1, *covariates[t]])`.
+
+    Parameters
+    ----------
+    on : sequence of str or int, optional
+        The columns of `covariates`, by name or position. By default, all that no family names.
+    transition_coefs : array-like of shape (K, K, 1 + C), optional
+        The intercepts and slopes, which are zero on the diagonal. A categorical column has a slope
+        for each level but its first.
+    transmat : array-like or sparse array of shape (K, K), optional
+        Its zeros are impossible transitions, and it starts unset intercepts. A fit leaves in it the
+        matrix at the mean covariates.
+
+    Attributes
+    ----------
+    terms : tuple of str
+        What the slopes of the fit stand for, such as "wind" and "site[north]".
+    rank : int
+        How many of those were neither constant nor collinear.
+    separated : ndarray of shape (K, K)
+        True for the transitions whose coefficients the fit's data did not bound.
+
+    Examples
+    --------
+    >>> from fasthmm.transitions import Logit
+    >>> logit = Logit(on=["wind"], transition_coefs=[[[0, 0], [-2, 1]], [[0, 0], [0, 0]]])
+    >>> fasthmm.HMM(2, transitions=logit).get_stationary_distribution({"wind": 2.0, "rain": 7})
+    array([0.5, 0.5])
     """
 
+    on: Sequence[str | int] | None = None
     transition_coefs: Any = None
-    names: tuple[str | int, ...] | None = None  # Of the covariates, if they came with any.
-    rank: int | None = None  # How many of them were neither constant nor collinear in a fit.
-    separated: Array | None = None  # The transitions whose coefficients a fit's data did not bound.
+    rank: int | None = field(default=None, init=False, repr=False)
+    separated: Array | None = field(default=None, init=False, repr=False)
 
     closed_form, is_recordable = False, True
     _basis: Basis = field(init=False, repr=False)
     # The coefficients that a short step led to, and the regression of that step.
     _last_step: tuple[Array, Regression] | None = field(default=None, init=False, repr=False)
+
+    def __init__(
+        self,
+        on: Sequence[str | int] | None = None,
+        transition_coefs: ArrayLike | None = None,
+        transmat: ArrayLike | None = None,
+    ) -> None:
+        self.on, self.transition_coefs, self.transmat = on, transition_coefs, transmat
 
     def parameters(self) -> tuple[Parameter, ...]:
         return TRANSMAT, COEFS
@@ -68,10 +111,20 @@ class Logit(Constant):
         is_current = self.separated is not None and self.separated.shape == coefs.shape[:2]
         return new.replace(transition_coefs=coefs, separated=self.separated if is_current else None)
 
-    @classmethod
-    def of(cls, transitions: Transitions) -> Self:
-        """With the settings and parameters of `transitions`, which may lack coefficients."""
-        return cls(**transitions.get_params(deep=False))
+    def covariate_keys(self) -> tuple[str | int, ...]:
+        return () if self.on is None else read_keys(self.on, "on")
+
+    @property
+    def takes_unnamed(self) -> bool:  # type: ignore[override]
+        return self.on is None
+
+    def read(self, reader: CovariateReader) -> Columns:
+        if not (keys := reader.unnamed() if self.on is None else self.covariate_keys()):
+            raise ValueError("Logit has no covariates: name its columns in `on`")
+        return reader.numbers(keys, "arrivals")
+
+    def refers_to_covariates(self) -> bool:
+        return self.transition_coefs is not None
 
     def structured(self, n_states: int) -> Self:
         new = super().structured(n_states)
@@ -79,14 +132,14 @@ class Logit(Constant):
             return new.replace(transmat=np.full((n_states, n_states), 1 / n_states))
         return new
 
-    def prepare(self, n_states: int, covariates: Array | None) -> Self:
-        names = getattr(covariates, "names", None)
-        covariates = np.asarray(self._required(covariates))
+    def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
+        inputs = self._required(transition_inputs(covariates))
+        assert covariates is not None
         new = super().prepare(n_states, covariates)
         if (least := new._prior.min()) < 1:
             raise ValueError(f"with covariates transmat_prior must be 1 or more, but has {least}")
-        basis = Basis.of(covariates)
-        return new.replace(names=names, rank=int(basis.varying.sum()), _basis=basis)
+        basis, terms = Basis.of(inputs), covariates.transition_names
+        return new.replace(terms=terms, rank=int(basis.varying.sum()), _basis=basis)
 
     def filled(self, transmat: Array | None) -> Self:
         new = super().filled(transmat)
@@ -150,8 +203,10 @@ class Logit(Constant):
         matrix = np.where(self._possible(), np.maximum(typical, 1e-300), 0.0)
         if checks.is_sparse(self.transmat):
             matrix = type(self.transmat)(matrix)
-        found = {"covariate_rank": self.rank, "separated": self.separated}
-        return self.values() | {"transmat": matrix, "covariate_names": self.names} | found
+        return self.values() | {"transmat": matrix}
+
+    def fitted(self) -> Self:
+        return super().fitted().replace(transmat=self.attributes()["transmat"])
 
     def _possible(self) -> Array:
         return _dense(self.transmat) > 0
@@ -190,7 +245,7 @@ class Logit(Constant):
         return lanes.transpose(0, 2, 1).copy().reshape(-1, n_states, n_states)[:n_rows]
 
     def chain(self, covariates: Array | None) -> engine.Chain:
-        covariates = np.asarray(self._required(covariates))
+        covariates = self._required(covariates)
         return LogitChain(self._barred(), covariates, getattr(self, "_basis", None))
 
     def m_step(self, statistics: Statistics, free: Set[str]) -> Self:
@@ -237,6 +292,16 @@ class Logit(Constant):
         for begin in range(1, len(path), stride):
             matrices = self.matrices(covariates[begin : begin + stride])
             _walk(matrices, uniforms[begin:], path[begin - 1 :])
+
+
+def by_default(transitions: Transitions, has_covariates: bool) -> Transitions:
+    """The model of an estimator that names none: `transitions`, with or without covariates."""
+    kind = Logit if has_covariates else Constant
+    if type(transitions) is kind or not isinstance(transitions, Constant):
+        return transitions
+    return kind(transmat=transitions.transmat).under(
+        transitions.transmat_prior, transitions.max_jump
+    )
 
 
 def _separated(unbounded: Array, estimated: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import checks
+from fasthmm._data.covariates import Covariates
 from fasthmm._engine import Statistics
 from fasthmm._model import discrete
 from fasthmm._model.chain import Start, Transitions
@@ -23,7 +24,7 @@ class _WithPrior(Start):
     startprob_prior: Any
     _prior: Array
 
-    def prepare(self, n_states: int, covariates: Array | None) -> Self:
+    def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
         prior = discrete.read_prior(self.startprob_prior, "startprob_prior", (n_states,))
         return self.replace(_prior=prior)
 
