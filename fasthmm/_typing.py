@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 __all__ = ["Array", "ArrayAttribute", "ArrayLike", "Data", "Seed", "Values"]
 
 Array: TypeAlias = NDArray[Any]
-# Rows as users hold them: an array, a frame, a dict of columns, or a list of sequences.
+# Rows as users hold them: an array, a frame, a list of rows, or a list of sequences.
 Data: TypeAlias = ArrayLike | Iterable[object]
 # A family's parameter or prior. It is an array once checked, and before that whatever the user
 # gave, such as a list or None.

@@ -92,11 +92,11 @@ def test_samples_and_floors_are_those_of_the_joined_data(n_rows, family):
     X[-5, 0] = 0 if family.n_lags else np.nan
     sequences = np.array_split(X, 9)
     model = HMM(2, family)
-    remote, stand_in = model._prepare(split(sequences), None, None)
+    remote, representative = model._prepare(split(sequences), None, None)
     local, whole = model._prepare(sequences, None, None)
     np.testing.assert_array_equal(remote.template.emission._floor, local.template.emission._floor)
     for name in ("low", "high", "has_missing"):
-        assert getattr(stand_in.data, name) == getattr(whole.data, name)
+        assert getattr(representative.data, name) == getattr(whole.data, name)
     ours, theirs = (fit.source.sample(3000, np.random.default_rng(0)) for fit in (remote, local))
     np.testing.assert_array_equal(ours.data.values, theirs.data.values)
     np.testing.assert_array_equal(ours.data.bounds, theirs.data.bounds)

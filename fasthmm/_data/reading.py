@@ -191,6 +191,11 @@ def read_layout(X: Any, one_column: bool, name: str) -> tuple[Table, np.ndarray 
         raise ValueError(
             f"{name} is grouped. For one sequence a group, pass [group for _, group in {name}]"
         )
+    if isinstance(X, dict):
+        raise ValueError(
+            f"{name} is a dict, whose values could be columns or sequences. For columns, pass "
+            f"pandas.DataFrame({name}). For sequences, pass list({name}.values())"
+        )
     loaded = load(X)
     if isinstance(loaded, Table) or loaded.categories is not None:
         return table_of(loaded, name), None

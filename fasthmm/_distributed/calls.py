@@ -36,7 +36,7 @@ def read(
     items = Partitions.of(X).persist()
     observe = partial(_observe, model, _learn_schema(model, schema, items), n_jobs or 1)
     source = BagSource(items.map("read", observe).persist(), model.emission.n_lags, n_jobs)
-    return source, Observations(source.rows.stand_in(model))
+    return source, Observations(source.rows.representative(model))
 
 
 def _refuse(**arguments: Any) -> None:

@@ -10,12 +10,12 @@ from dask.sizeof import sizeof
 from fasthmm._data import Dataset
 from fasthmm._data.dataset import bounds_of
 from fasthmm._distributed.partitions import Partitions, Work
-from fasthmm._distributed.stand_in import (
+from fasthmm._distributed.representative import (
     Records,
     Scattered,
     best_records,
     find_records,
-    stand_in_rows,
+    representative_rows,
 )
 from fasthmm._engine import add_statistics
 from fasthmm._model.model import Model, Sums
@@ -54,9 +54,9 @@ class RemoteRows:
         results = self._shards.map("map", work).gather()
         return [(int(self._first_rows[rank]), results[i]) for rank, i in enumerate(self._indices)]
 
-    def stand_in(self, model: Model) -> Dataset:
-        """A bounded number of rows, to which the family adapts as it would to the whole."""
-        data = self._take_rows(stand_in_rows(self.n_rows, self._records))
+    def representative(self, model: Model) -> Dataset:
+        """A bounded number of rows, from which the family prepares as it would from the whole."""
+        data = self._take_rows(representative_rows(self.n_rows, self._records))
         if not isinstance(model.emission, NormalWishart):
             return data
         # Its default priors are the moments of many more rows, which the records would distort.

@@ -1,4 +1,4 @@
-"""Small moves of parameters that stay within their domains."""
+"""Small changes of parameters that keep them within their domains."""
 
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -48,16 +48,24 @@ def _by_entry(value: Any, by_state: Array, axis: int) -> Array:
 
 
 def blended(
-    model: Model, other: Mapping[str, Any], pull: Array, resistance: Array | float, free: Set[str]
+    model: Model,
+    other: Mapping[str, Any],
+    other_weight: Array,
+    own_weight: Array | float,
+    free: Set[str],
 ) -> Model:
     """The weighted mean of `model` and the values `other`, with weights for each state."""
-    values, total = model.values(), pull + resistance
+    values, total = model.values(), other_weight + own_weight
     for name, _, domain, axes in model.parameters():
         if name not in free:
             continue
         value = values[name]
         shared = not axes or (domain == "simplex" and value.ndim == 1)
-        share = pull.sum() / total.sum() if shared else _by_entry(value, pull / total, axes[0])
+        share = (
+            other_weight.sum() / total.sum()
+            if shared
+            else _by_entry(value, other_weight / total, axes[0])
+        )
         old, new = entries(value), entries(other[name])
         if domain == "angle":
             mean = np.angle((1 - share) * np.exp(1j * old) + share * np.exp(1j * new))

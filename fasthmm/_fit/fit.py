@@ -25,7 +25,7 @@ _ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
 class Fit:
     """One fit. `best` is always a valid model or None, so that an interrupt loses little."""
 
-    template: Model  # Checked and adapted, with None for what is to be initialised.
+    template: Model  # Checked and prepared, with None for what is to be initialised.
     source: Observations
     free: Set[str]
     monitor: ConvergenceMonitor

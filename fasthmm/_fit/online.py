@@ -77,7 +77,7 @@ class Running:
         return replace(self, values=values, anchor=values)
 
     def step(self, model: Model, batch: Observations, free: Set[str]) -> tuple[Model, Self]:
-        """Learn from a batch, to which `model` is freshly adapted. `self` does not change."""
+        """Learn from a batch, for which `model` is freshly prepared. `self` does not change."""
         values = model.values()
         edited = values.keys() != self.values.keys() or self.edited(values)
         floors = _keep_least_floors(model.emission, self.floors)

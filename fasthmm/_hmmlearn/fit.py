@@ -59,7 +59,7 @@ def _snapshot(estimator: Any) -> dict[str, Any]:
 
 
 @dataclass(eq=False)
-class _StandIn(Opaque):
+class _Placeholder(Opaque):
     """All that the EM loop sees of the model. Its M-step is the estimator's."""
 
     fit: Any = None
@@ -135,7 +135,7 @@ class HookedFit(Steps):
                 return fit.run()
             finally:
                 self.last_whole, self.best = _snapshot(estimator), fit.best
-        stand_in: Any = _Still(), _Still(), _StandIn(fit=self)
+        placeholders: Any = _Still(), _Still(), _Placeholder(fit=self)
         source: Any = self
-        replace(self.plain, template=Model(start.n_states, *stand_in), source=source).run()
+        replace(self.plain, template=Model(start.n_states, *placeholders), source=source).run()
         return self.current()

@@ -7,14 +7,30 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, Generator, Philox, RandomState
+from scipy import sparse
 
-from fasthmm._io import generators, matrices, objects, records, validation
+from fasthmm._io import objects, records, validation
 from fasthmm._io.registry import Registry
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _SPANS: dict[str, Any] = {"range": range, "slice": slice}
 _ARRAYS = (np.ndarray, np.memmap, np.matrix)
 _PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d*(\[\w+\])?")
+
+_COMPRESSED = ("data", "indices", "indptr")
+_OTHER_PARTS = {"coo": ("data", "row", "col"), "dia": ("data", "offsets")}
+_SPARSE_CLASSES = {
+    f"{layout}_{style}": getattr(sparse, f"{layout}_{style}")
+    for layout in ("csr", "csc", "bsr", "coo", "dia", "lil", "dok")
+    for style in ("array", "matrix")
+}
+_SPARSE = tuple(_SPARSE_CLASSES.values())
+_MOST_EMPTY_ROWS = 2**20
+
+_BIT_GENERATORS = {kind.__name__: kind for kind in (MT19937, PCG64, PCG64DXSM, Philox, SFC64)}
+_RANDOM = (Generator, RandomState, np.random.SeedSequence, *_BIT_GENERATORS.values())
+_LARGEST_POOL = 1024
 
 
 class Encoder:
@@ -45,10 +61,10 @@ class Encoder:
             return {"array": self._array(np.asarray(value), where)}
         if isinstance(value, np.generic):
             return {"scalar": self._array(np.asarray(value), where)}
-        if kind in matrices.KINDS:
-            return {"sparse": self._named(matrices.take_apart(value), where)}
-        if kind in generators.KINDS:
-            return {"random": self._named(generators.take_apart(value), where)}
+        if kind in _SPARSE:
+            return {"sparse": self._named(_take_apart_sparse(value), where)}
+        if kind in _RANDOM:
+            return {"random": self._named(_take_apart_random(value), where)}
         if kind in records.KINDS:
             return {"record": self._named(records.take_apart(value), where)}
         if objects.is_object(kind):
@@ -105,9 +121,9 @@ class Decoder:
             case "scalar":
                 return self._array(**body)[()]
             case "sparse":
-                return matrices.put_together(**self._named(body))
+                return _put_together_sparse(**self._named(body))
             case "random":
-                return generators.put_together(**self._named(body))
+                return _put_together_random(**self._named(body))
             case "record":
                 return validation.checked_record(records.put_together(**self._named(body)))
             case "object":
@@ -137,3 +153,52 @@ class Decoder:
             raise ValueError(f"an array of shape {shape} claims bytes that are not its own")
         self.end = end
         return np.frombuffer(self.arrays, dtype, count, offset).reshape(shape).copy()
+
+
+def _take_apart_sparse(matrix: Any) -> dict[str, Any]:
+    held = matrix.tocsr() if matrix.format in ("lil", "dok") else matrix
+    parts = {name: getattr(held, name) for name in _OTHER_PARTS.get(held.format, _COMPRESSED)}
+    return {"kind": type(matrix).__name__, "shape": [int(n) for n in matrix.shape], **parts}
+
+
+def _put_together_sparse(kind: str, shape: list[int], data: Any, **parts: Any) -> Any:
+    build, layout = _SPARSE_CLASSES[kind], kind[:3]
+    if max(shape) > data.size + _MOST_EMPTY_ROWS:
+        raise ValueError(f"a sparse matrix of {data.size:,} entries claims the shape {shape}")
+    if layout == "coo":
+        return build((data, (parts["row"], parts["col"])), tuple(shape))
+    if layout == "dia":
+        return build((data, parts["offsets"]), tuple(shape))
+    compressed = sparse.csr_array if layout in ("lil", "dok") else build
+    matrix = compressed((data, parts["indices"], parts["indptr"]), tuple(shape))
+    matrix.check_format(full_check=True)
+    return build(matrix)
+
+
+def _take_apart_random(source: Any) -> dict[str, Any]:
+    kind = type(source).__name__
+    if isinstance(source, np.random.SeedSequence):
+        return {"kind": kind, "seed": dict(source.state)}
+    if isinstance(source, RandomState):
+        return {"kind": kind, "state": source.get_state(legacy=False)}
+    bits = source.bit_generator if isinstance(source, Generator) else source
+    return {"kind": kind, "state": bits.state, "seed": getattr(bits.seed_seq, "state", None)}
+
+
+def _put_together_random(kind: str, state: Any = None, seed: Any = None) -> Any:
+    if seed is not None:
+        if seed["pool_size"] > _LARGEST_POOL:
+            raise ValueError(f"a seed's pool_size is {seed['pool_size']}")
+        seed = np.random.SeedSequence(**seed)
+    if kind == "SeedSequence":
+        return seed
+    # NumPy takes these indices into its buffers on trust.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("a random generator's position is outside its buffer")
+    bits = _BIT_GENERATORS[state["bit_generator"]](seed)
+    if kind == "RandomState":
+        source = RandomState(bits)
+        source.set_state(state)
+        return source
+    bits.state = state
+    return Generator(bits) if kind == "Generator" else bits

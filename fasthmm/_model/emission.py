@@ -303,7 +303,7 @@ class Emission(Part):
         return [ColumnGroup(self, list(range(n_columns)))]
 
     def unwrapped(self) -> "Emission":
-        """The family that owns the parameters, if this one only adapts another."""
+        """The family that owns the parameters, if this one only wraps another."""
         return self
 
     def ends_in_columns(self, value: Values) -> bool | None:

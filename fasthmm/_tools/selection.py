@@ -22,7 +22,7 @@ from fasthmm.base import BaseHMM
 _CRITERIA = ("bic", "aic", "heldout")
 _LEAST_SEQUENCES = 2  # For each fold, if folds are to be made of whole sequences.
 _STRETCHES = 4  # That each fold gets of a sequence otherwise, so that it sees every regime.
-_POOLED_ROWS = 8192
+_INITIAL_ROWS = 8192
 _LEAST_ROWS = 2  # Of a stretch, besides those that are conditioned on.
 
 
@@ -135,7 +135,7 @@ def _read_candidates(candidates: Any) -> list[int]:
 
 def _cross_validated(estimator: Any, X: Any, lengths: Any, covariates: Any, n_folds: int) -> float:
     """The log-likelihood of each fold under a fit to the others, in all."""
-    # Adapted to all the data, so that every fold has the same symbols and variance floor.
+    # Prepared on all the data, so that every fold has the same symbols and variance floor.
     whole, observed = estimator._prepare(X, lengths, covariates)
     if not isinstance(whole, Fit):
         raise ValueError("criterion='heldout' does not suit a model that overrides hooks")
@@ -150,7 +150,7 @@ def _cross_validated(estimator: Any, X: Any, lengths: Any, covariates: Any, n_fo
         model = replace(whole, source=training).run()
         # One event that the other folds lack must not make every candidate's score -inf.
         rng = checks.read_random_state(whole.random_state)
-        neutral = Starts(whole.template, training.sample(_POOLED_ROWS, rng), rng).neutral
+        neutral = Starts(whole.template, training.sample(_INITIAL_ROWS, rng), rng).neutral
         estimator._keep(whole, hedged(model, neutral, whole.free, training.n_rows), observed)
         total += held.total(held.by_sequence(engine.score(held.problem(estimator._model()))))
     return total

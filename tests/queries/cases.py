@@ -102,7 +102,7 @@ NUMERIC = [name for name, case in CASES.items() if not hasattr(case.model, "emis
 
 
 def long_case(name, n_rows=5000):
-    """Enough rows for the engine's lanes and seams."""
+    """Enough rows for the engine's lanes and chunk boundaries."""
     rng = np.random.default_rng(0)
     if name == "onward":
         X = rng.normal(size=(n_rows, 1))

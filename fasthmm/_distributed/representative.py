@@ -1,4 +1,4 @@
-"""The rows of a bag that families look at when they adapt to data.
+"""The rows of a bag that families look at in `prepare`.
 
 Those are evenly spaced rows with their successors, and rows that hold a record: the least or
 greatest value of a column, a missing value, or the least or greatest total.
@@ -45,7 +45,7 @@ def best_records(parts: Sequence[Records], first_rows: Array) -> Records:
     return Records(scores.max(axis=0), rows[best, np.arange(len(best))] + first_rows[best])
 
 
-def stand_in_rows(n_rows: int, records: Records) -> Array:
+def representative_rows(n_rows: int, records: Records) -> Array:
     """Rows whose evenly spaced ones, and their successors, are those of the whole."""
     stride, extra = sample_stride(n_rows), np.unique(records.rows)
     even = np.arange(0, n_rows, stride)
@@ -58,7 +58,7 @@ def stand_in_rows(n_rows: int, records: Records) -> Array:
 
 
 class Scattered(Origin):
-    """Names each row of a stand-in by its place in the bag."""
+    """Names each of the representative rows by its place in the bag."""
 
     rows: Array
     bounds: Array
