@@ -11,6 +11,7 @@ from typing import Any
 from sklearn.base import BaseEstimator
 
 from fasthmm._docstrings import GLOSSARY
+from fasthmm._model.part import Part
 from fasthmm.emissions import CustomEmission, Emission
 from fasthmm.transitions import Transitions
 
@@ -37,6 +38,7 @@ the [shared parameters](#shared-parameters). `help` shows each entry with an exa
 INTRODUCTIONS = {
     "Estimators": "See [Input](input.md), [Fitting](fitting.md), [Transitions](transitions.md), "
     "[Queries](queries.md), [Scale](scale.md) and [Saving](saving.md). All estimators also have "
+    "the attributes of [`BaseHMM`](#basehmm), the [methods below](#methods-of-estimators), and "
     "scikit-learn's `get_params` and `set_params`. Only `HMM` takes `covariates`.",
     "Families": "Parameters default to `None`, which a fit fills in, and are attributes of the "
     "family. Its methods need them as arrays, as they are in `emission_` after a fit or from "
@@ -90,7 +92,8 @@ def results() -> dict[str, type]:
                 result = inspect.unwrap(function).__globals__.get(result)
             if getattr(result, "__module__", "").startswith("fasthmm") and inspect.isclass(result):
                 found[result.__name__] = result
-    return {name: result for name, result in found.items() if result not in public}
+    made_by_users = BaseEstimator, Part
+    return {name: kind for name, kind in found.items() if not issubclass(kind, made_by_users)}
 
 
 def docstring(owner: Any, member: str | None = None) -> str:
@@ -161,13 +164,22 @@ def _member(owner: type, name: str, label: str, known: list[Entry]) -> Iterator[
     yield from _body(docstring(owner, name), known)
 
 
+def _described(owner: type) -> set[str]:
+    """The arguments and attributes that a class or its bases list, which need no other entry."""
+    found = [sections(docstring(parent)) for parent in owner.__mro__]
+    texts = (own.get(title, "") for own in found for title in ("Parameters", "Attributes"))
+    listed = (entry for text in texts for entry in entries(text))
+    return {name.strip() for names, _, _ in listed for name in names.split(",")}
+
+
 def _section(title: str, objects: dict[str, tuple[Any, list[str]]]) -> Iterator[str]:
     """What several classes have in common comes once, after them."""
-    known = list(map(_shared, GLOSSARY))
+    known, returned = list(map(_shared, GLOSSARY)), results()
     methods, attributes = defaultdict(list), defaultdict(list)
     for name, (value, _) in objects.items():
-        for member in members(value):
-            methods[member, docstring(value, member)].append(name)
+        for member, code in members(value).items():
+            if not (isinstance(code, property) and member in _described(value)):
+                methods[member, docstring(value, member)].append(name)
         for entry in entries(sections(docstring(value)).get("Attributes", "")):
             attributes[entry].append(name)
     common = [entry for entry, names in attributes.items() if len(names) > len(objects) / 2]
@@ -188,17 +200,17 @@ def _section(title: str, objects: dict[str, tuple[Any, list[str]]]) -> Iterator[
         if not callable(value):
             yield f"`{modules[0]}.{name}` holds {', '.join(f'`{each}`' for each in sorted(value))}."
             continue
-        if modules:
-            yield f"`{_call(f'{modules[0]}.{name}', value)}`"
+        path = f"{modules[0]}.{name}"
+        yield f"`{path if name in returned else _call(path, value)}`"
         if modules[1:]:
             yield f"It is also in {', '.join(f'`{each}`' for each in modules[1:])}."
         yield from _body(docstring(value), known + common)
         for (member, _), names in methods.items():
             if names == [name]:
                 yield from _member(value, member, f"{name}.", known)
-    if common:
+    if listed := [each for each in common if each[1]]:  # The others only point to a base class.
         yield f"### Attributes of {title.lower()}"
-        yield "\n".join(f"{_item(*each)} {among(attributes[each])}".strip() for each in common)
+        yield "\n".join(f"{_item(*each)} {among(attributes[each])}".strip() for each in listed)
     if shared := [(member, names) for (member, _), names in methods.items() if len(names) > 1]:
         yield f"### Methods of {title.lower()}"
         for member, names in shared:
@@ -218,7 +230,7 @@ def _title(value: Any) -> str:
 
 
 def build() -> str:
-    objects = exports() | {name: (result, []) for name, result in results().items()}
+    objects = exports()
     blocks = [HEAD]
     for title in INTRODUCTIONS:
         own = {name: found for name, found in objects.items() if _title(found[0]) == title}

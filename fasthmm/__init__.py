@@ -11,20 +11,37 @@ if numba.config.DISABLE_JIT:
         "exist only in compiled code. Unset the variable, or set it to 0"
     )
 
-from fasthmm._inference.arrays import backward, forward, forward_backward, viterbi
+from fasthmm._inference.arrays import (
+    BackwardResult,
+    ForwardBackwardResult,
+    ForwardResult,
+    ViterbiResult,
+    backward,
+    forward,
+    forward_backward,
+    viterbi,
+)
 
 __version__ = "0.1.1"
 
 __all__ = [
     "GMMHMM",
     "HMM",
+    "BackwardResult",
     "CategoricalHMM",
+    "Forecast",
+    "ForwardBackwardResult",
+    "ForwardResult",
     "GaussianHMM",
     "MultinomialHMM",
     "PoissonHMM",
+    "Segments",
     "Selection",
+    "SpareStateWarning",
+    "Stream",
     "VariationalCategoricalHMM",
     "VariationalGaussianHMM",
+    "ViterbiResult",
     "backward",
     "fit_many",
     "forward",
@@ -41,12 +58,16 @@ __all__ = [
 # The rest is loaded on first use, so that the array functions need no scikit-learn.
 _HOMES = {
     "CategoricalHMM": "hmm",
+    "Forecast": "_inference.forecast",
     "GMMHMM": "hmm",
     "GaussianHMM": "hmm",
     "HMM": "hmm",
     "MultinomialHMM": "hmm",
     "PoissonHMM": "hmm",
+    "Segments": "_inference.paths",
     "Selection": "_tools.selection",
+    "SpareStateWarning": "base",
+    "Stream": "_inference.stream",
     "VariationalCategoricalHMM": "vhmm",
     "VariationalGaussianHMM": "vhmm",
     "fit_many": "_tools.many",
@@ -67,12 +88,15 @@ if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm import transitions as transitions
     from fasthmm import utils as utils
     from fasthmm import vhmm as vhmm
-    from fasthmm._inference.paths import match_states, segments
+    from fasthmm._inference.forecast import Forecast
+    from fasthmm._inference.paths import Segments, match_states, segments
+    from fasthmm._inference.stream import Stream
     from fasthmm._tools.conversion import from_hmmlearn
     from fasthmm._tools.left_to_right import left_to_right
     from fasthmm._tools.loading import load
     from fasthmm._tools.many import fit_many
     from fasthmm._tools.selection import Selection, select_n_components
+    from fasthmm.base import SpareStateWarning
     from fasthmm.hmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM, MultinomialHMM, PoissonHMM
     from fasthmm.vhmm import VariationalCategoricalHMM, VariationalGaussianHMM
 else:

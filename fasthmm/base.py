@@ -75,7 +75,7 @@ class SpareStateWarning(UserWarning):
     --------
     >>> import warnings
     >>> import fasthmm
-    >>> with warnings.catch_warnings(action="ignore", category=fasthmm.base.SpareStateWarning):
+    >>> with warnings.catch_warnings(action="ignore", category=fasthmm.SpareStateWarning):
     ...     model = fasthmm.CategoricalHMM(5, random_state=0).fit([0, 1, 2] * 200)
     """
 

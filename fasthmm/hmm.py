@@ -76,7 +76,7 @@ def _of_transitions(name: str) -> Any:
         assign(model, None)
         model.__dict__.pop(name, None)
 
-    return property(get, assign, delete)
+    return property(get, assign, delete, f"After a fit, the same as `transitions_.{field}`.")
 
 
 @shared_parameters
@@ -380,7 +380,7 @@ class CategoricalHMM(BaseHMM):
         The probability of each symbol in each state. Its letter is "e".
     symbols_ : ndarray
         What the columns of `emissionprob_` stand for, but for a last, pooled column. Assign it to
-        name the columns of a preset table.
+        name the columns of a preset table, or None to go by number.
     startprob_, transmat_, feature_names_in_, monitor_
         As in `BaseHMM`, which also describes the methods.
 
@@ -460,7 +460,8 @@ class GaussianHMM(BaseHMM):
         The mean of each state. Its letter is "m".
     covars_ : ndarray of shape (K, D, D)
         The covariance of each state. Its letter is "c". It may also be assigned as `(K,)` if
-        "spherical", `(K, D)` if "diag" and `(D, D)` if "tied".
+        "spherical", `(K, D)` if "diag" and `(D, D)` if "tied". Unless "full" it reads as a
+        read-only copy, so assign it whole.
     n_features : int
         The number of columns, D.
     startprob_, transmat_, feature_names_in_, monitor_

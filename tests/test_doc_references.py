@@ -63,7 +63,8 @@ def test_the_reference_has_every_public_name_and_argument():
     for name, (value, _) in build_reference.exports().items():
         members = build_reference.members(value)
         wanted |= {name, *members}
-        for function in filter(callable, [value, *members.values()]):
+        constructors = [] if name in build_reference.results() else [value]
+        for function in filter(callable, [*constructors, *members.values()]):
             wanted |= {each.name for each in build_reference.arguments(function)}
     assert {"GaussianHMM", "fit", "lengths"} <= wanted
     assert not wanted - set(re.findall(r"\w+", build_reference.build()))

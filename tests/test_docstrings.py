@@ -15,25 +15,6 @@ import fasthmm
 from docs import build_reference as reference
 from fasthmm._docstrings import GLOSSARY, shared_parameters
 
-# The public objects that are defined in these modules or packages must have full docstrings.
-COMPLETE = [
-    "fasthmm._inference",
-    "fasthmm._tools",
-    "fasthmm.base",
-    "fasthmm.emissions.gaussian",
-    "fasthmm.emissions.lognormal",
-    "fasthmm.emissions.mixture",
-    "fasthmm.emissions.student",
-    *(f"fasthmm.emissions.{name}" for name in ("bernoulli", "categorical", "custom", "gamma")),
-    *(f"fasthmm.emissions.{name}" for name in ("independent", "multinomial", "poisson")),
-    *(f"fasthmm.emissions.{name}" for name in ("negative_binomial", "von_mises")),
-    "fasthmm.hmm",
-    "fasthmm.plot",
-    "fasthmm.transitions",
-    "fasthmm.utils",
-    "fasthmm.vhmm",
-]
-
 
 def public_objects():
     """Each docstring once, with its name and the class, function or property that it describes."""
@@ -49,10 +30,6 @@ def public_objects():
 
 def cases(keep):
     return [pytest.param(*each, id=each[0]) for each in public_objects() if keep(*each[1:])]
-
-
-def must_be_complete(value, _):
-    return getattr(value, "fget", value).__module__.startswith(tuple(COMPLETE))
 
 
 def described(section):
@@ -77,7 +54,7 @@ def test_examples_run(name, value, text, tmp_path, monkeypatch):
     assert result.attempted and not result.failed, "".join(report)
 
 
-@pytest.mark.parametrize(("name", "value", "text"), cases(must_be_complete))
+@pytest.mark.parametrize(("name", "value", "text"), cases(lambda *_: True))
 def test_docstrings_are_complete(name, value, text):
     sections = reference.sections(text)
     assert sections[""], "there is no summary"

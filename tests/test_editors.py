@@ -7,6 +7,7 @@ from pathlib import Path
 import jedi
 
 import fasthmm
+from docs import build_reference as reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,8 +30,8 @@ def test_the_array_functions_need_no_scikit_learn():
 
 
 def test_public_classes_name_public_modules():
-    for module in fasthmm, fasthmm.base, fasthmm.hmm, fasthmm.vhmm:
-        for name in module.__all__:
-            if isinstance(value := getattr(module, name), type):
-                assert "._" not in value.__module__, name
-                assert getattr(sys.modules[value.__module__], name) is value
+    exported = {name: value for name, (value, _) in reference.exports().items()}
+    for name, value in (exported | reference.results()).items():
+        if isinstance(value, type):
+            assert "._" not in value.__module__, f"export {name}, and set its __module__"
+            assert getattr(sys.modules[value.__module__], name) is value

@@ -55,7 +55,20 @@ class ConvergenceMonitor:
         self.iter += len(objectives)
 
     def report(self, log_prob: float) -> None:
-        """Record the log-likelihood of the parameters that an iteration started from."""
+        """Record the log-likelihood of the parameters that an iteration started from.
+
+        Parameters
+        ----------
+        log_prob : float
+            That log-likelihood.
+
+        Examples
+        --------
+        >>> monitor = fasthmm.base.ConvergenceMonitor(tol=0.01, n_iter=10, verbose=False)
+        >>> monitor.report(-12.0)
+        >>> monitor.iter, monitor.history[-1]
+        (1, -12.0)
+        """
         gain = log_prob - self.history[-1] if self.history else math.nan
         self.history.append(log_prob)
         self.iter += 1

@@ -116,6 +116,10 @@ class ViterbiResult(NamedTuple):
     path: Array
 
 
+ForwardResult.__module__ = BackwardResult.__module__ = "fasthmm"
+ForwardBackwardResult.__module__ = ViterbiResult.__module__ = "fasthmm"
+
+
 class Arguments(NamedTuple):
     """The checked arguments of an array function."""
 

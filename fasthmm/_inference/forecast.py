@@ -57,6 +57,9 @@ class Forecast(NamedTuple):
     quantiles: Array | None
 
 
+Forecast.__module__ = "fasthmm"
+
+
 def read_levels(quantiles: Any) -> Array:
     levels = checks.as_floats(() if quantiles is None else quantiles, "quantiles")
     if levels.ndim > 1:

@@ -35,6 +35,9 @@ class Segments(NamedTuple):
     state: Array
 
 
+Segments.__module__ = "fasthmm"
+
+
 @shared_parameters
 def segments(path: ArrayLike, lengths: ArrayLike | None = None) -> Segments:
     """Cut a path into runs of one state. No run crosses from one sequence into the next.

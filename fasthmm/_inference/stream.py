@@ -279,6 +279,9 @@ class Stream:
         )
 
 
+Stream.__module__ = "fasthmm"
+
+
 def _is_empty(block: Any) -> bool:
     return isinstance(block, Sized) and len(block) == 0
 

@@ -98,6 +98,18 @@ class Part:
         raise NotImplementedError
 
     def values(self) -> dict[str, Any]:
+        """Its parameters by name.
+
+        Returns
+        -------
+        dict
+            The values themselves, with None for those that are unset.
+
+        Examples
+        --------
+        >>> fasthmm.emissions.Weibull(shapes=[1, 2]).values()
+        {'shapes': [1, 2], 'scales': None}
+        """
         values = {}
         for parameter in self.parameters():  # Quicker than a comprehension, and called often.
             values[parameter[0]] = getattr(self, parameter[0])
@@ -125,11 +137,43 @@ class Part:
         return [type(self), *self.__dict__.values()]
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A copy with those of `values` that are its own parameters."""
+        """A copy with those of `values` that are its own parameters.
+
+        Parameters
+        ----------
+        values : dict
+            New values by name. Other names are ignored.
+
+        Returns
+        -------
+        Self
+            The copy, which is not yet checked.
+
+        Examples
+        --------
+        >>> fasthmm.emissions.Poisson([1, 5]).with_values({"lambdas": [2, 6]}).lambdas
+        [2, 6]
+        """
         return self.replace(**{name: values[name] for name in self.values() if name in values})
 
     def checked(self, n_states: int) -> Self:
-        """A copy whose parameters, where set, are valid float64 arrays."""
+        """A copy whose parameters, where set, are valid float64 arrays.
+
+        Parameters
+        ----------
+        n_states : int
+            The number of states, K.
+
+        Returns
+        -------
+        Self
+            The copy. An invalid parameter raises a ValueError that names it.
+
+        Examples
+        --------
+        >>> fasthmm.emissions.Poisson([1, 5]).checked(2).lambdas.T
+        array([[1., 5.]])
+        """
         new = self.replace()
         for parameter in self.parameters():
             if (value := getattr(self, parameter.name)) is not None:

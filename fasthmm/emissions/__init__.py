@@ -35,3 +35,5 @@ __all__ = [
     "VonMises",
     "Weibull",
 ]
+
+Emission.__module__ = __name__

@@ -5,3 +5,5 @@ from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.logit import Logit
 
 __all__ = ["Constant", "Logit", "Transitions"]
+
+Transitions.__module__ = __name__

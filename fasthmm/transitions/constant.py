@@ -13,7 +13,7 @@ from fasthmm._kernels import draws
 from fasthmm._model import discrete
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter, derived
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Values
 from fasthmm.transitions._stationary import stationary_distribution
 from fasthmm.transitions._stationary_m_step import (
     LEAST_SHARE,
@@ -46,7 +46,7 @@ class Constant(Transitions):
     array([0.75, 0.25])
     """
 
-    transmat: Any = None
+    transmat: Values = None
     # The estimator's settings. `max_jump` is set for a left-to-right model.
     transmat_prior: Any = field(default=1.0, init=False, repr=False)
     max_jump: int | None = field(default=None, init=False, repr=False)
