@@ -21,7 +21,6 @@ from fasthmm._engine import add_statistics
 from fasthmm._model.model import Model, Sums
 from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
-from fasthmm._variational.normal_wishart import VALUES_READ, NormalWishart
 
 
 class RemoteRows:
@@ -57,11 +56,11 @@ class RemoteRows:
     def representative(self, model: Model) -> Dataset:
         """A bounded number of rows, from which the family prepares as it would from the whole."""
         data = self._take_rows(representative_rows(self.n_rows, self._records))
-        if not isinstance(model.emission, NormalWishart):
+        if not model.emission.n_values_averaged:
             return data
         # Its default priors are the moments of many more rows, which the records would distort.
         model.emission.prepare(model.n_states, data)  # Refuses records that are too large.
-        stride = -(-self.n_rows * data.n_columns // VALUES_READ)
+        stride = -(-self.n_rows * data.n_columns // model.emission.n_values_averaged)
         return self._take_rows(np.arange(0, self.n_rows, stride))
 
     def _take_rows(self, rows: Array) -> Dataset:

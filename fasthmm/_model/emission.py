@@ -46,6 +46,7 @@ class Emission(Part):
     takes_labels = False  # Whether strings and categories may stand for those numbers.
     n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
     circular = False  # Whether observations are angles.
+    n_values_averaged = 0  # How many evenly spaced values `prepare` takes default priors from.
     # A stream takes a single row past the input layer and `Likelihoods.read`, if these allow.
     unbounded = False  # Whether `check_data` accepts all finite rows of the right width.
     reads_plain_rows = False  # Whether its `Likelihoods.read` only gathers the values.

@@ -21,7 +21,6 @@ from fasthmm.emissions._normal.matrices import whiten
 from fasthmm.emissions.gaussian import Gaussian
 
 _SHARE_OF_VARIANCE = 1e-3  # The default prior scale.
-VALUES_READ = 2**21  # For the default priors.
 _LEAST_SPARE_DOF = 1e-9
 
 
@@ -54,6 +53,7 @@ class NormalWishart(Gaussian):
     scale_prior: Any = None
 
     closed_form, is_recordable = False, True
+    n_values_averaged = 2**21
     _before: Belief = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -67,7 +67,7 @@ class NormalWishart(Gaussian):
         ready, kind, size = super().prepare(n_states, data), self.covariance_type, data.n_columns
         centre = variances = np.ones(size)  # Unused if both priors are given in full.
         if self.means_prior is None or self.scale_prior is None:
-            rows = data.values[:: -(-data.values.size // VALUES_READ)]
+            rows = data.values[:: -(-data.values.size // self.n_values_averaged)]
             centre, variances = floors.mean_and_variance(rows)
         means = centre if self.means_prior is None else self.means_prior
         dof_shape = () if kind == "tied" else (n_states,)

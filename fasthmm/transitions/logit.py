@@ -176,10 +176,11 @@ class Logit(Constant):
 
     def _as_dense(self, mask: Array) -> Array:
         """A mask of the entries that `transmat` stores, as `(K, K)`."""
-        if not checks.is_sparse(self.transmat):
+        transmat: Any = self.transmat
+        if not checks.is_sparse(transmat):
             return mask
-        dense = np.zeros(self.transmat.shape, bool)
-        dense[self.transmat.tocoo().coords] = mask
+        dense = np.zeros(transmat.shape, bool)
+        dense[transmat.tocoo().coords] = mask
         return dense
 
     def take_states(self, states: Array) -> Self:
@@ -280,8 +281,9 @@ class Logit(Constant):
         """The prior counts as `transmat_prior` - 1 transitions seen at the mean covariates."""
         extra = None
         if (self._prior != 1).any():
-            extra = np.zeros(self.transmat.shape)
-            stored = self.transmat.tocoo().coords if checks.is_sparse(self.transmat) else extra == 0
+            transmat: Any = self.transmat
+            extra = np.zeros(transmat.shape)
+            stored = transmat.tocoo().coords if checks.is_sparse(transmat) else extra == 0
             extra[stored] = self._prior - 1
             extra *= self._possible()
         return Regression(self._barred(), self._basis, statistics, extra)
