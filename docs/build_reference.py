@@ -47,7 +47,8 @@ INTRODUCTIONS = {
     "Transition models": "`HMM` takes one as `transitions`, and a fit leaves `transitions_`. They "
     "have `get_params` and `set_params`. See [Transitions](transitions.md).",
     "Functions": "See [Array functions](arrays.md) and [Plots](plots.md).",
-    "Other objects": "See [Queries](queries.md) and [Fitting](fitting.md).",
+    "Other objects": "See [Queries](queries.md), [Fitting](fitting.md) and "
+    "[Standard errors](uncertainty.md).",
 }
 Entry = tuple[str, str, str]  # Of a docstring's section: a name, a type and a description.
 

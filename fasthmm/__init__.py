@@ -29,6 +29,7 @@ __all__ = [
     "HMM",
     "BackwardResult",
     "CategoricalHMM",
+    "Estimate",
     "Forecast",
     "ForwardBackwardResult",
     "ForwardResult",
@@ -39,6 +40,8 @@ __all__ = [
     "Selection",
     "SpareStateWarning",
     "Stream",
+    "Uncertainty",
+    "UncertaintyWarning",
     "VariationalCategoricalHMM",
     "VariationalGaussianHMM",
     "ViterbiResult",
@@ -58,6 +61,7 @@ __all__ = [
 # The rest is loaded on first use, so that the array functions need no scikit-learn.
 _HOMES = {
     "CategoricalHMM": "hmm",
+    "Estimate": "_inference.uncertainty.result",
     "Forecast": "_inference.forecast",
     "GMMHMM": "hmm",
     "GaussianHMM": "hmm",
@@ -68,6 +72,8 @@ _HOMES = {
     "Selection": "_tools.selection",
     "SpareStateWarning": "base",
     "Stream": "_inference.stream",
+    "Uncertainty": "_inference.uncertainty.result",
+    "UncertaintyWarning": "base",
     "VariationalCategoricalHMM": "vhmm",
     "VariationalGaussianHMM": "vhmm",
     "fit_many": "_tools.many",
@@ -91,12 +97,13 @@ if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm._inference.forecast import Forecast
     from fasthmm._inference.paths import Segments, match_states, segments
     from fasthmm._inference.stream import Stream
+    from fasthmm._inference.uncertainty.result import Estimate, Uncertainty
     from fasthmm._tools.conversion import from_hmmlearn
     from fasthmm._tools.left_to_right import left_to_right
     from fasthmm._tools.loading import load
     from fasthmm._tools.many import fit_many
     from fasthmm._tools.selection import Selection, select_n_components
-    from fasthmm.base import SpareStateWarning
+    from fasthmm.base import SpareStateWarning, UncertaintyWarning
     from fasthmm.hmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM, MultinomialHMM, PoissonHMM
     from fasthmm.vhmm import VariationalCategoricalHMM, VariationalGaussianHMM
 else:

@@ -14,7 +14,7 @@ import string
 import warnings
 from collections.abc import Collection, Set
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -41,6 +41,8 @@ from fasthmm._inference.decoding import DECODER_ALGORITHMS
 from fasthmm._inference.filtering import ChunkedFilter
 from fasthmm._inference.forecast import LEVELS, Forecast
 from fasthmm._inference.stream import Stream
+from fasthmm._inference.uncertainty import assess
+from fasthmm._inference.uncertainty.result import Uncertainty, View
 from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.emission import Emission
 from fasthmm._model.memo import checked_once
@@ -58,6 +60,7 @@ __all__ = [
     "BaseHMM",
     "ConvergenceMonitor",
     "SpareStateWarning",
+    "UncertaintyWarning",
     "VariationalBaseHMM",
 ]
 
@@ -77,6 +80,20 @@ class SpareStateWarning(UserWarning):
     >>> import fasthmm
     >>> with warnings.catch_warnings(action="ignore", category=fasthmm.SpareStateWarning):
     ...     model = fasthmm.CategoricalHMM(5, random_state=0).fit([0, 1, 2] * 200)
+    """
+
+
+class UncertaintyWarning(UserWarning):
+    """A model lacks standard errors, since it is not at a maximum or is not identified.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import fasthmm
+    >>> model = fasthmm.PoissonHMM(1).fit([3, 5, 4, 2])
+    >>> with warnings.catch_warnings(action="ignore", category=fasthmm.UncertaintyWarning):
+    ...     model.uncertainty([30, 50, 40, 20]).at_maximum
+    False
     """
 
 
@@ -866,6 +883,74 @@ class BaseHMM(BaseEstimator):
         penalty = self.n_parameters() * math.log(max(observed.count_modelled_rows(), 1))
         return penalty - 2 * self.score(X, lengths, covariates=covariates)
 
+    @shared_parameters
+    def uncertainty(
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        method: str = "hessian",
+        states: Data | None = None,
+        sample_weight: ArrayLike | None = None,
+        covariates: Data | None = None,
+        n_replicates: int = 1000,
+        random_state: Seed = None,
+    ) -> Uncertainty:
+        """Find the standard errors and confidence intervals of the parameters in `params`.
+
+        Pass the data as it went to `fit`. The method "hessian" also takes a Dask bag.
+
+        Parameters
+        ----------
+        X, lengths
+        method : {"hessian", "sandwich", "bootstrap"}
+            The observed information; an estimate that is robust to a wrong model; or the spread of
+            fits to data that is drawn from the model.
+        states, sample_weight, covariates
+        n_replicates : int
+            How many data sets the bootstrap draws.
+        random_state
+
+        Returns
+        -------
+        Uncertainty
+            The errors, the intervals, and those of any function of the model.
+
+        Warns
+        -----
+        UncertaintyWarning
+            If the model is not at a maximum for this data, or the data does not identify it.
+
+        Examples
+        --------
+        >>> import fasthmm
+        >>> X = [1, 0, 2, 1, 21, 19, 22, 18] * 5
+        >>> model = fasthmm.PoissonHMM(2, random_state=0).fit(X)
+        >>> model.uncertainty(X).standard_errors["lambdas"].round(2)
+        array([[0.22],
+               [1.  ]])
+        """
+        if not isinstance(method, str) or method not in assess.METHODS:
+            raise ValueError(f"method must be one of {assess.METHODS}, but is {method!r}")
+        n_replicates = checks.read_count(n_replicates, "n_replicates", 2)
+        self._require_declared("uncertainty")
+        if is_bag(X) and method != "hessian":
+            raise ValueError(f"the method {method!r} takes no Dask bag, but 'hessian' does")
+        model, twin = self._model(), copy.copy(self)
+        twin.init_params = ""
+        rng = self._generator(random_state) if method == "bootstrap" else None
+        with np.errstate(under="ignore"):
+            fit, observed = twin._plain_fit(X, lengths, covariates, states, sample_weight)
+            if fit.template.unset():
+                raise ValueError("covariates were given, but this model was fitted without them")
+            labels = partial(assess.last_axes, fit.template, observed.data.schema)
+            view = View(twin._with_model, self._attribute_places(model), labels)
+            unseen = self._last_fit.unseen(model.values())
+            result = assess.assess(fit, unseen, method, n_replicates, rng, view)
+        for problem in result.problems:
+            warnings.warn(problem, UncertaintyWarning, stacklevel=2)
+        return result
+
     def summary(self) -> str:
         """Describe the model in words and small tables.
 
@@ -992,6 +1077,29 @@ class BaseHMM(BaseEstimator):
         self._store_start(model)
         for name, value in (model.transitions.attributes() | model.emission.attributes()).items():
             setattr(self, name + "_", value)
+
+    def _with_model(self, model: Model) -> Self:
+        """A copy that has the parameters of `model`."""
+        twin = copy.copy(self)
+        twin._store(model)
+        return twin
+
+    def _attribute_places(self, model: Model) -> dict[str, Array]:
+        """For an attribute that is not as its parameter is stored: each element's entry, or -1."""
+        return {}
+
+    def _require_declared(self, feature: str) -> None:
+        """Refuse what needs a likelihood whose parameters are all declared."""
+        if self._is_variational:
+            raise ValueError(
+                f"{feature} is for maximum-likelihood models, but {type(self).__name__} finds a "
+                "posterior distribution. See its attributes that end in _prior_ and _posterior_"
+            )
+        if self._hooks().take_part_in_fits():
+            raise ValueError(
+                f"{feature} cannot see the parameters behind the hooks of {type(self).__name__}. "
+                "Write its emissions as a fasthmm.emissions.CustomEmission"
+            )
 
     def _store_start(self, model: Model) -> None:
         for name, value in model.start.attributes_with(model.transitions).items():

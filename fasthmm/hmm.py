@@ -21,7 +21,7 @@ from fasthmm._model.part import Part
 from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm.base import _N_ITER, _TOL, BaseHMM
 from fasthmm.emissions import Categorical, Gaussian, GaussianMixture, Multinomial, Poisson
-from fasthmm.emissions._normal.covariance_types import COMPACT_SHAPES
+from fasthmm.emissions._normal.covariance_types import COMPACT_SHAPES, as_matrices
 from fasthmm.transitions import Constant
 from fasthmm.transitions._inputs import read_covariates
 from fasthmm.transitions.logit import by_default
@@ -513,6 +513,11 @@ class GaussianHMM(BaseHMM):
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())
+
+    def _attribute_places(self, model: Model) -> dict[str, Array]:
+        covars, shape = model.values()["covars"], model.values()["means"].shape
+        numbers = np.arange(1.0, covars.size + 1).reshape(covars.shape)
+        return {"covars": as_matrices(numbers, self.covariance_type, *shape).astype(np.int64) - 1}
 
     def _emission(self) -> Gaussian:
         return Gaussian(

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
+from typing import Any
 
 from numba import config
 from numba.np.ufunc import parallel
@@ -36,8 +37,13 @@ def _granted_cores(n_allowed: int) -> int:
 
 @lru_cache(maxsize=1)
 def _limit_readers(n_modules: int) -> list[Callable[[], int | None]]:
-    """One for each BLAS and OpenMP library. The search is slow, and only imports bring new ones."""
+    return [library.get_num_threads for library in thread_pools(n_modules).lib_controllers]
+
+
+@lru_cache(maxsize=1)
+def thread_pools(n_modules: int) -> Any:
+    """Those of BLAS and OpenMP libraries. The search is slow, and only imports bring new ones."""
     from threadpoolctl import ThreadpoolController
 
     with forks.postponed:  # The search may hold the dynamic loader's lock.
-        return [library.get_num_threads for library in ThreadpoolController().lib_controllers]
+        return ThreadpoolController()

@@ -174,6 +174,10 @@ class Emission(Part):
         """A copy whose E-step also sums what `q_function` needs and `m_step` does not."""
         return self
 
+    def sample_like(self, data: Dataset, states: Array, rng: np.random.Generator) -> Array:
+        """`sample`, with whatever the family takes as given in each row of `data`."""
+        return self.sample(states, rng)
+
     # For the search. A family with a density needs `continuous` and `collapsed`.
 
     def embed(self, data: Dataset) -> Array:

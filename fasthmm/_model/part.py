@@ -225,6 +225,14 @@ class Part:
         values = self.values()
         return {p.name: p.count_free(values[p.name]) for p in self.parameters() if p.name in free}
 
+    def held_entries(self) -> dict[str, Array]:
+        """Masks of the stored entries that no fit estimates, such as a reference's log-odds."""
+        return {}
+
+    def unbounded_entries(self) -> dict[str, Array]:
+        """Masks of the entries whose estimates, in the last fit, ran off towards infinity."""
+        return {}
+
     def states_are_alike(self) -> bool:
         """Whether the settings, such as priors, treat all states the same."""
         return True

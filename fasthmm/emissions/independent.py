@@ -282,6 +282,9 @@ class Independent(Emission):
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         return self._joined(part.sample(states, rng) for part in self.parts.values())
 
+    def sample_like(self, data: Dataset, states: Array, rng: np.random.Generator) -> Array:
+        return self._joined(p.sample_like(own, states, rng) for p, own in self._with_data(data))
+
     def mean(self) -> Array:
         return self._joined(part.mean() for part in self.parts.values())
 

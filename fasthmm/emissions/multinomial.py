@@ -148,6 +148,11 @@ class Multinomial(columns.ByColumn):
         chances = self.emissionprob / self.emissionprob.sum(axis=1, keepdims=True)
         return rng.multinomial(self._trials_to_draw(), chances.take(states, axis=0))
 
+    def sample_like(self, data: Dataset, states: Array, rng: np.random.Generator) -> Array:
+        totals = np.nansum(data.values, axis=1) if self.n_trials is None else self.n_trials
+        chances = self.emissionprob / self.emissionprob.sum(axis=1, keepdims=True)
+        return rng.multinomial(np.asarray(totals, np.int64), chances.take(states, axis=0))
+
     def mean(self) -> Array:
         try:
             return self._trials_to_draw() * self.emissionprob

@@ -198,6 +198,21 @@ class Logit(Constant):
             counts[COEFS.name] = n_possible * n_terms
         return counts | {name: 0 for name in counts if name == TRANSMAT.name}
 
+    def held_entries(self) -> dict[str, Array]:
+        held = np.broadcast_to(~self._estimated()[..., None], self.transition_coefs.shape)
+        return {TRANSMAT.name: np.ones(self._stored()[0].shape, bool), COEFS.name: held}
+
+    def unbounded_entries(self) -> dict[str, Array]:
+        if self.separated is None:
+            return {}
+        return {COEFS.name: np.broadcast_to(self.separated[..., None], self.transition_coefs.shape)}
+
+    def _estimated(self) -> Array:
+        """The transitions that have coefficients of their own."""
+        estimated = self._possible()
+        estimated[np.arange(len(estimated)), _references(estimated)] = False
+        return estimated
+
     def attributes(self) -> dict[str, Any]:
         """`transmat` is the matrix at the mean covariates, with zeros only where it had them."""
         typical = self.matrices(self._basis.centre[None])[0]
@@ -271,10 +286,8 @@ class Logit(Constant):
             regression = self._last_step[1]
         else:
             regression = self._regression(expect())
-        estimated = self._possible()
-        estimated[np.arange(len(estimated)), _references(estimated)] = False
         return self.replace(
-            separated=_separated(regression.unbounded(), estimated), _last_step=None
+            separated=_separated(regression.unbounded(), self._estimated()), _last_step=None
         )
 
     def _regression(self, statistics: Statistics) -> Regression:

@@ -1,0 +1,98 @@
+"""From a fitted model and its data to an `Uncertainty`."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data import Schema
+from fasthmm._fit.blending import entries
+from fasthmm._fit.coordinates import HELD, own_groups
+from fasthmm._fit.fit import Fit
+from fasthmm._fit.order import is_symmetric
+from fasthmm._fit.unseen import Masks, find_unseen, reopened
+from fasthmm._inference.uncertainty.bootstrap import Bootstrap
+from fasthmm._inference.uncertainty.information import Information
+from fasthmm._inference.uncertainty.result import Uncertainty, View
+from fasthmm._model.model import Model
+from fasthmm._typing import Array
+
+METHODS = "hessian", "sandwich", "bootstrap"
+_TOLERATED = 0.05  # The share of bootstrap fits that may stop short.
+
+
+def assess(
+    fit: Fit, unseen: Masks, method: str, n_replicates: int, rng: Any, view: View
+) -> Uncertainty:
+    """`fit` is ready to go on from the estimate, in which the zeros at `unseen` are no presets."""
+    model, source, free = fit.template, fit.source, fit.free
+    groups = free_groups(model, free, unseen)
+    information = Information(model, source, groups, free)
+    root, replicates, n_late = information.root, None, 0
+    if method == "sandwich" and not information.off.any():
+        root = information.robust_root()
+    if method == "bootstrap" and not information.off.any():
+        sizes = source.n_rows, source.data.n_sequences
+        near_zero = find_unseen(model, model.with_values(dict.fromkeys(model.values())), *sizes)
+        estimated = {
+            name: mask & (groups[name] != HELD).reshape(mask.shape)
+            for name, mask in near_zero.items()
+            if name in groups
+        }
+        start = reopened(model, estimated, free, *sizes)
+        may_relabel = source.labels is None and _is_interchangeable(model, free, unseen)
+        n_iter = max(fit.n_iter, 1000)
+        bootstrap = Bootstrap(model, start, source, free, may_relabel, n_iter, fit.monitor.tol)
+        replicates, n_late = bootstrap.run(n_replicates, rng)
+    result = Uncertainty(method, information, root, replicates, view)
+    if n_late > _TOLERATED * n_replicates:
+        result.problems.append(f"{n_late} of the bootstrap's fits had not converged: raise n_iter")
+    return result
+
+
+def free_groups(model: Model, free: Set[str], unseen: Masks) -> dict[str, Array]:
+    """The entries that a fit chooses, as `Coordinates` takes them."""
+    groups, values = {}, model.values()
+    structural = {name: mask for part in model.parts for name, mask in part.held_entries().items()}
+    for parameter in model.parameters():
+        if (name := parameter.name) not in free:
+            continue
+        own = own_groups(parameter, values[name])
+        held = structural.get(name, np.False_)
+        if parameter.domain == "simplex":
+            held = held | _preset_zeros(values[name], unseen.get(name))
+        groups[name] = np.where(np.ravel(held), HELD, own)
+    return groups
+
+
+def _preset_zeros(value: Any, unseen: Array | None) -> Array:
+    return (entries(value) == 0) & (True if unseen is None else ~unseen)
+
+
+def _is_interchangeable(model: Model, free: Set[str], unseen: Masks) -> bool:
+    """Whether nothing but the estimates tells the states apart."""
+    values = model.values()
+    for name, _, domain, _ in model.parameters():
+        if name in free:
+            if domain == "simplex" and _preset_zeros(values[name], unseen.get(name)).any():
+                return False
+            values[name] = None if isinstance(values[name], np.ndarray) else values[name]
+    return model.n_states > 1 and is_symmetric(model.with_values(values))
+
+
+def last_axes(model: Model, schema: Schema) -> Mapping[str, Any]:
+    """What the positions along each parameter's last axis stand for, where that is known."""
+    labels: dict[str, Any] = {}
+    if (terms := model.transitions.terms) is not None:
+        labels = dict.fromkeys(model.transitions.values(), ("intercept", *terms))
+    # A family's parameters come in the order of its groups of columns.
+    names = iter(model.emission.values())
+    columns = getattr(model.emission, "columns", None) or schema.columns
+    for family, own, _ in model.emission.column_groups():
+        for value, name in zip(family.values().values(), names, strict=False):
+            if family.symbol_probabilities() is not None:
+                pooled = ["(pooled)"] * (getattr(family, "min_count", None) is not None)
+                labels[name] = [*schema.symbols.get(own[0], ()), *pooled]
+            elif columns and family.ends_in_columns(value):
+                labels[name] = [columns[at] for at in own]
+    return labels
