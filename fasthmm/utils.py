@@ -83,7 +83,8 @@ def fill_covars(
     >>> fasthmm.utils.fill_covars([[1.0, 2.0]], "diag", 1, 2).tolist()
     [[[1.0, 0.0], [0.0, 2.0]]]
     """
-    kind, compact = covariance_types.read_covariance_type(covariance_type), np.asarray(covars)
+    kind = covariance_types.read_covariance_type(covariance_type)
+    compact = np.asarray(covars, np.float64, order="C")
     if kind == "spherical" and compact.ndim == 2:  # Each variance, repeated for every column.
         compact = covariance_types.compacted(compact, kind, len(compact), "covars")
     return covariance_types.as_matrices(compact, kind, n_components, n_features)

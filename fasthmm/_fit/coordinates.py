@@ -75,9 +75,7 @@ class Coordinates:
                 leads, moved, by, rates = basis(groups[name], values[name], domain)
                 pieces.append((place.start + leads, place.start + moved, self.size + by, rates))
                 self.size += len(leads)
-        self.leads, self.moved, self.by, self.rates = map(
-            np.concatenate, zip(*pieces, strict=True)
-        )
+        self.leads, self.moved, self.by, self.rates = map(np.concatenate, zip(*pieces, strict=True))
         self.room = self.room_at(self.origin)
 
     def flat(self, arrays: Mapping[str, Any]) -> Array:
