@@ -783,11 +783,12 @@ class BaseHMM(BaseEstimator):
         if currstate is not None and checks.read_count(currstate, "currstate", 0) >= model.n_states:
             raise ValueError(f"currstate must be below {model.n_states}, but is {currstate}")
         rng = self._generator(random_state)
-        states = np.empty(0, np.int64)
+        states, table = np.empty(0, np.int64), None
         if n_rows:
-            covariates = self._read_covariates(model, covariates, np.array([0, n_rows]))
-            states = model.sample_states(n_rows, currstate, covariates, rng)
-        return with_labels(model.emission.sample(states, rng), self._input_schema().symbols), states
+            table = self._read_covariates(model, covariates, np.array([0, n_rows]))
+            states = model.sample_states(n_rows, currstate, table, rng)
+        rows = model.emission.sample_at(states, table, rng)
+        return with_labels(rows, self._input_schema().symbols), states
 
     def get_stationary_distribution(self) -> Array:
         """Compute the long-run share of time in each state.

@@ -61,6 +61,7 @@ MODELS = {
     "Multinomial": (_general(emissions.Multinomial()), "heads tails"),
     "NegativeBinomial": (_general(emissions.NegativeBinomial()), "count"),
     "Poisson": (_general(emissions.Poisson()), "count"),
+    "Regression": (_general(emissions.Regression(emissions.Gamma(), ["y"])), "size"),
     "StudentT": (_general(emissions.StudentT()), "x y"),
     "VonMises": (_general(emissions.VonMises()), "angle"),
     "Weibull": (_general(emissions.Weibull()), "size"),
@@ -91,9 +92,10 @@ def _simulate():
 def data(name):
     """`X`, and the keyword arguments that go with it."""
     frame = pd.read_csv(FOLDER / "data.csv")
-    return frame[MODELS[name][1].split()], {
-        "covariates": frame[["y"]]
-    } if name == "covariates" else {}
+    return frame[MODELS[name][1].split()], {"covariates": frame[["y"]]} if name in (
+        "covariates",
+        "Regression",
+    ) else {}
 
 
 def fitted(name):

@@ -40,6 +40,7 @@ def assert_same(one, other, tolerance):
 def test_every_family_is_in_the_table():
     tested = {type(case.family) for case in CASES.values()} - {Exponential}
     exported = {getattr(emissions, name) for name in emissions.__all__}
+    tested.add(emissions.Regression)  # It needs covariates, and has test_regression.py.
     assert tested == exported - {emissions.Emission, emissions.CustomEmission}
 
 

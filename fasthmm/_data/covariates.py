@@ -63,6 +63,10 @@ class Covariates:
         values = self.values[:, slice(first, first + len(places)) if is_run else places]
         return Columns(values, tuple(self.names[at] for at in places))
 
+    def is_categorical(self, key: Key) -> bool:
+        known = self.coding.names
+        return (key if known is None else _resolve(key, known)) in (self.coding.levels or {})
+
 
 def transition_inputs(covariates: Covariates | None) -> Array | None:
     """What the transitions depend on, if anything."""

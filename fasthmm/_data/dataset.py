@@ -66,10 +66,21 @@ class Dataset:
 
     `values` is a read-only (rows, columns) array with any strides, in which NaN marks a missing
     value and a labelled column holds its codes. Sequence i is rows `bounds[i]:bounds[i + 1]`.
-    `low` and `high` are the extremes of the values that are not missing.
+    `low` and `high` are the extremes of the values that are not missing. `covariates` is the
+    `Covariates` of its rows, if a family names any.
     """
 
-    __slots__ = ("bounds", "has_missing", "high", "low", "n_jobs", "origin", "schema", "values")
+    __slots__ = (
+        "bounds",
+        "covariates",
+        "has_missing",
+        "high",
+        "low",
+        "n_jobs",
+        "origin",
+        "schema",
+        "values",
+    )
 
     def __init__(
         self,
@@ -78,7 +89,9 @@ class Dataset:
         schema: Schema,
         origin: Origin = PLAIN_ORIGIN,
         n_jobs: int | None = 1,
+        covariates: Any = None,
     ) -> None:
+        self.covariates = covariates
         self.values = values = values.view()
         values.setflags(write=False)
         self.bounds, self.schema, self.origin = bounds, schema, origin
@@ -89,7 +102,14 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, since an array does not stay read-only in every pickle.
-        return Dataset, (self.values, self.bounds, self.schema, self.origin)
+        return Dataset, (self.values, self.bounds, self.schema, self.origin, 1, self.covariates)
+
+    def with_covariates(self, covariates: Any) -> "Dataset":
+        twin = object.__new__(Dataset)
+        for name in self.__slots__:
+            setattr(twin, name, getattr(self, name))
+        twin.values, twin.covariates = self.values.view(), covariates
+        return twin
 
     @property
     def n_rows(self) -> int:
@@ -134,10 +154,10 @@ class Dataset:
         )
         shown = self.origin.columns or range(self.n_columns)
         origin = Origin(self.origin.name, tuple(shown[old] for old in chosen))
-        return Dataset(values, self.bounds, schema, origin)
+        return Dataset(values, self.bounds, schema, origin, covariates=self.covariates)
 
     def take_ranges(self, starts: ArrayLike, stops: ArrayLike) -> "Dataset":
-        """A copy of the rows `starts[i]:stops[i]`, each range as one sequence."""
+        """A copy of the rows `starts[i]:stops[i]`, each range a sequence, without covariates."""
         first, end = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
         if not first.size or ((first < 0) | (end <= first) | (end > self.n_rows)).any():
             raise ValueError(f"row ranges must be non-empty and lie within {self.n_rows} rows")

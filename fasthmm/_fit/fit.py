@@ -78,6 +78,8 @@ class Fit:
         return self.n_iter > 0 and self.source.all_labelled and self.template.closed_form
 
     def _count(self, model: Model, names: Set[str]) -> None:
+        if model.emission.covariate_keys():  # Sums about distant coefficients have lost digits.
+            model = em_step(model, self.source, names)[1]
         self._settle(*em_step(model, self.source, names))
 
     def _settle(self, objective: float, model: Model) -> None:

@@ -13,7 +13,7 @@ def in_order(model: Model, template: Model) -> Model:
     if model.n_states == 1 or not is_symmetric(template):
         return model
     try:
-        keys = model.emission.mean().reshape(model.n_states, -1)
+        keys = model.emission.typical_mean().reshape(model.n_states, -1)
     except (NotImplementedError, ValueError):  # A user's family need not have a mean.
         keys = np.zeros((model.n_states, 1))
     keys = keys[:, np.ptp(keys, axis=0) > _ROUNDING * abs(keys).max(axis=0)]

@@ -107,12 +107,12 @@ def forecast(
         is_known = False
         if not data.schema.symbols.keys() & own:  # The mean of labels' codes would mean nothing.
             with suppress(NotImplementedError, ValueError):  # Where the family defines none.
-                mean[exact, own] = family.mixture_mean(states[exact])
+                mean[exact, own] = family.at(future).mixture_mean(states[exact])
                 has_mean = is_known = True
         if len(levels) and family.symbol_probabilities() is None:
             try:
                 quantiles[exact, :, own] = mixture_quantiles(
-                    family, states[exact], levels, len(own)
+                    family, states[exact], levels, len(own), future
                 )
                 has_quantiles = True
             except ValueError as error:
@@ -178,17 +178,26 @@ def _propagate(offsets: Array, sources: Array, weights: Array, states: Array) ->
             states[t + 1, state] /= total
 
 
-def mixture_quantiles(family: Emission, weights: Array, levels: Array, n_columns: int) -> Array:
+def mixture_quantiles(
+    family: Emission,
+    weights: Array,
+    levels: Array,
+    n_columns: int,
+    covariates: Covariates | None = None,
+) -> Array:
     """The least x with Σₖ weights[n, k] P(column ≤ x | k) ≥ level, as `(n, levels, columns)`."""
     # Far ahead the weights stop changing, and with them the quantiles.
-    is_new = np.append(True, (weights[1:] != weights[:-1]).any(axis=1))
+    covariates = covariates if family.covariate_keys() else None
+    is_new = np.append(True, (weights[1:] != weights[:-1]).any(axis=1) | bool(covariates))
     distinct = weights[is_new]
     found = np.empty((len(distinct), len(levels), n_columns))
     targets = np.tile(levels[:, None], n_columns) * (1 - _ROUNDING * family.discrete)
     invert = _invert_on_circle if family.circular else _invert
     size = _BATCH_ENTRIES // (targets.size * weights.shape[1] + 1) + 1
     for first in range(0, len(distinct) if len(levels) else 0, size):
-        found[first : first + size] = invert(family, distinct[first : first + size], targets)
+        rows = np.arange(first, min(first + size, len(distinct)))
+        own = family.at(covariates and covariates[rows.repeat(len(levels))])
+        found[rows] = invert(own, distinct[rows], targets)
     return found[is_new.cumsum() - 1]
 
 

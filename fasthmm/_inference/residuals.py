@@ -55,7 +55,9 @@ def pseudo_residuals(chunked: ChunkedFilter, kind: str) -> Array:
 def _piece(data: Dataset, begin: int, end: int) -> Dataset:
     if end - begin == data.n_rows:
         return data
-    return Dataset(data.values[begin:end], bounds_within(data.bounds, begin, end), data.schema)
+    bounds = bounds_within(data.bounds, begin, end)
+    covariates = data.covariates and data.covariates[begin:end]
+    return Dataset(data.values[begin:end], bounds, data.schema, covariates=covariates)
 
 
 def _given_earlier(chunked: ChunkedFilter) -> Iterator[tuple[int, Array]]:
@@ -106,7 +108,8 @@ def normal_scores(family: Emission, data: Dataset, log_weights: Array) -> Array:
     if (is_far := abs(scores) > _FAR).any():
         rows = np.flatnonzero(is_far.any(axis=1))
         with np.errstate(over="ignore"):
-            z_scores = family.z_scores(data.values, rows + n_before)
+            by_row = family.at(data.covariates and data.covariates[rows + n_before])
+            z_scores = by_row.z_scores(data.values, rows + n_before)
         if z_scores is not None:
             far = _far_scores(z_scores, np.sign(scores[rows]), log_weights[rows])
             scores[rows] = np.where(is_far[rows], far, scores[rows])

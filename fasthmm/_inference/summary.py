@@ -101,7 +101,8 @@ def describe_emission(emission: Emission, schema: Schema) -> Iterator[str]:
 
 
 def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[str]:
-    title = type(family).__name__ + of
+    inner = getattr(family, "family", None) if family.covariate_keys() else None
+    title = ("" if inner is None else f"{type(inner).__name__} ") + type(family).__name__ + of
     if (table := family.symbol_probabilities()) is not None:
         labels = schema.symbols.get(0, range(family.n_named_symbols() or 0))
         yield _likeliest(
@@ -111,8 +112,25 @@ def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[str]
     values, columns = family.values(), schema.columns or range(family.n_columns() or 0)
     for parameter in family.parameters():
         value = values[parameter.name]
+        if parameter.name == "coefficients" and family.covariate_keys():
+            yield from _describe_coefficients(title, family, columns)
+            continue
         named = columns if family.ends_in_columns(value) else ()
         yield _describe_parameter(title, parameter, value, named)
+
+
+def _describe_coefficients(title: str, family: Any, columns: Sequence[Any]) -> Iterator[str]:
+    """A table for each column that a regression explains."""
+    n_slopes, names = family.coefficients.shape[2] - 1, family.terms or family.covariate_keys()
+    names = names[: len(names) - (family.offset is not None and not family.terms)]
+    terms = ["intercept", *map(_name, names if len(names) == n_slopes else range(n_slopes))]
+    offset = "" if family.offset is None else f", beside the offset {_name(family.offset)}"
+    for at, column in enumerate(columns[:_MOST_COLUMNS]):
+        whose = f" for column {_name(column)}" if len(columns) > 1 else ""
+        rows = family.coefficients[:, at]
+        yield _table(f"{title}: coefficients{whose}{offset}", terms[:_MOST_COLUMNS], rows)
+    if len(columns) > _MOST_COLUMNS:
+        yield f"... and {counted(len(columns) - _MOST_COLUMNS, 'more column')}"
 
 
 def _describe_parameter(

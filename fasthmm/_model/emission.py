@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fasthmm._data import Dataset, Schema, named_columns, read_dataset
+from fasthmm._data.covariates import Covariates
 from fasthmm._data.named_columns import Names
 from fasthmm._data.symbols import preview
 from fasthmm._engine import Likelihoods, Statistics
@@ -184,6 +185,14 @@ class Emission(Part):
         """A sample as `(T, features)` floats in which states form clusters; NaN where missing."""
         return data.values.astype(np.float64)
 
+    def for_start(self) -> Self:
+        """A copy whose first M-step may lose likelihood, but gets near from any parameters."""
+        return self
+
+    def typical_mean(self) -> Array:
+        """`mean`, at the means of a fit's covariates if it has any. It orders the states."""
+        return self.mean()
+
     def continuous(self, data: Dataset) -> Array | None:
         """The values on which a state could collapse, on the scale on which it has a spread.
 
@@ -215,7 +224,7 @@ class Emission(Part):
 
     def mixture_mean(self, weights: Array) -> Array:
         """The `(n, columns)` expected observations, if the states have `(n, K)` probabilities."""
-        return np.einsum("nk,kd->nd", weights, self.mean())
+        return np.einsum("...k,...kd->...d", weights, self.mean())
 
     def row_cdf(self, data: Dataset, weights: Array) -> Array:
         """`cdf` of each row given those before it, at the middle of any jump: `(T, K, columns)`.
@@ -240,6 +249,18 @@ class Emission(Part):
     def z_scores(self, values: Array, rows: Array) -> Array | None:
         """Φ⁻¹ of `row_cdf` at `values[rows]`, if a closed form gives it exactly in the tails."""
         return None
+
+    # For families with `covariate_keys`. Those of a `Dataset` are its `covariates`.
+
+    def at(self, covariates: Covariates | None) -> "Emission":
+        """A family for `mean`, `cdf` and `z_scores` alone, whose parameters may be `(n, K, D)`."""
+        return self
+
+    def sample_at(
+        self, states: Array, covariates: Covariates | None, rng: np.random.Generator
+    ) -> Array:
+        """`sample`, with a row of covariates for each state."""
+        return self.sample(states, rng)
 
     # For families with lags.
 

@@ -71,6 +71,8 @@ class Observations:
         n_lags: int = 0,
         n_jobs: int | None = None,
     ) -> None:
+        if covariates is not None and covariates.values is not None:
+            data = data.with_covariates(covariates)
         self.data, self.labels, self.weights, self.covariates = data, labels, weights, covariates
         self.n_lags, self.n_jobs = n_lags, n_jobs
         # Of pieces: the shares of their sequences that lie before their beginnings and ends.

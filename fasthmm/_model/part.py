@@ -263,7 +263,7 @@ class Part:
         kind: type = type(self)
         params = {name: getattr(self, name) for name in _arguments(kind)}
         for prefix, (name, key) in _inner_parts(params).items() if deep else ():
-            part = params[name][key]
+            part = params[name] if key is None else params[name][key]
             params.setdefault(prefix, part)
             params |= {f"{prefix}__{own}": value for own, value in part.get_params().items()}
         return params
@@ -291,12 +291,13 @@ class Part:
         new |= {name: params.pop(name) for name in new.keys() & params.keys()}
         # A column's name may hold "__" itself, so the longest prefix has the first claim.
         for prefix, (name, key) in sorted(_inner_parts(new).items(), reverse=True):
-            part = params.pop(prefix, new[name][key])
+            old = new[name] if key is None else new[name][key]
+            part = params.pop(prefix, old)
             own = [each for each in params if each.startswith(prefix + "__")]
             if changes := {each[len(prefix) + 2 :]: params.pop(each) for each in own}:
                 part = part.replace().set_params(**changes)
-            if part is not new[name][key]:
-                new[name] = {**new[name], key: part}
+            if part is not old:
+                new[name] = part if key is None else {**new[name], key: part}
         if params:
             raise ValueError(
                 f"{type(self).__name__} has no parameter {min(params)!r}. "
@@ -316,8 +317,8 @@ def _arguments(kind: type) -> tuple[str, ...]:
 
 
 def _inner_parts(arguments: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
-    """For each part in a dict among `arguments`, its name in `get_params` and where it lies."""
-    return {
+    """For each part among `arguments` or in a dict there, its name in `get_params` and place."""
+    return {name: (name, None) for name, part in arguments.items() if isinstance(part, Part)} | {
         ",".join(map(str, key)) if isinstance(key, tuple) else str(key): (name, key)
         for name, value in arguments.items()
         if isinstance(value, Mapping)

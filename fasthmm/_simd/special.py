@@ -104,3 +104,28 @@ def digamma_gap(x: float) -> float:
     for i in range(len(_STIRLING) - 1, -1, -1):
         series = (series + (2 * i + 1) * _STIRLING[i]) * square
     return gap + 0.5 / raised + series
+
+
+@traced
+def digamma_rest(x: Real) -> list[Real]:
+    """log x - ψ(x) - 1 / 2x and its derivative, and 1 / x, for a vector of x > 0."""
+    # Small x are raised by 10. The sums over 1 / (x + i) come from a product's derivatives.
+    product, first, second = x + 1.0, Real.of(x.builder, 1.0), Real.of(x.builder, 0.0)
+    for step in range(2, _STIRLING_FROM):
+        factor = x + step
+        product, first, second = (
+            product * factor,
+            first * factor + product,
+            second * factor + first * 2.0,
+        )
+    is_small, inverse, per_product = x < _STIRLING_FROM, 1.0 / x, 1.0 / product
+    raised = is_small.choose(1.0 / (x + _STIRLING_FROM), inverse)
+    square, harmonic = raised * raised, first * per_product
+    terms = [(2 * i + 1) * term for i, term in enumerate(_STIRLING)]
+    rest = polynomial(square, terms) * square
+    slope = polynomial(square, [-(2 * i + 2) * term for i, term in enumerate(terms)])
+    slope = slope * square * raised
+    more = harmonic + log_of(x * raised) + (inverse + raised) * 0.5
+    steeper = second * per_product - harmonic * harmonic + (inverse - raised)
+    steeper = steeper - (inverse * inverse + square) * 0.5
+    return [is_small.choose(rest + more, rest), is_small.choose(slope + steeper, slope), inverse]

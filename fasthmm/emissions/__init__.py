@@ -13,6 +13,7 @@ from fasthmm.emissions.mixture import GaussianMixture
 from fasthmm.emissions.multinomial import Multinomial
 from fasthmm.emissions.negative_binomial import NegativeBinomial
 from fasthmm.emissions.poisson import Poisson
+from fasthmm.emissions.regression import Regression
 from fasthmm.emissions.student import StudentT
 from fasthmm.emissions.von_mises import VonMises
 from fasthmm.emissions.weibull import Weibull
@@ -31,6 +32,7 @@ __all__ = [
     "Multinomial",
     "NegativeBinomial",
     "Poisson",
+    "Regression",
     "StudentT",
     "VonMises",
     "Weibull",

@@ -2,10 +2,10 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from functools import lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from fasthmm._simd import recordable
 Key = tuple[str | int, ...]
 Layout = tuple[tuple[int, ...], ...]  # The positions of each key's columns.
 
-_splits: dict[int, dict[Layout, list[Dataset]]] = {}
+Result = TypeVar("Result")
+
+_remembered: dict[int, dict[Hashable, Any]] = {}
 
 
 def read_keys(keys: Iterable[Any]) -> tuple[Key, ...]:
@@ -87,11 +89,16 @@ def split(data: Dataset, layout: Layout) -> list[Dataset]:
     """Each key's columns. Finding their range is a pass, so they are kept while `data` lives."""
     if layout == (tuple(range(data.n_columns)),):
         return [data]
+    return remembered(data, layout, lambda: [data.select_columns(own) for own in layout])
+
+
+def remembered(data: Dataset, key: Hashable, find: Callable[[], Result]) -> Result:
+    """`find()`, kept while `data` lives. The result must not refer to `data` or its values."""
     identity = id(data.values)  # Every Dataset has a view of its own.
-    if identity not in _splits:
-        _splits[identity] = {}
-        weakref.finalize(data.values, _splits.pop, identity, None)
-    known = _splits[identity]
-    if layout not in known:
-        known[layout] = [recordable.once(data.select_columns, positions) for positions in layout]
-    return known[layout]
+    if identity not in _remembered:
+        _remembered[identity] = {}
+        weakref.finalize(data.values, _remembered.pop, identity, None)
+    known = _remembered[identity]
+    if key not in known:
+        known[key] = recordable.once(find)
+    return known[key]

@@ -179,7 +179,7 @@ class Gaussian(Emission):
         return self.replace(means=means, covars=compact[0] if kind == "tied" else compact)
 
     def covars_by_state(self) -> Array:
-        return covariance_types.by_state(self.covars, self.covariance_type, *self.means.shape)
+        return covariance_types.by_state(self.covars, self.covariance_type, *self.means.shape[-2:])
 
     def variances(self) -> Array:
         """The variance of each column in each state, for any `covariance_type`.

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthmm._data import Dataset, Schema, read_dataset
+from fasthmm._data.covariates import Covariates
 from fasthmm._data.named_columns import Names
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.emission import ColumnGroup, Emission
@@ -260,6 +261,12 @@ class Independent(Emission):
     def for_gradient(self) -> Self:
         return self._with_parts(part.for_gradient() for part in self.parts.values())
 
+    def for_start(self) -> Self:
+        return self._with_parts(part.for_start() for part in self.parts.values())
+
+    def typical_mean(self) -> Array:
+        return self._joined(part.typical_mean() for part in self.parts.values())
+
     def embed(self, data: Dataset) -> Array:
         return np.hstack([part.embed(own) for part, own in self._with_data(data)])
 
@@ -284,6 +291,11 @@ class Independent(Emission):
 
     def sample_like(self, data: Dataset, states: Array, rng: np.random.Generator) -> Array:
         return self._joined(p.sample_like(own, states, rng) for p, own in self._with_data(data))
+
+    def sample_at(
+        self, states: Array, covariates: Covariates | None, rng: np.random.Generator
+    ) -> Array:
+        return self._joined(part.sample_at(states, covariates, rng) for part in self.parts.values())
 
     def mean(self) -> Array:
         return self._joined(part.mean() for part in self.parts.values())

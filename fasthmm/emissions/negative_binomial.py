@@ -3,7 +3,7 @@
 import math
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _PARAMETERS = (
     Parameter("means", "e", "non-negative"),
     Parameter("dispersions", "e", "non-negative"),
 )
-_LEAST_DISPERSION = 1e-40  # Poisson, to every digit.
+LEAST_DISPERSION = 1e-40  # Poisson, to every digit.
 # A state of zeros with a trace of other counts would go on for ever.
 _LARGEST_LOG_DISPERSION = math.log(1e12)
 _NEARLY_POISSON = 1e-6  # Of dispersion · mean. Below it, moments have more digits than slopes.
@@ -80,7 +80,7 @@ class NegativeBinomial(columns.ByColumn):
         >>> NegativeBinomial(means=[3.0], dispersions=[0.25]).checked(1).sizes()
         array([[4.]])
         """
-        return 1 / np.maximum(self.dispersions, _LEAST_DISPERSION)
+        return 1 / np.maximum(self.dispersions, LEAST_DISPERSION)
 
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
@@ -154,7 +154,7 @@ class NegativeBinomial(columns.ByColumn):
         below[low] = betaincc(
             shapes[0][low], shapes[1][low], np.broadcast_to(failure, low.shape)[low]
         )
-        if (is_poisson := self.dispersions <= _LEAST_DISPERSION).any():
+        if (is_poisson := self.dispersions <= LEAST_DISPERSION).any():
             below = np.where(is_poisson, Poisson(self.means).cdf(values), below)
         return columns.count_cdf(counts, below)
 
@@ -207,7 +207,7 @@ class _NegativeBinomialLikelihoods(Likelihoods):
 def _find_terms(means: Array, dispersions: Array, terms: Array) -> None:
     for k in range(len(means)):
         for d in range(means.shape[1]):
-            mean, size = load(means, k, d), 1 / maximum(load(dispersions, k, d), _LEAST_DISPERSION)
+            mean, size = load(means, k, d), 1 / maximum(load(dispersions, k, d), LEAST_DISPERSION)
             store(terms, mean, k, d, _MEAN)
             store(terms, size, k, d, _SIZE)
             store(terms, size / (size + mean), k, d, _SUCCESS)
@@ -217,14 +217,26 @@ def _find_terms(means: Array, dispersions: Array, terms: Array) -> None:
 
 
 @inline
+def log_probability(
+    count: Any, mean: Any, size: float, success: Any, log_count: Any, log_failure: Any, log_sum: Any
+) -> Any:
+    """It is size / trials times a binomial of size + count trials. The sum is size + mean.
+
+    This leaves out `log_peak(count)`, and `log_peak(size)` + log(size).
+    """
+    excess, log_trials = (count - mean) * success, log(count + size)
+    misfit = deviance(count, -excess, log_trials - log_count + log_failure)
+    misfit += deviance(size, excess, log_trials - log_sum)
+    return -log_trials - log_peak(count + size) - misfit
+
+
+@inline
 def _log_probability(count: Array, log_count: Array, terms: Array, k: int, d: int) -> Array:
-    """But for `log_peak(count)`. It is size / trials times a binomial of size + count trials."""
-    size = load(terms, k, d, _SIZE)
-    excess = (count - load(terms, k, d, _MEAN)) * load(terms, k, d, _SUCCESS)
-    log_trials = log(count + size)
-    misfit = deviance(count, -excess, log_trials - log_count + load(terms, k, d, _LOG_FAILURE))
-    misfit += deviance(size, excess, log_trials - load(terms, k, d, _LOG_SUM))
-    return load(terms, k, d, _CONSTANT) - log_trials - log_peak(count + size) - misfit
+    """But for `log_peak(count)`."""
+    own = terms[k, d]
+    return own[_CONSTANT] + log_probability(
+        count, own[_MEAN], own[_SIZE], own[_SUCCESS], log_count, own[_LOG_FAILURE], own[_LOG_SUM]
+    )
 
 
 @kernel

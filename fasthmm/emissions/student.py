@@ -128,33 +128,50 @@ class StudentT(AroundGaussian):
         return StudentLikelihoods(self.as_normal().likelihoods(data), self.dofs)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
-        """Each state takes the step that is sure to gain more: EM's, or that of `best_tails`."""
-        moments, counts, old = sums["moments"], sums["counts"], self.dispersions
+        moments, old = sums["moments"], self.locations
         normal = self.as_normal().m_step(sums, {"means"} if "locations" in free else set())
-        scatter, resize = moments.scatter_about(normal.means), np.zeros(len(old), bool)
+        scatters = moments.scatter_about(old), moments.scatter_about(normal.means)
+        new = recordable.copy(normal.means)
+        return self._better_step(sums, free, normal.means, *scatters, old, new).replace(
+            locations=new
+        )
+
+    def _better_step(
+        self,
+        sums: Statistics,
+        free: Set[str],
+        centres: Array,
+        old_scatter: Array,
+        scatter: Array,
+        old_locations: Array,
+        locations: Array,
+    ) -> Self:
+        """Each state takes the step that is sure to gain more: EM's, or that of `best_tails`.
+
+        EM's has moved whatever gives the `locations`, which leaves `scatter` about the `centres`.
+        States that take the other step get their `old_locations` back, in place.
+        """
+        counts, old = sums["counts"], self.dispersions
+        normal, resize = self.as_normal().replace(means=centres), np.zeros(len(old), bool)
         if "dispersions" in free:
-            normal = normal.m_step(
-                {"moments": Moments.of(counts, normal.means, scatter)}, {"covars"}
-            )
+            normal = normal.m_step({"moments": Moments.of(counts, centres, scatter)}, {"covars"})
             floor = floors.shared_floors(self.locations, self._floor, len(old))
             resize = floors.clear_of_floor(_with_three_axes(old), floor)
-        before = _deviances(old, counts, moments.scatter_about(self.locations))
+        before = _deviances(old, counts, old_scatter)
         after = _deviances(normal.covars, counts, scatter)
         tails = best_tails(sums["tails"], old, self.dofs, "dofs" in free, resize)
-        locations, dispersions, dofs = map(
-            recordable.copy, (normal.means, normal.covars, self.dofs)
-        )
+        dispersions, dofs = recordable.copy(normal.covars), recordable.copy(self.dofs)
         _take_better_step(
             before,
             after,
             tails,
-            self.locations,
+            old_locations.reshape(len(old), -1),
             _with_three_axes(old),
-            locations,
+            locations.reshape(len(old), -1),
             _with_three_axes(dispersions),
             dofs,
         )
-        return self.replace(locations=locations, dispersions=dispersions, dofs=dofs)
+        return self.replace(dispersions=dispersions, dofs=dofs)
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         """That of EM on a row's hidden precision u. `m_step` may find a step that gains more."""
@@ -247,8 +264,9 @@ def _take_better_step(
     for k in range(len(dofs)):
         if tails[2, k] > 0 and tails[2, k] > (before[k] - after[k]) / 2:
             dofs[k] = tails[0, k]
-            for i in range(dispersions.shape[1]):
+            for i in range(locations.shape[1]):
                 locations[k, i] = old_locations[k, i]
+            for i in range(dispersions.shape[1]):
                 for j in range(dispersions.shape[2]):
                     dispersions[k, i, j] = tails[1, k] * old_dispersions[k, i, j]
 
@@ -257,6 +275,7 @@ def _take_better_step(
 class _Rows:
     """A window's data, and then what `log_density` finds of each row in each state."""
 
+    of_normal: Any  # What the normal likelihoods have read.
     x: Array
     seen: Array | None = None  # How many columns each row has, if any are missing.
     zeros: Any = None  # With the gaps of `x`.
@@ -272,8 +291,8 @@ class StudentLikelihoods(Likelihoods):
 
     def __init__(self, normal: NormalLikelihoods, dofs: Array) -> None:
         self.normal, self.dofs, self.peaks = normal, dofs, normal.peaks()
-        self.log_ratios = np.zeros((normal.width + 1, len(dofs)))
-        _find_log_ratios(dofs, 1 if normal.has_missing else normal.width, self.log_ratios)
+        self.log_ratios = np.zeros(((size := normal.means.shape[1]) + 1, len(dofs)))
+        _find_log_ratios(dofs, 1 if normal.has_missing else size, self.log_ratios)
         self.width, self.cost = normal.width + 3 * len(dofs), normal.cost + 1.5 * len(dofs)
         self.n_statistics = normal.n_statistics + (_N_TAIL_SUMS + 1) * self.log_ratios.size
         if normal.has_missing:
@@ -284,15 +303,15 @@ class StudentLikelihoods(Likelihoods):
             self.width, self.cost = 2 * self.width, self.cost + normal.cost
 
     def read(self, window: Window) -> _Rows:
-        x = self.normal.read(window)
+        x = self.normal.values_in(read := self.normal.read(window))
         if not self.normal.has_missing:
-            return _Rows(x)
-        return _Rows(x, count_seen(window, x), np.multiply(x, 0, window.take(*x.shape)))
+            return _Rows(read, x)
+        return _Rows(read, x, count_seen(window, x), np.multiply(x, 0, window.take(*x.shape)))
 
     def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
         n_states, row_peaks = len(self.dofs), None
         observed.excess, observed.logs = window.buffer(n_states), window.buffer(n_states)
-        self.normal.log_density(window, observed.x, observed.excess)
+        self.normal.log_density(window, observed.of_normal, observed.excess)
         if self.normal.has_missing:
             self.centred.log_density(window, observed.zeros, row_peaks := window.buffer(n_states))
         _find_excess(self.peaks, row_peaks, self.dofs, observed.excess, observed.logs)
@@ -311,7 +330,7 @@ class StudentLikelihoods(Likelihoods):
         if observed.logs is None:
             self.log_density(window, observed, window.buffer(len(self.dofs)))
         counts, damped = sums["counts"], window.buffer(len(self.dofs))
-        seen, widths = None, [normal.width]
+        seen, widths = None, [x.shape[1]]
         if observed.seen is not None:
             seen = observed.seen[own]
             widths = (np.flatnonzero(np.bincount(seen.astype(np.intp).ravel())[1:]) + 1).tolist()
@@ -323,7 +342,7 @@ class StudentLikelihoods(Likelihoods):
         rows = observed.excess[own], observed.logs[own], weights[own], damped[own]
         for n_seen in widths:
             _sum_tails(n_seen, seen, self.dofs, sizes, *rows, sums["tails"], counts)
-        normal.accumulate(window, x, damped, sums, weights)
+        normal.accumulate(window, observed.of_normal, damped, sums, weights)
 
 
 @kernel

@@ -96,7 +96,8 @@ class Starts:
             if isinstance(emission, GaussianMixture):
                 emission = self._new_components(emission, guess)
             elif not emission.closed_form:
-                emission = self._pooled()  # It may hold a mixture, which draws new components.
+                # It may hold a mixture, which draws new components.
+                emission = self._pooled().for_start()
             for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
                 sums = assigned_statistics(
                     emission, self.sample, guess, self.n_states, starting=True

@@ -57,6 +57,10 @@ class NormalLikelihoods(Likelihoods):
     def read(self, window: Window) -> Array:
         return window.gather(self.values)
 
+    def values_in(self, observed: Any) -> Array:
+        """The values among what `read` gave."""
+        return observed
+
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         if not self.full:
             _diagonal_densities(

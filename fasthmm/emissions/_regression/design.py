@@ -1,0 +1,283 @@
+"""A regression's covariates, and the second-order expansion that its M-step works on.
+
+Sums are taken over regressors: 1, and the covariates centred and whitened. No unit or offset of a
+covariate then costs digits, and those that are constant or collinear have dropped out.
+"""
+
+import math
+import sys
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fasthmm._data import Dataset
+from fasthmm._data.dataset import row_slices
+from fasthmm._engine import Window
+from fasthmm._simd import recordable
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.vectors import load, splat, store
+from fasthmm._typing import Array
+from fasthmm.emissions._by_column import LEAST_WEIGHT
+from fasthmm.emissions._keys import remembered
+
+_COLLINEAR = 1e-12  # A share of variance below this is taken for rounding.
+_ROUNDING = 4 * sys.float_info.epsilon
+
+
+class Basis(NamedTuple):
+    """The regressors after the first are `whitener @ (x - centres)`, and no longer than 1."""
+
+    centres: Array  # (C,)
+    whitener: Array  # (rank, C)
+    loadings: Array  # (1 + C, 1 + rank). It takes the regressors back to (1, x).
+
+
+def find_basis(x: Array) -> Basis:
+    """From at least one row of covariates."""
+    blocks = [x[rows].T for rows in row_slices(len(x), x.shape[1] + 1)]
+
+    def by_block(work: Any) -> Array:
+        return np.array([work(np.ascontiguousarray(block)) for block in blocks])
+
+    low, high = by_block(lambda b: b.min(axis=1)).min(0), by_block(lambda b: b.max(axis=1)).max(0)
+    middles, reach = low / 2 + high / 2, high / 2 - low / 2
+    scales = 1 / np.where(reach > _ROUNDING * abs(middles), reach, np.inf)
+    centres = middles + by_block(lambda b: ((b - middles[:, None]) / len(x)).sum(axis=1)).sum(0)
+
+    def products(block: Array) -> Array:
+        scaled = (block - centres[:, None]) * scales[:, None]
+        return np.einsum("it,jt->ij", scaled, scaled)
+
+    scatter = by_block(products).sum(axis=0)
+    sizes = np.sqrt(np.where(scales > 0, scatter.diagonal(), 1.0))
+    variances, axes = np.linalg.eigh(scatter / sizes / sizes[:, None])
+    kept = variances > _COLLINEAR
+    roots, axes = np.sqrt(variances[kept]), axes[:, kept]
+    whitener = (axes / roots).T * (scales / sizes)
+
+    def longest(block: Array) -> float:
+        white = np.einsum("ic,ct->it", whitener, block - centres[:, None])
+        return float(np.einsum("it,it->t", white, white).max())
+
+    radius = math.sqrt(by_block(longest).max()) or 1.0
+    loadings = np.zeros((1 + len(centres), 1 + len(roots)))
+    loadings[0, 0], loadings[1:, 0] = 1.0, centres
+    loadings[1:, 1:] = axes * (roots * radius) * (sizes * reach)[:, None]
+    return Basis(centres, np.ascontiguousarray(whitener / radius), loadings)
+
+
+class Design:
+    """The rows of `data`, and of `table`: its `n_slopes` covariates, and then any offset."""
+
+    def __init__(self, data: Dataset, table: Array, n_slopes: int, key: Any) -> None:
+        self.data, self.table, self.n_slopes, self._key = data, table, n_slopes, key
+
+    @property
+    def basis(self) -> Basis:
+        return remembered(self.data, ("basis", self._key), self._find_basis)
+
+    def _find_basis(self) -> Basis:
+        x = self.table[:, : self.n_slopes]
+        if self.data.has_missing:  # A covariate tells nothing where no value is seen.
+            seen = np.concatenate([(block == block).any(axis=1) for block in self.data.blocks()])
+            x = x[seen] if seen.any() else x[:1]
+        return find_basis(x)
+
+    def regressors(self, rows: slice) -> Array:
+        centres, whitener, _ = self.basis
+        white = np.einsum("ic,tc->ti", whitener, self.table[rows, : self.n_slopes] - centres)
+        return np.column_stack([np.ones(len(white)), white])
+
+    @property
+    def n_products(self) -> int:
+        return (self.n_slopes + 1) * (self.n_slopes + 2) // 2
+
+
+def predict(window: Window, x: Array, coefficients: Array) -> Array:
+    """The linear predictors as `[step, state · D + column, lane]`, from a window of a `table`."""
+    by_pair = coefficients.reshape(-1, coefficients.shape[2])
+    _predict(x, by_pair, out := window.buffer(len(by_pair)))
+    return out
+
+
+@kernel
+def _predict(x: Array, coefficients: Array, out: Array) -> None:
+    n_slopes = coefficients.shape[1] - 1
+    for t in range(len(out)):
+        offset = load(x, t, n_slopes) if x.shape[1] > n_slopes else splat(0.0)
+        for pair in range(len(coefficients)):
+            value = offset + load(coefficients, pair, 0)
+            for c in range(n_slopes):
+                value += load(x, t, c) * load(coefficients, pair, c + 1)
+            store(out, value, t, pair)
+
+
+class Change(NamedTuple):
+    """Coefficients as seen from an `Expansion`. Each array has a row for each state and column."""
+
+    steps: Array  # δ, on the regressors.
+    slopes: Array  # The gradient of `gains` by δ.
+    gains: Array  # What the log-likelihood is sure to gain.
+
+
+class Expansion:
+    """The gradient g and information H of each state and column, at the `coefficients`.
+
+    A step δ gains g·δ - δᵀHδ / 2 under the identity link. Under the others, a row's information
+    grows at most by the factor exp(m) when its predictor moves by m, and m = √2 |δ| bounds that
+    for all rows. So the step gains at least g·δ - δᵀHδ (exp(m) - 1 - m) / m², which is `curved`.
+    """
+
+    __slots__ = ("basis", "coefficients", "curved", "gradient", "information")
+
+    def __init__(self, coefficients: Array, basis: Basis, *, curved: bool) -> None:
+        self.coefficients, self.basis, self.curved = coefficients, basis, curved
+        n_pairs, size = coefficients[:, :, 0].size, basis.loadings.shape[1]
+        self.gradient = recordable.zeros((n_pairs, size))
+        self.information = recordable.zeros((n_pairs, size * (size + 1) // 2))  # Lower triangles.
+
+    def __iadd__(self, other: Self) -> Self:
+        recordable.add(self.gradient, other.gradient)
+        recordable.add(self.information, other.information)
+        return self
+
+    def __imul__(self, weight: float) -> Self:
+        recordable.scale(self.gradient, weight)
+        recordable.scale(self.information, weight)
+        return self
+
+    def add_window(self, window: Window, x: Array, scores: Array, information: Array) -> None:
+        """Add the weighted first and minus second derivatives of each row, by its predictor."""
+        regressors, products = map(
+            window.buffer, (self.gradient.shape[1], self.information.shape[1])
+        )
+        _expand(x, *self.basis[:2], regressors, products)
+        window.add_outer_products(scores, regressors, self.gradient)
+        window.add_outer_products(information, products, self.information)
+
+    def best(self, *, damped: bool = True) -> Array:
+        """The coefficients after Newton's step, at the length that is sure to gain the most."""
+        new, size = recordable.copy(self.coefficients), self.gradient.shape[1]
+        sums, scratch = (self.gradient, self.information), np.empty((size + 1, size))
+        by_pair = new.reshape(len(self.gradient), -1)
+        _add_newton_steps(*sums, *self.basis[:2], self.curved and damped, scratch, by_pair)
+        return new
+
+    def change_to(self, coefficients: Array) -> Change:
+        n_pairs = len(self.gradient)
+        change = Change(
+            np.empty(self.gradient.shape), np.empty(self.gradient.shape), np.empty(n_pairs)
+        )
+        old, new = self.coefficients.reshape(n_pairs, -1), coefficients.reshape(n_pairs, -1)
+        _measure(
+            self.gradient, self.information, self.basis.loadings, self.curved, old, new, *change
+        )
+        return change
+
+    def by_coefficient(self, slopes: Array) -> Array:
+        """A gradient by δ as one by the coefficients."""
+        by_pair = slopes.reshape(*self.coefficients.shape[:2], -1)
+        return np.einsum("kdi,ci->kdc", by_pair, self.basis.loadings)
+
+
+@kernel
+def _expand(x: Array, centres: Array, whitener: Array, regressors: Array, products: Array) -> None:
+    for t in range(len(x)):
+        at = 0
+        for i in range(regressors.shape[1]):
+            value = splat(0.0 if i else 1.0)
+            for c in range(len(centres) if i else 0):
+                value += (load(x, t, c) - load(centres, c)) * load(whitener, i - 1, c)
+            store(regressors, value, t, i)
+            for j in range(i + 1):
+                store(products, value * load(regressors, t, j), t, at + j)
+            at += i + 1
+
+
+@kernel
+def _add_newton_steps(
+    gradient: Array,
+    information: Array,
+    centres: Array,
+    whitener: Array,
+    damped: bool,
+    lower: Array,
+    coefficients: Array,
+) -> None:
+    """By Cholesky's method, with g as the last row. What a state's rows leave open stays."""
+    size = gradient.shape[1]
+    for pair in range(len(gradient)):
+        for j in range(size):
+            own = information[pair, j * (j + 3) // 2]
+            for i in range(j, size + 1):
+                rest = information[pair, i * (i + 1) // 2 + j] if i < size else gradient[pair, j]
+                for m in range(j):
+                    rest -= lower[i, m] * lower[j, m]
+                if i > j:
+                    lower[i, j] = rest * lower[j, j]
+                else:  # The diagonal holds inverses. No regressor is longer than the first.
+                    is_known = rest > _COLLINEAR * own + 1e-24 * information[pair, 0] + LEAST_WEIGHT
+                    lower[j, j] = 1 / math.sqrt(rest) if is_known else 0.0
+        reach = 0.0
+        for j in range(size - 1, -1, -1):
+            for i in range(j + 1, size):
+                lower[size, j] -= lower[i, j] * lower[size, i]
+            lower[size, j] *= lower[j, j]
+            reach += 2 * lower[size, j] * lower[size, j]
+        if not 0 < reach < math.inf:
+            continue
+        length = math.log1p(math.sqrt(reach)) / math.sqrt(reach) if damped else 1.0
+        shift = length * lower[size, 0]
+        for c in range(len(centres)):
+            slope = 0.0
+            for i in range(1, size):
+                slope += length * lower[size, i] * whitener[i - 1, c]
+            coefficients[pair, c + 1] += slope
+            shift -= slope * centres[c]
+        coefficients[pair, 0] += shift
+
+
+@inline
+def _growth(m: float) -> tuple[float, float]:
+    """(exp(m) - 1 - m) / m², and its derivative over m."""
+    if m < 1e-3:
+        rise = 1 / 6 + m * (1 / 12 + m / 40)
+        return 1 / 2 + m * (1 / 6 + m * (1 / 24 + m / 120)), rise / m if m > 1e-150 else 0.0
+    grown = math.expm1(m if m < 300 else 300.0)
+    value = (grown - m) / (m * m) if m < 300 else grown
+    return value, (grown - 2 * m * value) / (m * m * m) if m < 300 else 0.0
+
+
+@kernel
+def _measure(
+    gradient: Array,
+    information: Array,
+    loadings: Array,
+    curved: bool,
+    old: Array,
+    new: Array,
+    steps: Array,
+    slopes: Array,
+    gains: Array,
+) -> None:
+    size = gradient.shape[1]
+    for pair in range(len(gradient)):
+        reach = linear = square = 0.0
+        for i in range(size):
+            step = 0.0
+            for c in range(len(loadings)):
+                step += (new[pair, c] - old[pair, c]) * loadings[c, i]
+            steps[pair, i], reach = step, reach + 2 * step * step
+        for i in range(size):
+            product = 0.0
+            for j in range(size):
+                at = i * (i + 1) // 2 + j if j < i else j * (j + 1) // 2 + i
+                product += information[pair, at] * steps[pair, j]
+            slopes[pair, i] = product
+            linear += gradient[pair, i] * steps[pair, i]
+            square += product * steps[pair, i]
+        factor, rise = _growth(math.sqrt(reach) if curved else 0.0)
+        gains[pair] = linear - factor * square
+        for i in range(size):
+            loss = factor * slopes[pair, i] + square * rise * steps[pair, i]
+            slopes[pair, i] = gradient[pair, i] - 2 * loss

@@ -1,0 +1,486 @@
+"""Regression with the log and logit links, by damped Newton steps.
+
+A kernel for each family writes `terms[term, step, state · D + column, lane]`. Gaps, masses at zero
+and weights are then the same work for all.
+"""
+
+import math
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._simd import recordable
+from fasthmm._simd.elementary import exp, log
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.special import deviance, digamma_rest, log_peak
+from fasthmm._simd.vectors import (
+    LANES,
+    flush_subnormals,
+    load,
+    maximum,
+    minimum,
+    restore_mode,
+    splat,
+    store,
+    total,
+    where,
+)
+from fasthmm._typing import Array
+from fasthmm.emissions import gamma
+from fasthmm.emissions._by_column import LEAST_WEIGHT, log_terms, share
+from fasthmm.emissions._linear import Spread
+from fasthmm.emissions._regression.design import Change, Design, Expansion, predict
+from fasthmm.emissions._regression.response import Response
+from fasthmm.emissions.negative_binomial import LEAST_DISPERSION, log_probability
+
+# The log-density, and its first and minus second derivative by the predictor.
+_DENSITY, _SCORE, _INFORMATION, _OWN = range(4)
+# "totals" has the weight of the rows that the family explains, that of the extra zeros, and then
+# the weighted sums of the family's own terms.
+_ROWS, _ZEROS, _DIVERGENCE = 0, 1, _OWN
+_SLOPE, _CURVATURE, _SQUARE, _CUBE = range(_OWN, _OWN + 4)
+_LARGEST_LOG = 600.0
+_LARGEST_DISPERSION = 1e12
+_LARGEST_CURVED_SIZE = 1e8  # Above it, the observed information has fewer digits than the expected.
+
+
+class Linked(Response):
+    """The log link. `kernel` takes what `_LinkedLikelihoods.terms` gives it."""
+
+    standard, n_terms, cost = 1.0, _OWN, 1.5
+    kernel: Any
+
+    def link(self, means: Array) -> Array:
+        return np.log(means)
+
+    def mean(self, predictors: Array) -> Array:
+        return np.exp(np.minimum(predictors, _LARGEST_LOG))
+
+    def rough_predictors(self, values: Array) -> Array:
+        return np.log(values + 0.5)
+
+    def fill(self, values: Array, features: Array) -> None:
+        _fill(values, True, features)
+
+    def spreads(self, family: Any) -> Array:
+        """The `(K, D)` parameter that `kernel` needs beside the predictors, if any."""
+        return getattr(family, self.name)
+
+    def likelihoods(self, family: Any, coefficients: Array, design: Design) -> Likelihoods:
+        return _LinkedLikelihoods(self, family, coefficients, design)
+
+    def rough_likelihoods(self, family: Any, coefficients: Array, design: Design) -> Likelihoods:
+        return _RoughLikelihoods(self, family, coefficients, design)
+
+    def m_step(
+        self, family: Any, coefficients: Array, sums: Statistics, free: Set[str]
+    ) -> tuple[Any, Array]:
+        if "coefficients" in free:
+            coefficients = sums["expansion"].best(damped="rough" not in sums)
+        if "rough" in sums:
+            return family, coefficients
+        family = self.with_best_spreads(family, coefficients, sums, free)
+        if "zero_mass" in free and _has_zeros(family):
+            _best_zero_mass(sums["totals"], (zero_mass := recordable.copy(family.zero_mass)))
+            family = family.replace(zero_mass=zero_mass)
+        return family, coefficients
+
+    def with_best_spreads(
+        self, family: Any, coefficients: Array, sums: Statistics, free: Set[str]
+    ) -> Any:
+        return family
+
+    def q_function(
+        self, family: Any, coefficients: Array, sums: Statistics
+    ) -> tuple[float, dict[str, Array]]:
+        """A lower bound, which touches where the sums were taken."""
+        value, gradient = self.q_of_change(family, sums["expansion"].change_to(coefficients), sums)
+        gradient["coefficients"] = sums["expansion"].by_coefficient(gradient["coefficients"])
+        if not _has_zeros(family):
+            return value, gradient
+        zeros, up = log_terms(sums["totals"][_ZEROS], family.zero_mass)
+        others, down = log_terms(sums["totals"][_ROWS], 1 - family.zero_mass)
+        return value + zeros + others, gradient | {"zero_mass": up - down}
+
+    def q_of_change(
+        self, family: Any, change: Change, sums: Statistics
+    ) -> tuple[float, dict[str, Array]]:
+        return float(change.gains.sum()), {"coefficients": change.slopes}
+
+
+def _has_zeros(family: Any) -> bool:
+    return getattr(family, "has_zeros", False)
+
+
+class _Rows(NamedTuple):
+    values: Array
+    features: Array  # The log of each value, and then its `log_peak`.
+    covariates: Array
+
+
+class _LinkedLikelihoods(Likelihoods):
+    def __init__(self, response: Linked, family: Any, coefficients: Array, design: Design) -> None:
+        self.response, self.coefficients, self.design = response, coefficients, design
+        self.spreads = response.spreads(family)
+        self.zero_mass = family.zero_mass if _has_zeros(family) else None
+        n_pairs, n_sums = self.spreads.size, design.n_products + design.n_slopes + 1
+        self.width = 3 * design.data.n_columns + design.table.shape[1] + n_sums
+        self.width += (response.n_terms + 3) * n_pairs
+        self.cost = response.cost * (n_pairs + design.data.n_columns) + 0.1 * (n_pairs + 2) * n_sums
+        self.n_statistics = n_pairs * (n_sums + response.n_terms)
+
+    def read(self, window: Window) -> _Rows:
+        values = window.gather(self.design.data.values)
+        self.response.fill(values, features := window.buffer(2 * values.shape[1]))
+        return _Rows(values, features, window.gather(self.design.table))
+
+    def terms(self, window: Window, observed: _Rows, predictors: Array, n_terms: int) -> Array:
+        """The densities alone, or all terms. Those need densities only for a mass at zero."""
+        terms = window.take(n_terms, *predictors.shape[:2], LANES)
+        wanted = n_terms == 1 or self.zero_mass is not None
+        self.response.kernel(*observed[:2], self.spreads, predictors, wanted, terms)
+        return terms
+
+    def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
+        predictors = predict(window, observed.covariates, self.coefficients)
+        terms = self.terms(window, observed, predictors, 1)
+        _add_columns(observed.values, self.zero_mass, terms, out)
+
+    def new_statistics(self) -> Statistics:
+        return {
+            "expansion": Expansion(self.coefficients, self.design.basis, curved=True),
+            "totals": recordable.zeros((self.response.n_terms, *self.spreads.shape)),
+            "spreads": _Constant(self.spreads),
+        }
+
+    def derivatives(self, window: Window, observed: _Rows, predictors: Array) -> Array:
+        return self.terms(window, observed, predictors, self.response.n_terms)
+
+    def accumulate(self, window: Window, observed: _Rows, weights: Array, sums: Statistics) -> None:
+        predictors = predict(window, observed.covariates, self.coefficients)
+        terms, steps = self.derivatives(window, observed, predictors), (window.begin, window.end)
+        _weigh(observed.values, self.zero_mass, weights, *steps, terms, sums["totals"])
+        sums["expansion"].add_window(window, observed.covariates, *terms[_SCORE:_OWN])
+
+
+class _RoughLikelihoods(_LinkedLikelihoods):
+    """The usual start of a generalised linear model, which expands each row about its own value."""
+
+    def new_statistics(self) -> Statistics:
+        return super().new_statistics() | {"rough": np.zeros(())}
+
+    def derivatives(self, window: Window, observed: _Rows, predictors: Array) -> Array:
+        with np.errstate(all="ignore"):
+            own = np.tile(self.response.rough_predictors(observed.values), (len(self.spreads), 1))
+            terms = super().derivatives(window, observed, own)
+            terms[_SCORE] += terms[_INFORMATION] * (own - predictors)
+        return terms
+
+
+class _Constant:
+    """A statistic that tells at which parameters the others were summed."""
+
+    def __init__(self, value: Array) -> None:
+        self.value = value
+
+    def __iadd__(self, other: Any) -> "_Constant":
+        return self
+
+    def __imul__(self, weight: float) -> "_Constant":
+        return self
+
+
+@kernel
+def _fill(values: Array, with_peaks: bool, features: Array) -> None:
+    size = values.shape[1]
+    for t in range(len(values)):
+        for d in range(size):
+            store(features, log(load(values, t, d)), t, d)
+            if with_peaks:
+                store(features, log_peak(load(values, t, d)), t, size + d)
+
+
+@kernel
+def _add_columns(values: Array, zero_mass: Array | None, terms: Array, out: Array) -> None:
+    size = values.shape[1]
+    for k in range(out.shape[1]):
+        for d in range(size):
+            mass = 0.0 if zero_mass is None else load(zero_mass, k, d)
+            log_rest = math.log1p(-mass)
+            for t in range(len(out)):
+                value = load(values, t, d)
+                density = maximum(load(terms, _DENSITY, t, k * size + d) + log_rest, -math.inf)
+                if zero_mass is not None and mass > 0:
+                    density = where(value == 0.0, log(mass + exp(density)), density)
+                before = load(out, t, k) if d else splat(0.0)
+                store(out, before + where(value == value, density, 0.0), t, k)
+
+
+@kernel
+def _weigh(
+    values: Array,
+    zero_mass: Array | None,
+    weights: Array,
+    begin: int,
+    end: int,
+    terms: Array,
+    totals: Array,
+) -> None:
+    """A zero counts for the family only as far as the mass at zero does not explain it."""
+    mode = flush_subnormals()
+    size = values.shape[1]
+    for k in range(weights.shape[1]):
+        for d in range(size):
+            pair, mass = k * size + d, 0.0 if zero_mass is None else load(zero_mass, k, d)
+            rows = zeros = splat(0.0)
+            for t in range(begin, end):
+                value = load(values, t, d)
+                weight = where(value == value, load(weights, t, k), 0.0)
+                if zero_mass is not None and mass > 0:
+                    chance = (1 - mass) * exp(minimum(load(terms, _DENSITY, t, pair), 0.0))
+                    portion = weight / (mass + chance)
+                    zeros += where(value == 0.0, portion * mass, 0.0)
+                    weight = where(value == 0.0, portion * chance, weight)
+                rows += weight
+                store(terms, weight, _DENSITY, t, pair)
+            totals[_ROWS, k, d] += total(rows)
+            totals[_ZEROS, k, d] += total(zeros)
+            for term in range(_SCORE, len(terms)):
+                rows = splat(0.0)
+                for t in range(begin, end):
+                    weight = load(terms, _DENSITY, t, pair)
+                    weighted = where(weight > 0.0, weight * load(terms, term, t, pair), 0.0)
+                    store(terms, weighted, term, t, pair)
+                    rows += weighted
+                if term >= _OWN:
+                    totals[term, k, d] += total(rows)
+    restore_mode(mode)
+
+
+@kernel
+def _best_zero_mass(totals: Array, zero_mass: Array) -> None:
+    for k in range(len(zero_mass)):
+        for d in range(zero_mass.shape[1]):
+            zero_mass[k, d] = share(totals[_ZEROS, k, d], totals[_ROWS, k, d], zero_mass[k, d])
+
+
+@kernel
+def _poisson_terms(
+    values: Array, features: Array, _: Array, predictors: Array, densities: bool, terms: Array
+) -> None:
+    size = values.shape[1]
+    for pair in range(predictors.shape[1]):
+        d = pair % size
+        for t in range(len(values)):
+            count, predictor = load(values, t, d), minimum(load(predictors, t, pair), _LARGEST_LOG)
+            mean = exp(predictor)
+            if densities:
+                misfit = deviance(count, mean - count, predictor - load(features, t, d))
+                store(terms, load(features, t, size + d) - misfit, _DENSITY, t, pair)
+            if len(terms) > 1:
+                store(terms, count - mean, _SCORE, t, pair)
+                store(terms, mean, _INFORMATION, t, pair)
+
+
+class PoissonResponse(Linked):
+    name, kernel = "lambdas", staticmethod(_poisson_terms)
+
+
+@kernel
+def _bernoulli_terms(
+    values: Array, _: Array, __: Array, predictors: Array, densities: bool, terms: Array
+) -> None:
+    for pair in range(predictors.shape[1]):
+        d = pair % values.shape[1]
+        for t in range(len(values)):
+            sign = 2.0 * load(values, t, d) - 1.0
+            log_odds = sign * load(predictors, t, pair)  # Of the outcome that was seen.
+            odds = exp(-abs(log_odds))
+            more = 1.0 + odds
+            if densities:
+                lost = (odds - (more - 1.0)) * (2.0 - more)  # To rounding, in adding 1.
+                store(terms, minimum(log_odds, 0.0) - (log(more) + lost), _DENSITY, t, pair)
+            if len(terms) > 1:
+                likelier = 1.0 / more
+                store(terms, sign * likelier * where(log_odds > 0.0, odds, 1.0), _SCORE, t, pair)
+                store(terms, odds * likelier * likelier, _INFORMATION, t, pair)
+
+
+class BernoulliResponse(Linked):
+    name, standard, kernel = "probs", 0.5, staticmethod(_bernoulli_terms)
+
+    def link(self, means: Array) -> Array:
+        return np.log(means / (1 - means))
+
+    def mean(self, predictors: Array) -> Array:
+        from scipy.special import expit
+
+        return expit(predictors)
+
+    def rough_predictors(self, values: Array) -> Array:
+        return (2 * values - 1) * math.log(3)
+
+    def fill(self, values: Array, features: Array) -> None:
+        pass
+
+
+@kernel
+def _gamma_terms(
+    values: Array, features: Array, sds: Array, predictors: Array, densities: bool, terms: Array
+) -> None:
+    """The derivatives leave out the shape, which only multiplies them."""
+    size = values.shape[1]
+    for pair in range(predictors.shape[1]):
+        d, sd = pair % size, load(sds, pair // size, pair % size)
+        shape = minimum(maximum(1 / (sd * sd), 1e-300), 1e300)
+        peak = log_peak(shape) + math.log(shape)
+        for t in range(len(values)):
+            log_value = load(features, t, d)
+            log_ratio = minimum(log_value - load(predictors, t, pair), _LARGEST_LOG)
+            ratio = exp(log_ratio)
+            divergence = deviance(1.0, ratio - 1.0, log_ratio)
+            density = peak - log_value - shape * divergence
+            store(terms, where(log_value > -math.inf, density, -math.inf), _DENSITY, t, pair)
+            if len(terms) > 1:
+                store(terms, ratio - 1.0, _SCORE, t, pair)
+                store(terms, ratio, _INFORMATION, t, pair)
+                store(terms, divergence, _DIVERGENCE, t, pair)
+
+
+class GammaResponse(Linked):
+    """The family is that of value / mean, so its `sds` are coefficients of variation."""
+
+    name, n_terms, kernel = "means", _OWN + 1, staticmethod(_gamma_terms)
+
+    def rough_predictors(self, values: Array) -> Array:
+        return np.log(np.where(values > 0, values, np.nan))
+
+    def with_means(self, family: Any, means: Array) -> Any:
+        means = np.maximum(means, 1e-280)
+        return family.replace(means=means, sds=family.sds * means)
+
+    def standardised(self, plain: Any) -> Any:
+        return plain.replace(sds=plain.sds / plain.means)
+
+    def spreads(self, family: Any) -> Array:
+        return family.sds
+
+    def fill(self, values: Array, features: Array) -> None:
+        _fill(values, False, features)
+
+    def _plain_sums(self, change: Change, totals: Array) -> Statistics:
+        """Those of positive values about a mean of 1, whose scatter the change is sure to leave."""
+        n_states, size = totals.shape[1:]
+        scatter, gains = recordable.copy(totals[_DIVERGENCE]), recordable.copy(change.gains)
+        recordable.scale(gains, -1.0)
+        recordable.add(scatter, gains.reshape(scatter.shape))
+        spread = Spread(gamma.divergence, totals[_ROWS], np.ones(scatter.shape), scatter)
+        return {"features": np.zeros((n_states, 3, size)), "spread": spread}
+
+    def with_best_spreads(
+        self, family: Any, coefficients: Array, sums: Statistics, free: Set[str]
+    ) -> Any:
+        plain = self._plain_sums(sums["expansion"].change_to(coefficients), sums["totals"])
+        return family.replace(sds=family.replace(zero_mass=False).m_step(plain, free & {"sds"}).sds)
+
+    def q_of_change(
+        self, family: Any, change: Change, sums: Statistics
+    ) -> tuple[float, dict[str, Array]]:
+        plain = self._plain_sums(change, sums["totals"])
+        value, gradient = family.replace(zero_mass=False).q_function(plain)
+        return value, gradient | {"coefficients": family.shapes().reshape(-1, 1) * change.slopes}
+
+
+@kernel
+def _negative_binomial_terms(
+    values: Array,
+    features: Array,
+    dispersions: Array,
+    predictors: Array,
+    densities: bool,
+    terms: Array,
+) -> None:
+    """Its own terms are two derivatives by the dispersion, and two powers of mean² / variance."""
+    width = values.shape[1]
+    for pair in range(predictors.shape[1]):
+        d = pair % width
+        dispersion = maximum(load(dispersions, pair // width, d), LEAST_DISPERSION)
+        size = 1 / dispersion
+        constant = log_peak(size) + math.log(size)
+        rest, rest_slope, _ = digamma_rest(size)
+        for t in range(len(values)):
+            count, predictor = load(values, t, d), minimum(load(predictors, t, pair), _LARGEST_LOG)
+            mean = exp(predictor)
+            inverse = 1.0 / (size + mean)
+            success = size * inverse
+            if densities:
+                log_sum = log(size + mean)
+                logs = load(features, t, d), predictor - log_sum, log_sum
+                density = constant + log_probability(count, mean, size, success, *logs)
+                store(terms, load(features, t, width + d) + density, _DENSITY, t, pair)
+            if len(terms) == 1:
+                continue
+            trials, excess, reach = size + count, (count - mean) * inverse, mean * success
+            store(terms, size * excess, _SCORE, t, pair)
+            store(terms, trials * inverse * reach, _INFORMATION, t, pair)
+            # Minus the first two derivatives by the size. Their leading terms have cancelled.
+            own, own_slope, per_trial = digamma_rest(trials)
+            half = 0.5 * count * dispersion * per_trial
+            first = deviance(1.0, excess, log(trials * inverse)) - half
+            first += where(count > 0.0, own - rest, 0.0)
+            second = half * (dispersion + per_trial) - excess * excess * per_trial
+            second += where(count > 0.0, own_slope - rest_slope, 0.0)
+            store(terms, size * size * first, _SLOPE, t, pair)
+            store(terms, size * size * size * (2.0 * first + size * second), _CURVATURE, t, pair)
+            store(terms, reach * reach, _SQUARE, t, pair)
+            store(terms, reach * reach * reach, _CUBE, t, pair)
+
+
+@kernel
+def _step_dispersions(totals: Array, old: Array, new: Array, curvatures: Array) -> None:
+    """Newton's step, with the curvature that makes it exact for the variance of a normal.
+
+    The log-likelihood is nearly that of one, whose variance is in proportion to 1 + dispersion ·
+    mean. That factor may fall to a quarter.
+    """
+    for k in range(len(old)):
+        for d in range(old.shape[1]):
+            dispersion, slope, squares = old[k, d], totals[_SLOPE, k, d], totals[_SQUARE, k, d]
+            new[k, d], curvatures[k, d] = dispersion, squares / 2
+            if not LEAST_WEIGHT < squares < math.inf:
+                continue
+            reach = totals[_CUBE, k, d] / squares
+            if dispersion * _LARGEST_CURVED_SIZE > 1:
+                observed = totals[_CURVATURE, k, d] - 2 * reach * slope
+                curvatures[k, d] = maximum(observed, squares / (2 + 2 * dispersion))
+            step = maximum(slope / curvatures[k, d], -0.75 / reach)
+            new[k, d] = minimum(maximum(dispersion + step, 0.0), _LARGEST_DISPERSION)
+
+
+class NegativeBinomialResponse(Linked):
+    name, n_terms, cost, kernel = "means", _OWN + 4, 6.0, staticmethod(_negative_binomial_terms)
+
+    def spreads(self, family: Any) -> Array:
+        return family.dispersions
+
+    def _step(self, sums: Statistics) -> Array:
+        old = sums["spreads"].value
+        _step_dispersions(sums["totals"], old, *(found := np.empty((2, *old.shape))))
+        return found
+
+    def with_best_spreads(
+        self, family: Any, coefficients: Array, sums: Statistics, free: Set[str]
+    ) -> Any:
+        return family.replace(dispersions=self._step(sums)[0]) if "dispersions" in free else family
+
+    def q_of_change(
+        self, family: Any, change: Change, sums: Statistics
+    ) -> tuple[float, dict[str, Array]]:
+        """In the dispersions it is no bound, but the parabola that `_step_dispersions` climbs."""
+        value, gradient = super().q_of_change(family, change, sums)
+        steps, slopes = family.dispersions - sums["spreads"].value, sums["totals"][_SLOPE]
+        bends = self._step(sums)[1] * steps
+        value += float((steps * (slopes - bends / 2)).sum())
+        return value, gradient | {"dispersions": slopes - bends}
