@@ -101,6 +101,15 @@ GLOSSARY: dict[str, tuple[str, str]] = {
         "bool",
         "Whether the chain starts in the stationary distribution of its transitions.",
     ),
+    "fixed": (
+        "dict, optional",
+        'Values to hold, by parameter, such as `{"means": [[0.0], [np.nan]]}`. NaN is free.',
+    ),
+    "tied": (
+        "dict, optional",
+        'What states share, by parameter: True for all, as in `{"covars": True}`, or integer\n'
+        "labels by state or by entry. Equal labels share a value, and -1 shares nothing.",
+    ),
     "n_jobs": (
         "int, optional",
         "The number of threads; by default all usable cores. It changes no result.",

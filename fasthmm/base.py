@@ -12,7 +12,7 @@ import math
 import os
 import string
 import warnings
-from collections.abc import Collection, Set
+from collections.abc import Collection, Mapping, Set
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, Self
@@ -28,6 +28,8 @@ from fasthmm._data.covariates import Covariates
 from fasthmm._data.symbols import with_labels
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Statistics
+from fasthmm._fit.constrained import ConstrainedFit
+from fasthmm._fit.constraints import Constraints, count_constrained
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.online import PRESET_ROWS, Running
@@ -106,7 +108,7 @@ class BaseHMM(BaseEstimator):
     Parameters
     ----------
     n_components, startprob_prior, transmat_prior, algorithm, random_state, n_iter, tol
-    verbose, params, init_params, implementation, n_init, stationary, n_jobs
+    verbose, params, init_params, implementation, n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------
@@ -152,6 +154,8 @@ class BaseHMM(BaseEstimator):
     implementation: str
     n_init: int | None = None
     stationary: bool = False
+    fixed: Mapping[str, ArrayLike] | None = None
+    tied: Mapping[str, bool | ArrayLike] | None = None
     n_jobs: int | None = None
 
     startprob_: ArrayAttribute
@@ -179,6 +183,8 @@ class BaseHMM(BaseEstimator):
         *,
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())
@@ -816,7 +822,8 @@ class BaseHMM(BaseEstimator):
         Returns
         -------
         int
-            The free scalars of the parameters in `params`, less the zeros that were preset.
+            The free scalars of the parameters in `params`, less the zeros that were preset and
+            what is fixed. Tied values count once.
 
         Examples
         --------
@@ -829,7 +836,10 @@ class BaseHMM(BaseEstimator):
         if (count := self._hooks().n_parameters()) is not None:
             return count
         model = self._model()
-        return sum(self._last_fit.count_free(model, self._named(model, "params")).values())
+        counts = self._last_fit.count_free(model, free := self._named(model, "params"))
+        if (model := self._with_constraints(model)).constraints is not None:
+            counts |= count_constrained(model, free, self._last_fit.unseen(model.values()))
+        return sum(counts.values())
 
     @shared_parameters
     def aic(
@@ -947,7 +957,7 @@ class BaseHMM(BaseEstimator):
             labels = partial(assess.last_axes, fit.template, observed.data.schema)
             view = View(twin._with_model, self._attribute_places(model), labels)
             unseen = self._last_fit.unseen(model.values())
-            result = assess.assess(fit, unseen, method, n_replicates, rng, view)
+            result = assess.assess(model, fit, unseen, method, n_replicates, rng, view)
         for problem in result.problems:
             warnings.warn(problem, UncertaintyWarning, stacklevel=2)
         return result
@@ -1238,7 +1248,17 @@ class BaseHMM(BaseEstimator):
         n_iter = min(checks.read_count(self.n_iter, "n_iter", 0), monitor.n_iter)
         n_init = None if self.n_init is None else checks.read_count(self.n_init, "n_init")
         free = self._named(model, "params")
-        return Fit(model, source, free, monitor, n_iter, n_init, self.random_state), observed
+        fit = Fit(model, source, free, monitor, n_iter, n_init, self.random_state)
+        if self.fixed is None and self.tied is None:
+            return fit, observed
+        self._require_declared("fixing or tying parameters")
+        return ConstrainedFit.of(fit, observed, self.fixed, self.tied), observed
+
+    def _with_constraints(self, model: Model) -> Model:
+        """For a checked model in which every parameter is set."""
+        if self.fixed is None and self.tied is None:
+            return model
+        return model._replace(constraints=Constraints.read(model, self.fixed, self.tied))
 
     def _template(self) -> tuple[Model, Schema]:
         """The checked `_starting_model`, and the columns and symbols that it refers to."""
@@ -1287,7 +1307,7 @@ class BaseHMM(BaseEstimator):
         assert running is not None
         model = self._unchecked_model()
         if any(rules_out(running.values[name], mask) for name, mask in running.unseen.items()):
-            model = running.opened(model, self._named(model, "params"))
+            model = running.opened(self._with_constraints(model), self._named(model, "params"))
             self._store(model)
             self._last_fit = self._last_fit._replace(running=running.moved_to(model))
 
@@ -1392,7 +1412,7 @@ class VariationalBaseHMM(BaseHMM):
     Parameters
     ----------
     n_components, startprob_prior, transmat_prior, algorithm, random_state, n_iter, tol
-    verbose, params, init_params, implementation, n_init, stationary, n_jobs
+    verbose, params, init_params, implementation, n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -97,7 +97,7 @@ class HMM(BaseHMM):
         By default it is a `Logit` on the covariates that no family names, or else `Constant`.
     startprob_prior, transmat_prior
     algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
-    n_init, stationary, n_jobs
+    n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------
@@ -165,6 +165,8 @@ class HMM(BaseHMM):
         implementation: str = "log",
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())
@@ -372,7 +374,7 @@ class CategoricalHMM(BaseHMM):
     n_features : int, optional
         The number of symbols, M. By default there are as many as the data shows.
     algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
-    n_init, stationary, n_jobs, min_count, unknown_symbols
+    n_init, stationary, fixed, tied, n_jobs, min_count, unknown_symbols
 
     Attributes
     ----------
@@ -419,6 +421,8 @@ class CategoricalHMM(BaseHMM):
         implementation: str = "log",
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
         min_count: int | None = None,
         unknown_symbols: str = "error",
@@ -452,7 +456,7 @@ class GaussianHMM(BaseHMM):
     covars_weight : float or array-like
         What it has above 1, or above D for matrices, is added to each state's count of rows.
     algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
-    n_init, stationary, n_jobs
+    n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------
@@ -510,6 +514,8 @@ class GaussianHMM(BaseHMM):
         *,
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())
@@ -546,7 +552,7 @@ class GMMHMM(BaseHMM):
     covars_weight : float or array-like, optional
         The scale of that inverse-gamma prior, or the degrees of freedom of the inverse-Wishart.
     algorithm, covariance_type, random_state, n_iter, tol, verbose, params, init_params
-    implementation, n_init, stationary, n_jobs
+    implementation, n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------
@@ -610,6 +616,8 @@ class GMMHMM(BaseHMM):
         *,
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())
@@ -641,7 +649,7 @@ class MultinomialHMM(BaseHMM):
     ----------
     n_components, n_trials, startprob_prior, transmat_prior
     algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
-    n_init, stationary, n_jobs
+    n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------
@@ -684,6 +692,8 @@ class MultinomialHMM(BaseHMM):
         *,
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())
@@ -712,7 +722,7 @@ class PoissonHMM(BaseHMM):
     ----------
     n_components, startprob_prior, transmat_prior, lambdas_prior, lambdas_weight
     algorithm, random_state, n_iter, tol, verbose, params, init_params, implementation
-    n_init, stationary, n_jobs
+    n_init, stationary, fixed, tied, n_jobs
 
     Attributes
     ----------
@@ -756,6 +766,8 @@ class PoissonHMM(BaseHMM):
         *,
         n_init: int | None = None,
         stationary: bool = False,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        tied: Mapping[str, bool | ArrayLike] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self._keep_settings(locals())

@@ -219,6 +219,28 @@ def test_presets_have_no_error_and_floors_are_boundaries():
     assert result.of(lambda m: m.startprob_[0])[1:] == (0, 0.5, 0.5)
 
 
+@pytest.mark.parametrize("kind", ["diag", "full", "spherical"])
+def test_a_collapsed_state_has_no_tiny_interval(kind):
+    X = np.r_[np.full(30, 2.0), np.random.default_rng(0).normal(5, 1, 100)]
+    covars = {"diag": [[0.1], [1]], "full": [[[0.1]], [[1]]], "spherical": [0.1, 1]}[kind]
+    model = HMM(2, Gaussian([[2.0], [5.0]], covars, kind), n_init=1).fit(X)
+    errors = model.uncertainty(X).standard_errors
+    assert_allclose(errors["means"].ravel(), [np.nan, X[30:].std() / 10], 0.01)
+
+
+def test_separation_is_a_boundary():
+    z = np.random.default_rng(0).normal(size=400)
+    states = np.random.default_rng(1).integers(2, size=400)
+    for t in range(1, 400):
+        states[t] = states[t] if states[t - 1] else z[t] > 0
+    X = np.random.default_rng(2).normal(10 * states)
+    with warnings.catch_warnings(action="ignore"):
+        model = HMM(2, Gaussian(), random_state=0).fit(X, covariates=z)
+    result = model.uncertainty(X, covariates=z)
+    assert result.on_boundary["transition_coefs"][0, 1].all()
+    assert (result.standard_errors["transition_coefs"][1, 0] < 0.2).all()
+
+
 def test_sparse_and_structural_zeros():
     matrix = np.array([[0.8, 0.2, 0], [0, 0.8, 0.2], [0.2, 0, 0.8]])
     errors = []

@@ -167,6 +167,7 @@ class EM:
             type(source) is Observations
             and self.layout.size <= _MOST_RECORDED_NUMBERS
             and all(part.is_recordable for part in like.parts)
+            and (like.constraints is None or like.constraints.is_recordable)
         )
         n_entries = source.n_rows * like.n_states
         self.steps_for_a_call = min(_ENTRIES_FOR_A_CALL // n_entries + 1, 128)
@@ -189,7 +190,7 @@ class Run:
 
     def __init__(self, start: Model, em: EM, *, accelerated: bool, n_steps: int = 1000) -> None:
         """`n_steps` is the most that the run will be asked for."""
-        self.start = self._model = self._stepped = start
+        self.start = self._model = self._stepped = start = start.constrained()
         self.em, self._model_at = em, 0
         self.n_steps, self.objective = 0, -math.inf  # That the latest step began with.
         self._records = em.is_recordable and n_steps >= _LEAST_STEPS

@@ -69,7 +69,7 @@ class Running:
                 if name in unseen:
                     fixed &= ~unseen[name]
                 values[name] = lifted(values[name], domain, fixed, reserve)
-        return model.with_values(values)
+        return model.with_values(values).constrained()
 
     def moved_to(self, model: Model) -> Self:
         """With `model` in place of the result of a first fit."""

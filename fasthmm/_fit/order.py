@@ -4,6 +4,7 @@ import numpy as np
 
 from fasthmm._data import checks
 from fasthmm._model.model import Model
+from fasthmm._typing import Array
 
 _ROUNDING = 1e-13
 
@@ -12,6 +13,10 @@ def in_order(model: Model, template: Model) -> Model:
     """`model` with its states by rising mean, unless `template` tells them apart."""
     if model.n_states == 1 or not is_symmetric(template):
         return model
+    return model.take_states(order_by_mean(model))
+
+
+def order_by_mean(model: Model) -> Array:
     try:
         keys = model.emission.typical_mean().reshape(model.n_states, -1)
     except (NotImplementedError, ValueError):  # A user's family need not have a mean.
@@ -22,7 +27,7 @@ def in_order(model: Model, template: Model) -> Model:
     for name, _, _, axes in model.emission.parameters():
         if axes == (0,):
             keys = np.hstack([keys, values[name].reshape(model.n_states, -1)[:, :1]])
-    return model.take_states(np.lexsort(keys.T[::-1])) if keys.size else model
+    return np.lexsort(keys.T[::-1]) if keys.size else np.arange(model.n_states)
 
 
 def is_symmetric(template: Model) -> bool:

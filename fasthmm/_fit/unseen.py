@@ -27,6 +27,7 @@ _CHECKED_VALUES = 2**16
 def find_unseen(model: Model, origin: Model, n_rows: float, n_sequences: float) -> dict[str, Array]:
     """The unseen entries of `model` that a fit has moved from their values in `origin`."""
     values, given, unseen = model.values(), origin.values(), {}
+    fixed = {} if model.constraints is None else model.constraints.fixed_entries()
     for name, _, domain, _ in model.parameters():
         if domain not in _BOUNDED:
             continue
@@ -34,6 +35,8 @@ def find_unseen(model: Model, origin: Model, n_rows: float, n_sequences: float) 
         distance = np.minimum(value, 1 - value) if domain == "probability" else value
         n_trials = n_sequences if name == "startprob" else n_rows
         mask = np.asarray(distance <= NO_EVENTS / n_trials * _unit(value, domain))
+        if name in fixed:
+            mask = mask & ~fixed[name].reshape(mask.shape)
         if np.count_nonzero(mask):
             is_comparable = given[name] is not None and are_alike(values[name], given[name])
             unseen[name] = mask & (value != entries(given[name])) if is_comparable else mask

@@ -84,6 +84,10 @@ class Transitions(Part):
         """
         raise NotImplementedError
 
+    def counts(self, statistics: Statistics) -> Array | None:
+        """The expected transitions as `(K, K)`, if `statistics` has them. It may be recorded."""
+        return None
+
     def concluded(self, expect: Callable[[], Statistics], free: Set[str]) -> Self:
         """A copy with what a fit reports beside the parameters. `expect` runs one more E-step."""
         return self

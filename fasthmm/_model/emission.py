@@ -175,6 +175,10 @@ class Emission(Part):
         """A copy whose E-step also sums what `q_function` needs and `m_step` does not."""
         return self
 
+    def keeping_rows(self, keep: bool) -> Self:
+        """A copy whose statistics serve `q_function` at any parameters, even if that takes rows."""
+        return self
+
     def sample_like(self, data: Dataset, states: Array, rng: np.random.Generator) -> Array:
         """`sample`, with whatever the family takes as given in each row of `data`."""
         return self.sample(states, rng)

@@ -1,7 +1,7 @@
 """A whole model as a value: what estimators hand to fitting and inference."""
 
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,26 +26,44 @@ class Sums(NamedTuple):
     emission: Statistics
 
 
+class Restriction(Protocol):
+    """Fixed and tied values, as the rest of a fit sees them. `_fit.constraints` has the class."""
+
+    @property
+    def is_recordable(self) -> bool: ...
+    def applied(self, model: "Model") -> "Model": ...
+    def m_step(self, model: "Model", sums: Sums, free: Set[str]) -> "Model": ...
+    def fixed_entries(self) -> dict[str, Array]: ...
+    def states_are_alike(self) -> bool: ...
+
+
 class Model(NamedTuple):
     n_states: int
     start: Start
     transitions: Transitions
     emission: Emission
+    constraints: Restriction | None = None  # Only while it is being fitted.
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return self[1:]
+        return self[1:4]
 
     def with_parts(self, parts: Iterable[Any]) -> "Model":
-        return Model(self.n_states, *parts)
+        start, transitions, emission = parts
+        return Model(self.n_states, start, transitions, emission, self.constraints)
 
     @property
     def closed_form(self) -> bool:
         """Whether one M-step on known states reaches the maximum."""
-        return all(part.closed_form for part in self.parts)
+        return self.constraints is None and all(part.closed_form for part in self.parts)
 
     def states_are_alike(self) -> bool:
-        return all(part.states_are_alike() for part in self.parts)
+        is_alike = self.constraints is None or self.constraints.states_are_alike()
+        return is_alike and all(part.states_are_alike() for part in self.parts)
+
+    def constrained(self) -> "Model":
+        """A model nearby that obeys the constraints."""
+        return self if self.constraints is None else self.constraints.applied(self)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return self.start.parameters() + self.transitions.parameters() + self.emission.parameters()
@@ -62,7 +80,7 @@ class Model(NamedTuple):
     def with_chain(self, transmat: Array | None) -> "Model":
         """A copy in which an unset start is uniform, and unset transitions follow `transmat`."""
         start, transitions = self.start.filled(self.n_states), self.transitions.filled(transmat)
-        return Model(self.n_states, start, transitions, self.emission)
+        return Model(self.n_states, start, transitions, self.emission, self.constraints)
 
     def structured(self) -> "Model":
         return self.with_parts([part.structured(self.n_states) for part in self.parts])
@@ -92,7 +110,9 @@ class Model(NamedTuple):
         return objective
 
     def m_step(self, sums: Sums, free: Set[str]) -> "Model":
-        n_states, start, transitions, emission = self
+        n_states, start, transitions, emission, constraints = self
+        if constraints is not None:
+            return constraints.m_step(self, sums, free)
         return Model(
             n_states,
             start.m_step(sums.starts, free),
@@ -102,7 +122,7 @@ class Model(NamedTuple):
 
     def q_function(self, sums: Sums) -> tuple[float, dict[str, Array]]:
         """What `m_step` raises, and its gradient by parameter, as `Part.q_function` has them."""
-        _, start, transitions, emission = self
+        _, start, transitions, emission, _ = self
         terms = (
             start.q_function(sums.starts),
             transitions.q_function(start.joined(sums.starts, sums.transitions)),

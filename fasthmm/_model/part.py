@@ -195,6 +195,14 @@ class Part:
         """The M-step for the parameters named in `free`, from the E-step's `statistics`."""
         raise NotImplementedError
 
+    def m_step_by(
+        self, step: Callable[..., Any], statistics: Any, free: Set[str], prefix: str = ""
+    ) -> Self:
+        """`m_step`, done by `step(part, statistics, free, prefix)` for each part that owns
+        parameters. `prefix` is what their names begin with in the whole model.
+        """
+        return step(self, statistics, free, prefix)
+
     def q_function(self, statistics: Any) -> tuple[float, dict[str, Array]]:
         """What `m_step` maximises, up to a constant, and its gradient at this part's parameters.
 

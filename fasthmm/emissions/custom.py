@@ -59,7 +59,7 @@ class CustomEmission(Emission):
     handles_gaps = False
     closed_form = False
     takes_labels = True
-    _sums_gradient = False
+    _sums_gradient = _keeps_rows = False
 
     def initial(self, X: Array) -> dict[str, Any]:
         """The parameters of one state that roughly fits all of `X`, without the state axis.
@@ -231,10 +231,23 @@ class CustomEmission(Emission):
     def for_gradient(self) -> Self:
         return self.replace(_sums_gradient=True)
 
+    def keeping_rows(self, keep: bool) -> Self:
+        new = self.replace(_keeps_rows=True)
+        if not keep:
+            del new._keeps_rows
+        return new
+
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
-        """Only at the parameters of the E-step, which must be that of `for_gradient()`."""
+        """After `for_gradient`, only at the E-step's parameters; after `keeping_rows`, at any."""
+        if "rows" in sums:
+            blocks, sums = sums["rows"].blocks, _gradient_sums(self)
+            for X, weights in blocks:
+                _add_gradient(self, X, weights, sums)
         if "q" not in sums:
-            raise ValueError(f"these statistics of {type(self).__name__} are not for_gradient()")
+            raise ValueError(
+                f"partial_fit cannot fix or tie the parameters of {type(self).__name__}: for a "
+                "CustomEmission that takes every row, not just sums"
+            )
         return float(sums["q"][0]), {name: sums[f"gradient of {name}"] for name in self.domains}
 
     def _complete(self, values: Any, method: str) -> dict[str, Array]:
@@ -273,6 +286,21 @@ class _Sums:
         return self
 
 
+class _Rows:
+    """Blocks of rows with their weights in each state, from which Q follows at any parameters."""
+
+    def __init__(self) -> None:
+        self.blocks: list[tuple[Array, Array]] = []
+
+    def __iadd__(self, other: Self) -> Self:
+        self.blocks += other.blocks
+        return self
+
+    def __imul__(self, weight: float) -> Self:
+        self.blocks = [(X, weights * weight) for X, weights in self.blocks]
+        return self
+
+
 class _CustomLikelihoods(Likelihoods):
     def __init__(self, family: CustomEmission, data: Dataset) -> None:
         self.family, self.data, self.name = family, data, type(family).__name__
@@ -303,7 +331,7 @@ class _CustomLikelihoods(Likelihoods):
         out.transpose(0, 2, 1)[seen] = densities
 
     def new_statistics(self) -> Statistics:
-        return {"own": _Sums({})}
+        return {"own": _Sums({})} | ({"rows": _Rows()} if self.family._keeps_rows else {})
 
     def accumulate(
         self, window: Window, observed: tuple[Array, Array], weights: Array, sums: Statistics
@@ -322,44 +350,54 @@ class _CustomLikelihoods(Likelihoods):
             arrays[name] = checks.as_floats(value, what).copy()
             checks.require_between(arrays[name], what, "finite")
         sums["own"] += _Sums(arrays)
+        if "rows" in sums:
+            sums["rows"].blocks.append((X, weights))
 
 
 class _GradientLikelihoods(_CustomLikelihoods):
     """It sums the weighted log-density and its gradient, in place of the family's statistics."""
 
     def new_statistics(self) -> Statistics:
-        shapes = {f"gradient of {name}": each.shape for name, each in self.family.values().items()}
-        return {name: np.zeros(shape) for name, shape in (shapes | {"q": (1,)}).items()}
+        return _gradient_sums(self.family)
 
     def add_rows(self, X: Array, weights: Array, sums: Statistics) -> None:
-        def log_density(**changes: Array) -> Array:
-            with np.errstate(all="ignore"):
-                return np.where(weights > 0, self.family.replace(**changes).log_density(X), 0.0)
+        _add_gradient(self.family, X, weights, sums)
 
-        middle, total = log_density(), np.maximum(weights.sum(axis=0), 1e-300)
-        sums["q"] += (weights * middle).sum()
-        for name, value in self.family.values().items():
-            domain = self.family.domains[name]
-            room = _room(value, domain)
-            # A state's density depends on its own entries alone, so all states move at once.
-            for index in np.ndindex(value.shape[1:]):
-                entry, direction = (slice(None), *index), np.zeros(value.shape)
-                direction[entry] = 1
-                if domain == "covariance":
-                    direction = (direction + direction.swapaxes(-1, -2)) / 2
-                step = _STEP_EFFECT * np.where(value[entry] == 0, 1, abs(value[entry]))
-                for _ in range(8):  # The parameter's scale is unknown, so the step is tuned.
-                    step = np.minimum(step, 1e-3 * room[entry])
-                    shift = (direction.T * step).T
-                    up, down = (log_density(**{name: value + each}) for each in (shift, -shift))
-                    effect = (weights * (abs(up - middle) + abs(down - middle))).sum(axis=0) / total
-                    slope = (weights * (up - down)).sum(axis=0) / np.maximum(2 * step, 1e-300)
-                    factor = _STEP_EFFECT / np.fmax(np.fmin(effect, 1e-2), 1e-8)
-                    is_stuck = (step == 1e-3 * room[entry]) | ~weights.any(axis=0)
-                    if ((factor > 0.1) & ((factor < 10) | is_stuck)).all():
-                        break
-                    step = step * factor
-                sums[f"gradient of {name}"][entry] += slope
+
+def _gradient_sums(family: CustomEmission) -> Statistics:
+    shapes = {f"gradient of {name}": each.shape for name, each in family.values().items()}
+    return {name: np.zeros(shape) for name, shape in (shapes | {"q": (1,)}).items()}
+
+
+def _add_gradient(family: CustomEmission, X: Array, weights: Array, sums: Statistics) -> None:
+    def log_density(**changes: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.where(weights > 0, family.replace(**changes).log_density(X), 0.0)
+
+    middle, total = log_density(), np.maximum(weights.sum(axis=0), 1e-300)
+    sums["q"] += (weights * middle).sum()
+    for name, value in family.values().items():
+        domain = family.domains[name]
+        room = _room(value, domain)
+        # A state's density depends on its own entries alone, so all states move at once.
+        for index in np.ndindex(value.shape[1:]):
+            entry, direction = (slice(None), *index), np.zeros(value.shape)
+            direction[entry] = 1
+            if domain == "covariance":
+                direction = (direction + direction.swapaxes(-1, -2)) / 2
+            step = _STEP_EFFECT * np.where(value[entry] == 0, 1, abs(value[entry]))
+            for _ in range(8):  # The parameter's scale is unknown, so the step is tuned.
+                step = np.minimum(step, 1e-3 * room[entry])
+                shift = (direction.T * step).T
+                up, down = (log_density(**{name: value + each}) for each in (shift, -shift))
+                effect = (weights * (abs(up - middle) + abs(down - middle))).sum(axis=0) / total
+                slope = (weights * (up - down)).sum(axis=0) / np.maximum(2 * step, 1e-300)
+                factor = _STEP_EFFECT / np.fmax(np.fmin(effect, 1e-2), 1e-8)
+                is_stuck = (step == 1e-3 * room[entry]) | ~weights.any(axis=0)
+                if ((factor > 0.1) & ((factor < 10) | is_stuck)).all():
+                    break
+                step = step * factor
+            sums[f"gradient of {name}"][entry] += slope
 
 
 def _room(value: Array, domain: Domain) -> Array:

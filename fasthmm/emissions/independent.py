@@ -1,6 +1,6 @@
 """A family for each column or group of columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -257,6 +257,18 @@ class Independent(Emission):
             value += term
             gradient |= {prefix + name: slope for name, slope in slopes.items()}
         return value, gradient
+
+    def m_step_by(
+        self, step: Callable[..., Any], sums: Statistics, free: Set[str], prefix: str = ""
+    ) -> Self:
+        by_part = _sums_by_part(sums, len(self.parts))
+        return self._with_parts(
+            part.m_step_by(step, own, _own(key, part, free), prefix + key)
+            for (key, part), own in zip(self._prefixed(), by_part, strict=True)
+        )
+
+    def keeping_rows(self, keep: bool) -> Self:
+        return self._with_parts(part.keeping_rows(keep) for part in self.parts.values())
 
     def for_gradient(self) -> Self:
         return self._with_parts(part.for_gradient() for part in self.parts.values())

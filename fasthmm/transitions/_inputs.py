@@ -21,7 +21,7 @@ def read_covariates(
 
     With `may_choose`, constant transitions give way to a logit on the columns that no family names.
     """
-    _, _, transitions, emission = model
+    transitions, emission = model.transitions, model.emission
     family_keys, keys = emission.covariate_keys(), transitions.covariate_keys()
     if covariates is None:
         if transitions.refers_to_covariates() and transitions.takes_unnamed:

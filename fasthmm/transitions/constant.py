@@ -136,6 +136,11 @@ class Constant(Transitions):
             gradient += start_gradient(self.transmat, starts).reshape(gradient.shape)
         return value, {"transmat": gradient}
 
+    def counts(self, statistics: engine.Statistics) -> Array | None:
+        if not isinstance(self.transmat, np.ndarray):
+            return None
+        return statistics["transitions"].reshape(self.transmat.shape)
+
     def _stored(self) -> tuple[Array, Array]:
         """The entries of `transmat`, and the offsets of their rows if it is sparse."""
         if isinstance(self.transmat, np.ndarray):

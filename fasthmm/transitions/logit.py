@@ -278,6 +278,9 @@ class Logit(Constant):
         value, gradient = self._regression(statistics).q_function()
         return value, {TRANSMAT.name: np.zeros(self._stored()[0].shape), COEFS.name: gradient}
 
+    def counts(self, statistics: Statistics) -> Array:
+        return recordable.rearranged(statistics["moments"], lambda sums: sums[:, : len(sums), 0])
+
     def concluded(self, expect: Callable[[], Statistics], free: Set[str]) -> Self:
         """With `separated` set. The information before a last, short step spares an E-step."""
         if COEFS.name not in free:

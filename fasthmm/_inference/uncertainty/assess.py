@@ -7,7 +7,8 @@ import numpy as np
 
 from fasthmm._data import Schema
 from fasthmm._fit.blending import entries
-from fasthmm._fit.coordinates import HELD, own_groups
+from fasthmm._fit.constraints import free_groups, preset_zeros
+from fasthmm._fit.coordinates import HELD
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.order import is_symmetric
 from fasthmm._fit.unseen import Masks, find_unseen, reopened
@@ -15,19 +16,20 @@ from fasthmm._inference.uncertainty.bootstrap import Bootstrap
 from fasthmm._inference.uncertainty.information import Information
 from fasthmm._inference.uncertainty.result import Uncertainty, View
 from fasthmm._model.model import Model
-from fasthmm._typing import Array
 
 METHODS = "hessian", "sandwich", "bootstrap"
 _TOLERATED = 0.05  # The share of bootstrap fits that may stop short.
 
 
 def assess(
-    fit: Fit, unseen: Masks, method: str, n_replicates: int, rng: Any, view: View
+    estimate: Model, fit: Fit, unseen: Masks, method: str, n_replicates: int, rng: Any, view: View
 ) -> Uncertainty:
-    """`fit` is ready to go on from the estimate, in which the zeros at `unseen` are no presets."""
+    """`fit` is ready to go on from `estimate`, in which the zeros at `unseen` are no presets."""
     model, source, free = fit.template, fit.source, fit.free
+    _require_obeyed(estimate, model)
     groups = free_groups(model, free, unseen)
-    information = Information(model, source, groups, free)
+    unbounded = {n: mask for part in estimate.parts for n, mask in part.unbounded_entries().items()}
+    information = Information(model, source, groups, free, unbounded)
     root, replicates, n_late = information.root, None, 0
     if method == "sandwich" and not information.off.any():
         root = information.robust_root()
@@ -50,23 +52,12 @@ def assess(
     return result
 
 
-def free_groups(model: Model, free: Set[str], unseen: Masks) -> dict[str, Array]:
-    """The entries that a fit chooses, as `Coordinates` takes them."""
-    groups, values = {}, model.values()
-    structural = {name: mask for part in model.parts for name, mask in part.held_entries().items()}
-    for parameter in model.parameters():
-        if (name := parameter.name) not in free:
-            continue
-        own = own_groups(parameter, values[name])
-        held = structural.get(name, np.False_)
-        if parameter.domain == "simplex":
-            held = held | _preset_zeros(values[name], unseen.get(name))
-        groups[name] = np.where(np.ravel(held), HELD, own)
-    return groups
-
-
-def _preset_zeros(value: Any, unseen: Array | None) -> Array:
-    return (entries(value) == 0) & (True if unseen is None else ~unseen)
+def _require_obeyed(model: Model, constrained: Model) -> None:
+    """Refuse a `model` that breaks the constraints which `constrained` carries."""
+    values = {} if constrained.constraints is None else constrained.constrained().values()
+    for name, value in values.items():
+        if not np.allclose(entries(model.values()[name]), entries(value), rtol=1e-7, atol=0):
+            raise ValueError(f"{name}_ is not as fixed and tied ask: fit the model with them")
 
 
 def _is_interchangeable(model: Model, free: Set[str], unseen: Masks) -> bool:
@@ -74,7 +65,7 @@ def _is_interchangeable(model: Model, free: Set[str], unseen: Masks) -> bool:
     values = model.values()
     for name, _, domain, _ in model.parameters():
         if name in free:
-            if domain == "simplex" and _preset_zeros(values[name], unseen.get(name)).any():
+            if domain == "simplex" and preset_zeros(values[name], unseen.get(name)).any():
                 return False
             values[name] = None if isinstance(values[name], np.ndarray) else values[name]
     return model.n_states > 1 and is_symmetric(model.with_values(values))

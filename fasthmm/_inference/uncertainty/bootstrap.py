@@ -8,6 +8,7 @@ import numpy as np
 
 from fasthmm._data import Dataset
 from fasthmm._engine.threads import Poll, run_tasks
+from fasthmm._fit.constraints import Constraints
 from fasthmm._fit.em import Run, Stop
 from fasthmm._fit.search.assigned import posteriors
 from fasthmm._fit.vector import Layout
@@ -43,13 +44,23 @@ class Bootstrap:
             for row in replicates[batch * _BATCH :][:_BATCH]:
                 poll()
                 data, path = self._simulate(gaps, own)
-                run = Run.alone(self.start, data, self.free, accelerated=True, n_steps=self.n_iter)
-                n_late += not run.advance(self.n_iter, Stop(self.tol))
-                layout.write(self._matched(run.model, data, path), row)
+                model, has_converged = self._refit(data)
+                n_late += not has_converged
+                layout.write(self._matched(model, data, path), row)
             return n_late
 
         is_large = source.n_rows * self.model.n_states >= _LARGE
         return replicates, sum(run_tasks(run_batch, len(seeds), source.n_jobs if is_large else 1))
+
+    def _refit(self, data: Observations) -> tuple[Model, bool]:
+        def converge(start: Model) -> tuple[Model, bool]:
+            run = Run.alone(start, data, self.free, accelerated=True, n_steps=self.n_iter)
+            has_converged = run.advance(self.n_iter, Stop(self.tol))
+            return run.model, has_converged
+
+        if not isinstance(constraints := self.start.constraints, Constraints):
+            return converge(self.start)
+        return converge(constraints.on(converge(constraints.on(self.start, False))[0], True))
 
     def _simulate(self, gaps: Array | None, rng: np.random.Generator) -> tuple[Observations, Array]:
         """With the same lengths, gaps, covariates, weights and rows of known state."""

@@ -4,6 +4,7 @@ By Fisher's identity one E-step gives the exact gradient of the log-likelihood. 
 a table of differences of such gradients.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Set
 
@@ -40,7 +41,12 @@ class Information:
     """
 
     def __init__(
-        self, model: Model, source: Observations, groups: Mapping[str, Array], free: Set[str]
+        self,
+        model: Model,
+        source: Observations,
+        groups: Mapping[str, Array],
+        free: Set[str],
+        unbounded: Mapping[str, Array],
     ) -> None:
         self.model, self.source = model, source
         holder = model._replace(emission=model.emission.for_gradient())
@@ -54,12 +60,12 @@ class Information:
         self._room, self._domains = coordinates.room[leads], coordinates.domains[leads]
         gradient = holder.q_function(sums)[1]
         self._point, self._slope = np.zeros(coordinates.size), coordinates.slope(gradient)
-        self.free = ~self._plainly_on_boundary(gradient)
+        self.free = ~self._plainly_on_boundary(gradient, unbounded)
         matrix = coordinates.curvature(
             self._evaluate, sums.log_likelihood, self._slope, self.free, source.n_rows
         )
         bends = abs(matrix.diagonal())
-        self.free &= ~self._at_a_limit(bends, free)
+        self.free &= ~self._at_a_limit(matrix.diagonal(), free)
         with np.errstate(divide="ignore"):
             units = np.minimum(bends**-0.5, 10 * coordinates.reaches())
         self._units = np.where(units < np.inf, units, 1.0)
@@ -74,20 +80,21 @@ class Information:
             return math.nan, np.zeros(len(point))
         return sums.log_likelihood, self.coordinates.slope(model.q_function(sums)[1])
 
-    def _plainly_on_boundary(self, gradient: Mapping[str, Array]) -> Array:
+    def _plainly_on_boundary(
+        self, gradient: Mapping[str, Array], masks: Mapping[str, Array]
+    ) -> Array:
         coordinates, room = self.coordinates, self._room
         events = abs(coordinates.flat(gradient) * coordinates.origin)[coordinates.leads]
         is_unseen = (self._domains == "simplex") & (events < _NO_EVENTS) & (room < _RARE)
         unbounded = np.zeros(coordinates.layout.size, bool)
-        for part in self.model.parts:
-            for name, mask in part.unbounded_entries().items():
-                unbounded[coordinates.layout.places[name]] = mask.ravel()
+        for name, mask in masks.items():
+            unbounded[coordinates.layout.places[name]] = mask.ravel()
         is_rounded = (room < 1e-12) & (self._domains == "probability")
         return is_unseen | is_rounded | (room < 1e-290) | unbounded[coordinates.leads]
 
-    def _at_a_limit(self, bends: Array, free: Set[str]) -> Array:
+    def _at_a_limit(self, curvatures: Array, free: Set[str]) -> Array:
         """Those that the data cannot tell from a bound, and those that a family's floor holds."""
-        coordinates, domains = self.coordinates, self._domains
+        coordinates, domains, bends = self.coordinates, self._domains, abs(curvatures)
         is_small = np.where(domains == "non-negative", True, self._room < _RARE)
         room = np.where(self._room < np.inf, self._room, 0.0)
         is_lost = np.isin(domains, _CLOSED) & is_small & (np.sqrt(bends) * room < _NO_EVENTS**0.5)
@@ -95,10 +102,27 @@ class Information:
         is_pushed = (domains == "positive") | (domains == "covariance")
         is_pushed &= self.free & (abs(self._slope) > _NEAR * np.sqrt(bends))
         if is_pushed.any():  # Where the gradient pushes and the M-step stays, there is a floor.
-            stepped = self.model.m_step(self.source.expect(self.model), free)
+            keeps_rows = self.model.constraints is not None
+            model = self.model._replace(emission=self.model.emission.keeping_rows(keeps_rows))
+            stepped = model.m_step(self.source.expect(model), free)
             moves = (coordinates.flat(stepped.values()) - coordinates.origin)[coordinates.leads]
             is_pushed &= abs(moves) * bends <= 1e-6 * abs(self._slope)
-        return is_lost | is_pushed
+        # Where the likelihood soars below the floor, a state has collapsed onto a few values.
+        collapsed = coordinates.leads[is_pushed & (self._slope < 0) & (curvatures < 0)]
+        return is_lost | is_pushed | (self._beside(collapsed) if len(collapsed) else False)
+
+    def _beside(self, entries: Array) -> Array:
+        """The coordinates that describe the same state and column as one of these `entries`."""
+        coordinates, values = self.coordinates, self.model.values()
+        marked, beside = np.zeros((2, coordinates.layout.size), bool)
+        marked[entries], places = True, coordinates.layout.places
+        for one, other in itertools.product(self.model.emission.parameters(), repeat=2):
+            if one.name.rpartition(".")[0] == other.name.rpartition(".")[0]:
+                mask, shape = marked[places[one.name]], values[other.name].shape
+                if values[one.name].shape != shape and one.state_axes == other.state_axes == (0,):
+                    mask = mask.reshape(shape[0], -1).any(axis=1).repeat(math.prod(shape[1:]))
+                beside[places[other.name]] |= mask if mask.size == math.prod(shape) else mask.any()
+        return np.bincount(coordinates.by, beside[coordinates.moved], coordinates.size) > 0
 
     def _settle_boundary(self, matrix: Array) -> None:
         """Hold the entries that Newton's method takes to a bound nearby. EM only creeps there."""

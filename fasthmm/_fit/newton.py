@@ -1,0 +1,108 @@
+"""A step of Newton's method on any part's Q function, for an M-step under constraints."""
+
+import math
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from fasthmm._data import checks
+from fasthmm._fit.coordinates import Coordinates, eigen, product
+from fasthmm._typing import Array
+
+_LEVEL = 1e-9  # For each row: a slope, in units of the entry's size, that is no more than rounding.
+_PUSH = 1e-3  # A slope in the same units, for all rows, that shows where a floor holds.
+_KEPT = 0.05  # The share of its distance from a bound that a step leaves an entry.
+_LEAST_BEND = 1e-10  # Of a unit-free curvature.
+_MOST_HALVINGS = 25
+
+
+def floors_of(
+    fitted: Any, statistics: Any, free: Set[str], gradient: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Lower bounds for a part's entries, as far as the result of its own M-step shows them.
+
+    A variance is on its floor if Q would gain below it, and yet one more M-step leaves it there.
+    """
+    values, pushed = fitted.values(), {}
+    for name, _, domain, _ in fitted.parameters():
+        if name in free and domain in ("positive", "covariance"):
+            mask = gradient[name] * values[name] < -_PUSH
+            if domain == "covariance":
+                mask &= np.eye(mask.shape[-1], dtype=bool)
+            if mask.any():
+                pushed[name] = mask
+    again = fitted.m_step(statistics, free).values() if pushed else {}
+    return {
+        name: np.where(mask & np.isclose(again[name], values[name], 1e-9, 0), values[name], -np.inf)
+        for name, mask in pushed.items()
+    }
+
+
+def newton_step(
+    part: Any,
+    statistics: Any,
+    groups: Mapping[str, Array],
+    value: float,
+    gradient: Mapping[str, Array],
+    floors: Mapping[str, Array],
+    n_rows: float,
+) -> Any:
+    """`part`, where Q has this `value` and `gradient`, moved in its free `groups` to a higher Q."""
+    coordinates = Coordinates(part, groups)
+    slope, reaches = coordinates.slope(gradient), coordinates.reaches()
+    low, high = _limits(coordinates, floors)
+    chosen = (reaches > 1e-290) & ((low < 0) | (slope > 0))
+    chosen &= ~np.isin(coordinates.domains[coordinates.leads], ("simplex", "probability")) | (
+        reaches > 1e-12
+    )
+    sizes = np.where(reaches < np.inf, reaches, abs(coordinates.origin[coordinates.leads]))
+    is_level = (abs(slope) * sizes < _LEVEL * n_rows) & ((sizes > 0) | (slope == 0))
+    if is_level[chosen].all():
+        return part
+    checks.require_room(coordinates.size**2, "an M-step under these constraints", "Tie more.")
+
+    def evaluate(point: Array) -> tuple[float, Array]:
+        try:
+            found, slopes = coordinates.at(point).q_function(statistics)
+        except ValueError:  # A matrix is no longer positive definite.
+            return math.nan, slope
+        return found, coordinates.slope(slopes)
+
+    matrix = coordinates.curvature(evaluate, value, slope, chosen, n_rows)
+    chosen &= np.sqrt(abs(matrix.diagonal())) * np.minimum(reaches, 1e150) > _LEAST_BEND**0.5
+    step = _solve(matrix, slope, chosen)
+    if (stopped := ((step < low) & (slope < 0)) | ((step > high) & (slope > 0))).any():
+        step = np.where(stopped, step.clip(low, high), 0.0)
+        step += _solve(matrix, slope - product(matrix, step), chosen & ~stopped)
+    is_inside = coordinates.room > 0
+    for _ in range(_MOST_HALVINGS):
+        point = step.clip(low, high)
+        with np.errstate(invalid="ignore"):
+            room = coordinates.room_at(coordinates.origin + coordinates.change(point))
+        if (room[is_inside] > 0).all() and evaluate(point)[0] >= value - 1e-14 * abs(value):
+            return coordinates.at(point)
+        step /= 2
+    return part
+
+
+def _limits(coordinates: Coordinates, floors: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The least and the most change in each coordinate."""
+    origin, domains = coordinates.origin, coordinates.domains
+    least = np.where(np.isin(domains, ("real", "angle", "covariance")), -np.inf, _KEPT * origin)
+    for name, floor in floors.items():
+        own = least[coordinates.layout.places[name]]
+        np.maximum(own, floor.ravel(), out=own)
+    low, is_own = np.full(coordinates.size, -np.inf), coordinates.rates == 1
+    np.maximum.at(low, coordinates.by[is_own], (least - origin)[coordinates.moved[is_own]])
+    high = np.where(domains == "probability", (1 - _KEPT) * (1 - origin), np.inf)
+    return np.minimum(low, 0), high[coordinates.leads]
+
+
+def _solve(matrix: Array, slope: Array, chosen: Array) -> Array:
+    """The Newton step in the `chosen` coordinates, made to climb where Q is not concave."""
+    step, units = np.zeros(len(slope)), abs(matrix.diagonal()[chosen]) ** -0.5
+    bends, axes = eigen(matrix[np.ix_(chosen, chosen)] * units * units[:, None])
+    along = product(axes.T, units * slope[chosen]) / np.maximum(abs(bends), _LEAST_BEND)
+    step[chosen] = units * product(axes, along * (abs(bends) > _LEAST_BEND))
+    return step
