@@ -619,7 +619,7 @@ class BaseHMM(BaseEstimator):
         array([0., 1.])
         """
         chunked = self._chunked(X, lengths, covariates)
-        filtered = np.empty((chunked.observed.n_rows, chunked.model.n_states))
+        filtered = np.empty((chunked.observed.n_rows, chunked.n_visible))
         chunked.observed.possible(chunked.whole, engine.filter_states(chunked.whole, filtered))
         return filtered
 
@@ -704,10 +704,10 @@ class BaseHMM(BaseEstimator):
         forecast.require_forecast_fits(chunked, steps, levels, n_simulations)
         try:
             bounds, past = np.array([0, steps]), chunked.observed.covariates
-            future = self._read_covariates(chunked.model, future_covariates, bounds, after=past)
+            future = self._read_covariates(self._model(), future_covariates, bounds, after=past)
         except ValueError as error:
             raise ValueError(f"future_covariates, one row for each step: {error}") from None
-        rng = self._generator(random_state) if chunked.observed.n_lags else None
+        rng = self._generator(random_state) if chunked.model.emission.n_lags else None
         with np.errstate(under="ignore"):
             return forecast.forecast(chunked, steps, levels, future, n_simulations, rng)
 
@@ -890,8 +890,10 @@ class BaseHMM(BaseEstimator):
         >>> model.bic(X) < fasthmm.GaussianHMM(1).fit(X).bic(X)
         True
         """
-        observed = self._observe(self._model(), X, lengths, covariates)
-        penalty = self.n_parameters() * math.log(max(observed.count_modelled_rows(), 1))
+        model = self._model()
+        observed = self._observe(model, X, lengths, covariates)
+        n_rows = observed.count_modelled_rows(model.emission.n_lags)
+        penalty = self.n_parameters() * math.log(max(n_rows, 1))
         return penalty - 2 * self.score(X, lengths, covariates=covariates)
 
     @shared_parameters
@@ -1187,7 +1189,7 @@ class BaseHMM(BaseEstimator):
         schema = self._last_fit.schema if is_settled else self._input_schema()
         data = read_data(emission, X, lengths, schema, n_jobs)
         covariates = self._read_covariates(model, covariates, data.bounds)
-        return Observations(data, None, None, covariates, emission.n_lags, n_jobs)
+        return Observations(data, None, None, covariates, emission.n_stateless, n_jobs)
 
     def _chunked(self, X: Any, lengths: Any, covariates: Any) -> ChunkedFilter:
         model = self._model()
@@ -1239,7 +1241,7 @@ class BaseHMM(BaseEstimator):
                 None if states is None else read_labels(states, data.bounds, model.n_states),
                 None if weights is None else read_weights(weights, data.n_sequences),
                 self._read_covariates(model, covariates, data.bounds, learn=True),
-                emission.n_lags,
+                emission.n_stateless,
                 n_jobs,
             )
             source = observed.without_weightless()

@@ -35,7 +35,7 @@ def read(
     _refuse(**others)
     items = Partitions.of(X).persist()
     observe = partial(_observe, model, _learn_schema(model, schema, items), n_jobs or 1)
-    source = BagSource(items.map("read", observe).persist(), model.emission.n_lags, n_jobs)
+    source = BagSource(items.map("read", observe).persist(), model.emission.n_stateless, n_jobs)
     return source, Observations(source.rows.representative(model))
 
 
@@ -82,7 +82,7 @@ def _survey(model: Model, items: list[Any]) -> tuple[int, list[Excerpt]]:
 
 def _observe(model: Model, schema: Schema, n_jobs: int, items: list[Any]) -> Observations:
     data = read_data(model.emission, as_sequences(items), None, schema, n_jobs)
-    return Observations(data, n_lags=model.emission.n_lags, n_jobs=n_jobs)
+    return Observations(data, n_lags=model.emission.n_stateless, n_jobs=n_jobs)
 
 
 def _score(reader: Any, items: list[Any]) -> float:

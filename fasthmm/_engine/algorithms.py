@@ -15,10 +15,12 @@ from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.problem import UNWEIGHTED, Problem, Statistics, add_statistics
 from fasthmm._engine.sweep import sweep
 from fasthmm._engine.tables import PossibleStates
+from fasthmm._engine.window import Window
 from fasthmm._kernels.checks import first_outside
 from fasthmm._kernels.forward import log_predictions
 from fasthmm._kernels.posteriors import add_start_counts, normalise
 from fasthmm._kernels.semirings import MAX_PLUS, SCALED, WIDE, Semiring
+from fasthmm._kernels.substates import add_up_substates
 from fasthmm._kernels.viterbi import backtrace, choose_likeliest
 from fasthmm._simd import layout, recordable
 from fasthmm._typing import Array
@@ -31,6 +33,15 @@ def score(problem: Problem) -> Array:
     return sweep(Job(problem))
 
 
+def _by_state(problem: Problem, window: Window, probabilities: Array) -> Array:
+    """A buffer of the chain's states, added up into those that users see."""
+    if (n_substates := problem.chain.n_substates) == 1:
+        return probabilities
+    sums = window.buffer(probabilities.shape[1] // n_substates)
+    add_up_substates(probabilities, sums)
+    return sums
+
+
 def filter_states(
     problem: Problem,
     filtered: Array | None = None,
@@ -39,7 +50,7 @@ def filter_states(
     """Like `score`, and fill the tables that are given.
 
     `filtered` is p(stateₜ | observations up to t). `predictions` are the `(T, K)` and `(T, 1)`
-    results of `kernels.forward.log_predictions`.
+    results of `kernels.forward.log_predictions`, in which K counts all substates.
     """
     job = Filtering(problem, filtered, predictions)
     log_likelihood, so_far = sweep(job), job.problem.likelihoods
@@ -77,7 +88,7 @@ class Filtering(Job):
         values = window.buffer(lattice.n_states)
         if self.filtered is not None:
             normalise(semiring, lattice.alpha[1:], values)
-            window.scatter(values, self.filtered)
+            window.scatter(_by_state(self.problem, window, values), self.filtered)
         if self.predictions is not None:
             evidence = window.buffer(1)
             inputs = (lattice.predicted, lattice.scales, lattice.shifts, lattice.restarts)
@@ -88,6 +99,8 @@ class Filtering(Job):
 
 def decode(problem: Problem, path: Array) -> Array:
     """Fill in the likeliest path, and return its joint log-probability for each sequence."""
+    if problem.chain.n_substates > 1:
+        problem = problem.with_single_start()
     return sweep(_Decoding(problem, path))
 
 
@@ -118,7 +131,10 @@ class _Decoding(Job):
             scratch,
             states,
         )
-        layout.scatter(states[window.begin + 1 : window.end + 1], window.cuts, self.path)
+        own = states[window.begin + 1 : window.end + 1]
+        if (n_substates := self.problem.chain.n_substates) > 1:
+            np.floor(own / n_substates, out=own)
+        layout.scatter(own, window.cuts, self.path)
 
     def join(
         self, partials: list[PartialResult], run_again: Callable[[int, PartialResult], None]
@@ -168,6 +184,10 @@ def expect(
         add_statistics(total.chain, partial.chain)
         add_statistics(total.emission, partial.emission)
     chain = problem.chain.finish(job.semiring, total.chain)
+    if problem.chain.n_substates > 1:
+        starts = np.empty(len(total.start) // problem.chain.n_substates)
+        add_up_substates(total.start.reshape(1, -1, 1), starts.reshape(1, -1, 1))
+        total.start = starts
     if weighted and heaviest != 1:
         for sums in (total.start, *chain.values(), *total.emission.values()):
             recordable.scale(sums, heaviest)
@@ -190,14 +210,15 @@ class _Smoothing(Job):
 
     def collect(self, lattice: Lattice, block: int, partial: PartialResult) -> None:
         window = lattice.window
-        own = lattice.gamma[window.begin : window.end]
+        gamma = _by_state(self.problem, window, lattice.gamma)
+        own = gamma[window.begin : window.end]
         if self.path is not None:
             states = window.buffer(1)
             choose_likeliest(own, states[window.begin :])
             window.scatter(states, self.path[:, None])
         if self.posteriors is not None:
             normalise(SCALED, own, own)  # Rounding has drifted along the lane.
-            window.scatter(lattice.gamma, self.posteriors)
+            window.scatter(gamma, self.posteriors)
 
 
 class _Expecting(_Smoothing):

@@ -1,5 +1,6 @@
 """Transition matrices in the forms that the kernels take, and the sums of ξ over them."""
 
+import copy
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -52,6 +53,24 @@ def _edge_lists(n_states: int, sources: Array, targets: Array) -> tuple[Array, A
     )
 
 
+def history_edges(
+    n_states: int, n_substates: int, sources: Array, targets: Array
+) -> tuple[Array, Array, Array]:
+    """The sources and targets of the edges between histories, and the edge that each repeats."""
+    ids, earlier = np.divmod(np.arange(len(sources) * n_substates), n_substates)
+    before = sources[ids].astype(np.int64) * n_substates + earlier
+    return before, targets[ids].astype(np.int64) * n_substates + before // n_states, ids
+
+
+def _history_lists(
+    n_states: int, n_substates: int, sources: Array, targets: Array
+) -> tuple[Array, Array, Array]:
+    """`_edge_lists` of the histories, whose edges share the weights and counts of those given."""
+    *ends, repeated = history_edges(n_states, n_substates, sources, targets)
+    offsets, others, ids = _edge_lists(n_states * n_substates, *ends)
+    return offsets, others, repeated[ids].astype(np.uint32)
+
+
 def _cost_of_edges(semiring: Semiring, n_edges: int) -> float:
     return _ENTRY_NANOSECONDS * _EDGE_COST * n_edges * n_parts(semiring) ** 2
 
@@ -90,6 +109,18 @@ class ConstantChain(Chain):
     def _edges(self) -> tuple[Array, Array, Array]:
         return find_edges(self.transmat, every_edge=self._every_edge)
 
+    def of_histories(self, n_substates: int) -> Chain:
+        chain, (sources, targets, _) = ConstantChain(self.transmat), self._edges
+        chain.n_states, chain.n_substates = self.n_states * n_substates, n_substates
+        chain.n_edges, chain.dense_semirings = len(sources) * n_substates, ()
+        chain._edges = self._edges
+        chain._lists = _history_lists(self.n_states, n_substates, sources, targets)
+        return chain
+
+    @cached_property
+    def _lists(self) -> tuple[Array, Array, Array]:
+        return _edge_lists(self.n_states, *self._edges[:2])
+
     def cost(self, semiring: Semiring) -> float:
         if semiring in self.dense_semirings:
             return _ENTRY_NANOSECONDS * self.n_states**2
@@ -126,9 +157,7 @@ class ConstantChain(Chain):
 
     def _edge_form(self, semiring: Semiring) -> Edges:
         if semiring not in self._listed:
-            sources, targets, probabilities = self._edges
-            lists = _edge_lists(self.n_states, sources, targets)
-            self._listed[semiring] = (*lists, as_numbers(semiring, probabilities))
+            self._listed[semiring] = (*self._lists, as_numbers(semiring, self._edges[2]))
         return self._listed[semiring]
 
     def new_counts(self, semiring: Semiring) -> Statistics:
@@ -169,8 +198,14 @@ class VaryingChain(Chain):
         self.n_states, self.n_edges, self.matrices = n_states, n_states**2, matrices
         self._lists = _edge_lists(n_states, *np.divmod(np.arange(self.n_edges), n_states))
 
+    def of_histories(self, n_substates: int) -> Chain:
+        chain, ends = copy.copy(self), np.divmod(np.arange(self.n_edges), self.n_states)
+        chain.n_states, chain.n_substates = self.n_states * n_substates, n_substates
+        chain._lists = _history_lists(self.n_states, n_substates, *ends)
+        return chain
+
     def cost(self, semiring: Semiring) -> float:
-        return _cost_of_edges(semiring, self.n_edges) + self.matrices.cost
+        return _cost_of_edges(semiring, self.n_edges * self.n_substates) + self.matrices.cost
 
     def width(self, semiring: Semiring) -> int:
         return self.n_edges * 2 * n_parts(semiring) + self.matrices.width
@@ -183,7 +218,7 @@ class VaryingChain(Chain):
             if semiring is not MAX_PLUS:
                 weights = window.buffer(2 * self.n_edges) if semiring is WIDE else logs
                 exponentiate(semiring, logs, NO_SHIFTS, weights)
-        if semiring is SCALED and self.n_states <= _SMALL_STATES:
+        if semiring is SCALED and self.n_states <= _SMALL_STATES and self.n_substates == 1:
             return (tuple(range(self.n_states)), weights), observed
         return (*self._lists, weights), observed
 

@@ -7,6 +7,7 @@ import numpy as np
 from fasthmm._engine.window import Window
 from fasthmm._kernels import posteriors
 from fasthmm._kernels.semirings import Semiring
+from fasthmm._kernels.substates import write_shared_xi
 from fasthmm._kernels.transitions import Transitions
 from fasthmm._typing import Array
 
@@ -105,6 +106,13 @@ class Chain:
 
     n_states: int
     n_edges: int
+    # Neighbouring states that users see as one. Posteriors, filters, paths and statistics speak of
+    # the states that they see, and everything else of the chain's own.
+    n_substates = 1
+
+    def of_histories(self, n_substates: int) -> "Chain":
+        """The chain whose states also hold the earlier ones, as `_model.history` numbers them."""
+        raise NotImplementedError
 
     def cost(self, semiring: Semiring) -> float:
         """Rough nanoseconds for one step of one lane."""
@@ -151,8 +159,9 @@ class Chain:
         )
         vectors = smoothed.alpha, smoothed.emission, smoothed.gamma
         out = window.buffer(self.n_edges)
+        write = posteriors.write_xi if self.n_substates == 1 else write_shared_xi
         for steps in window.slices(self.cost(semiring), window.begin, window.end):
-            posteriors.write_xi(semiring, edges, *vectors, *steps, out)
+            write(semiring, edges, *vectors, *steps, out)
         return out
 
     def finish(self, semiring: Semiring, counts: Statistics) -> Statistics:
@@ -169,3 +178,9 @@ class Problem(NamedTuple):
     bounds: Array  # int64: the row at which each sequence begins, and then T.
     weights: Array = UNWEIGHTED  # Of each sequence in the statistics.
     n_jobs: int | None = None
+
+    def with_single_start(self) -> "Problem":
+        """With each state's start in its first substate, so that no two paths look alike."""
+        start = np.zeros_like(self.start)
+        start[:: self.chain.n_substates] = self.start.reshape(-1, self.chain.n_substates).sum(1)
+        return self._replace(start=start)

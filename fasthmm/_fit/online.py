@@ -168,12 +168,13 @@ def _keep_least_floors(emission: Emission, earlier: list[Array | None]) -> list[
 
 def _expect(model: Model, batch: Observations) -> tuple[Sums, Array]:
     """The E-step, and the expected number of rows in each state."""
+    n_states, model = model.n_states, model.expanded()
     family = model.emission
     counting = family.replace(
         likelihoods=lambda data: _Counting(family.likelihoods(data), model.n_states)
     )
     sums = batch.expect(model._replace(emission=counting))
-    return sums, sums.emission.pop(_OCCUPANCY)
+    return sums, sums.emission.pop(_OCCUPANCY).reshape(n_states, -1).sum(axis=1)
 
 
 class _Counting(Wrapped):

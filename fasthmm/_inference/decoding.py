@@ -43,7 +43,8 @@ def decode(
     observed.possible(problem, engine.smooth(problem, path=path))
     if not scored:
         return np.nan, out
-    on_path = problem._replace(likelihoods=Labelled(problem.likelihoods, path))
+    labelled = Labelled(problem.likelihoods, path, problem.chain.n_substates)
+    on_path = problem._replace(likelihoods=labelled)
     return observed.total(observed.by_sequence(engine.score(on_path))), out
 
 

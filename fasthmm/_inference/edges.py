@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fasthmm._engine.chains import find_edges, group_edges
+from fasthmm._engine.chains import find_edges, group_edges, history_edges
+from fasthmm._model.chain import Transitions
+from fasthmm._model.history import HistoryTransitions
 from fasthmm._model.model import Model
 from fasthmm._typing import Array
 
@@ -39,6 +41,18 @@ def list_edges(matrices: Any) -> EdgeList:
     return EdgeList(offsets, sources[ids].astype(np.uint32), probabilities[ids][None])
 
 
+def edges_of(transitions: Transitions, covariates: Array | None) -> EdgeList:
+    """The transitions into each row of `covariates`, or into any row."""
+    if not isinstance(transitions, HistoryTransitions):
+        return list_edges(transitions.matrices(covariates))
+    offsets, sources, weights = edges_of(transitions.visible, covariates)
+    n_states, n_substates = len(offsets) - 1, transitions.n_substates
+    targets = np.arange(n_states).repeat(np.diff(offsets))
+    sources, targets, repeated = history_edges(n_states, n_substates, sources, targets)
+    offsets, ids = group_edges(n_states * n_substates, targets)
+    return EdgeList(offsets, sources[ids].astype(np.uint32), weights.take(repeated[ids], 1))
+
+
 @lru_cache(maxsize=1)  # A stream with covariates asks at every row.
 def _every_edge(n_states: int) -> tuple[Array, Array, Array]:
     sources, targets = np.divmod(np.arange(n_states**2), n_states)
@@ -52,10 +66,11 @@ class TransitionEdges:
     def __init__(self, model: Model, covariates: Array | None, *, in_logs: bool = False) -> None:
         self._transitions, self._covariates, self._in_logs = model.transitions, covariates, in_logs
         self._constant = self._list(None) if covariates is None else None
-        self.n_edges = model.n_states**2 if self._constant is None else len(self._constant.sources)
+        n_possible = model.n_states**2 // model.transitions.n_substates
+        self.n_edges = n_possible if self._constant is None else len(self._constant.sources)
 
     def _list(self, covariates: Array | None) -> EdgeList:
-        edges = list_edges(self._transitions.matrices(covariates))
+        edges = edges_of(self._transitions, covariates)
         return edges.in_logs() if self._in_logs else edges
 
     def into(self, begin: int, end: int) -> EdgeList:

@@ -73,11 +73,20 @@ class ChunkedFilter:
 
     `whole` is the problem of all rows. `carried` is always the log filter at a chunk's first row,
     or None if a sequence begins there. Rows that are only conditioned on count as sequences of
-    their own.
+    their own. `model` is the expanded one, and so the tables have all substates.
     """
 
     def __init__(self, model: Model, observed: Observations) -> None:
-        self.model, self.observed, self.whole = model, observed, observed.problem(model)
+        self.model = model = model.expanded()
+        self.observed, self.whole = observed, observed.problem(model)
+        self.n_substates = model.transitions.n_substates
+        self.n_visible = model.n_states // self.n_substates
+
+    def visible(self, paths: Array) -> Array:
+        """Turn paths of substates into those of the states that users see, in place."""
+        if self.n_substates > 1:
+            paths //= self.n_substates
+        return paths
 
     def require_possible(self, log_likelihood: Array) -> None:
         """Given the log-likelihoods of a chunk, refuse impossible data by sequence and step."""
@@ -168,6 +177,13 @@ class ChunkedFilter:
             last = tabulate(chunk, carries[-1])[-1] if chunk.pauses else None
             carries.append(None if last is None else last - last.max())
         return carries
+
+
+def by_state(probabilities: Array, n_substates: int) -> Array:
+    """With the substates on the last axis added up."""
+    if n_substates == 1:
+        return probabilities
+    return probabilities.reshape(*probabilities.shape[:-1], -1, n_substates).sum(axis=-1)
 
 
 def bounds_within(bounds: Array, begin: int, end: int) -> Array:

@@ -9,7 +9,14 @@ import numpy as np
 from fasthmm._data import checks
 from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._inference.edges import TransitionEdges
-from fasthmm._inference.filtering import CONTINUES, ENDS, Chunk, ChunkedFilter, filter_to_end
+from fasthmm._inference.filtering import (
+    CONTINUES,
+    ENDS,
+    Chunk,
+    ChunkedFilter,
+    by_state,
+    filter_to_end,
+)
 from fasthmm._inference.sampling import draw_chunk
 from fasthmm._kernels.forward import predict
 from fasthmm._kernels.semirings import SCALED
@@ -94,7 +101,7 @@ def forecast(
     quantiles = np.full((steps, len(levels), data.n_columns), np.nan)
     has_mean = has_quantiles = False
     paths = np.empty(
-        (n_simulations if chunked.observed.n_lags and steps > 1 else 0, steps), np.int64
+        (n_simulations if chunked.model.emission.n_lags and steps > 1 else 0, steps), np.int64
     )
     if len(paths):
         _simulate_states(chunked, states, future, rng, paths)
@@ -127,7 +134,7 @@ def forecast(
         raise ValueError(f"quantiles cannot be given: {reason}")
     tables = _symbol_tables(chunked)
     return Forecast(
-        states,
+        by_state(states, chunked.n_substates),
         mean if has_mean else None,
         np.einsum("nk,km->nm", states, tables[0]) if len(tables) == 1 else None,
         quantiles if has_quantiles and len(levels) else None,
@@ -202,9 +209,9 @@ def mixture_quantiles(
 
 
 def _mixture_cdf(family: Emission, weights: Array, values: Array) -> Array:
-    by_state = family.cdf(values.reshape(-1, values.shape[2]))
+    shares = family.cdf(values.reshape(-1, values.shape[2]))
     return np.einsum(
-        "nk,nqkd->nqd", weights, by_state.reshape(*values.shape[:2], -1, values.shape[2])
+        "nk,nqkd->nqd", weights, shares.reshape(*values.shape[:2], -1, values.shape[2])
     )
 
 

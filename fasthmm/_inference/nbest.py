@@ -36,10 +36,12 @@ class _Viterbi(Job):
 def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
     """log p(x, path) and the `(n, T)` paths, best first; fewer if fewer are possible."""
     n_rows, n_states = chunked.observed.n_rows, chunked.model.n_states
-    asked, n = n, min(n, n_states ** min(n_rows, 64))
+    asked, n = n, min(n, chunked.n_visible ** min(n_rows, 64))
     # The beam's own arrays are about as large as eight more rows.
     require_result_fits(n, n_rows + 8, f"the n={asked:,} best paths of {n_rows:,} rows")
     best_of_chunks = {}
+    if chunked.n_substates > 1:
+        chunked.whole = chunked.whole.with_single_start()
 
     def tabulate(chunk: Chunk, carried: Array | None) -> Array:
         job = _Viterbi(chunked.problem(chunk, carried))
@@ -70,7 +72,7 @@ def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
     log_probs = math.fsum(best_of_chunks.values()) - losses[0, slots]
     for begin, end in transitions.stretches(0, n_rows, n):
         _backtrack(parents, begin, end, slots, states[0], paths)
-    return log_probs, paths if len(slots) == n else paths[: len(slots)].copy()
+    return log_probs, chunked.visible(paths if len(slots) == n else paths[: len(slots)].copy())
 
 
 @inline

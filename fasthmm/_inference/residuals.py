@@ -23,7 +23,7 @@ _FAR = 4.5  # Beyond this many deviations, a probability near 1 has lost too man
 
 def pseudo_residuals(chunked: ChunkedFilter, kind: str) -> Array:
     """Φ⁻¹(F(xₜ)) as `(T, columns)`, with F given the earlier rows or all other rows."""
-    data, n_lags = chunked.observed.data, chunked.observed.n_lags
+    data, n_lags = chunked.observed.data, chunked.model.emission.n_lags
     numeric = [
         (family, data.select_columns(own), own)
         for family, own, _ in chunked.model.emission.column_groups(data)

@@ -20,7 +20,7 @@ def sample_paths(chunked: ChunkedFilter, n_paths: int, rng: np.random.Generator)
     paths = np.empty((n_paths, n_rows), np.int64)
     for chunk, table in chunked.backward(chunked.log_filtered):
         draw_chunk(transitions, chunk, table, chunked.roles(chunk), rng, paths)
-    return paths
+    return chunked.visible(paths)
 
 
 def draw_chunk(

@@ -12,8 +12,8 @@ from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
 from fasthmm._data.covariates import Covariates
 from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
-from fasthmm._inference.edges import EdgeList, list_edges
-from fasthmm._inference.filtering import Chunk, ChunkedFilter, filter_to_end
+from fasthmm._inference.edges import EdgeList, edges_of
+from fasthmm._inference.filtering import Chunk, ChunkedFilter, by_state, filter_to_end
 from fasthmm._inference.single_rows import FastPath, choose_fast_path
 from fasthmm._kernels.forward import condition, predict
 from fasthmm._kernels.semirings import LOG, SAFE_MINIMUM, SCALED, one, to_log
@@ -67,6 +67,8 @@ class Stream:
         n_jobs: int | None,
     ) -> None:
         self.log_likelihood, self.n_steps, self.lag = 0.0, 0, lag
+        self._n_states, self._n_stateless = model.n_states, model.emission.n_stateless
+        self._visible, model = model, model.expanded()
         self._model, self._schema, self._n_jobs = model, schema, n_jobs
         self._read_covariates = read_covariates
         self._covariates: Covariates | None = None  # Of the last row.
@@ -93,7 +95,7 @@ class Stream:
     @property
     def probabilities(self) -> Array:
         """p(latest state | all observations so far). Before any, the start probabilities."""
-        return self._probabilities.copy()
+        return self._by_state(self._probabilities.copy())
 
     @property
     def smoothed(self) -> Array | None:
@@ -105,7 +107,7 @@ class Stream:
     def recent(self) -> Array:
         """p(state | all observations so far) for up to `lag + 1` last steps, oldest first."""
         if len(self._recent) < 2:
-            return np.tile(self._probabilities, (int(self._has_begun()), 1))
+            return np.tile(self.probabilities, (int(self._has_begun()), 1))
         log_filtered, densities, covariates = zip(*self._recent, strict=True)
         table = np.array([log_filtered[0], *densities[1:]])
         chain = self._model.transitions.chain(
@@ -113,7 +115,7 @@ class Stream:
         )
         start, bounds = np.ones(table.shape[1]), np.array([0, len(table)])
         problem = engine.Problem(start, chain, engine.Table(table), bounds, n_jobs=self._n_jobs)
-        engine.smooth(problem, posteriors := np.empty(table.shape))
+        engine.smooth(problem, posteriors := np.empty((len(table), self._n_states)))
         return posteriors
 
     def update(self, observation: Rows | None, covariates: Rows | None = None) -> Array:
@@ -157,7 +159,7 @@ class Stream:
             if column_names(observation) is not None:  # A lazy table has no length yet.
                 rows = as_table(observation, "X")
             if _is_empty(rows):
-                return np.empty((0, self._model.n_states))
+                return np.empty((0, self._n_states))
             return self._take_in(self._read(rows), covariates)[0]
         block = as_one_row(observation, "X")
         width = 1 if isinstance(block, Table) else len(block[0])
@@ -181,7 +183,10 @@ class Stream:
         return filtered[0]
 
     def _has_begun(self) -> bool:
-        return self.n_steps > self._model.emission.n_lags
+        return self.n_steps > self._n_stateless
+
+    def _by_state(self, probabilities: Array) -> Array:
+        return by_state(probabilities, self._model.transitions.n_substates)
 
     def _read(self, block: Any) -> Dataset:
         data = self._model.emission.read(block, None, self._schema)
@@ -193,25 +198,25 @@ class Stream:
 
     def _edges_into(self, covariates: Array | None) -> EdgeList:
         if covariates is not None:
-            return list_edges(self._model.transitions.matrices(covariates))
+            return edges_of(self._model.transitions, covariates)
         if self._edges is None:
-            self._edges = list_edges(self._model.transitions.matrices(None))
+            self._edges = edges_of(self._model.transitions, None)
         return self._edges
 
     def _take_in(self, data: Dataset, covariates: Any) -> tuple[Array, Array | None]:
         """The filtered rows, and the log-densities of the first row that is modelled."""
         model, n_new, n_lags = self._model, data.n_rows, self._model.emission.n_lags
         after = self._covariates if self._has_begun() else None
-        covariates = self._read_covariates(model, covariates, data.bounds, after=after)
+        covariates = self._read_covariates(self._visible, covariates, data.bounds, after=after)
         if self._history is not None:
             values = np.concatenate([self._history, data.values])
             data = Dataset(values, np.array([0, len(values)]), data.schema, data.origin)
             if covariates is not None:  # Those of the history are never used.
                 covariates = covariates[np.arange(-len(self._history), n_new).clip(0)]
-        filtered, densities = np.empty((data.n_rows, model.n_states)), None
-        filtered[:n_lags] = model.start_weights()
-        if data.n_rows > n_lags:
-            observed = Observations(data, covariates=covariates, n_lags=n_lags, n_jobs=self._n_jobs)
+        filtered, densities = np.empty((data.n_rows, self._n_states)), None
+        filtered[:n_lags] = self._by_state(model.start_weights())
+        if data.n_rows > self._n_stateless:
+            observed = Observations(data, None, None, covariates, self._n_stateless, self._n_jobs)
             densities = self._filter(ChunkedFilter(model, observed), filtered, data.n_rows - n_new)
         if n_lags:
             self._history = data.values[-n_lags:].astype(np.float64)
@@ -221,11 +226,8 @@ class Stream:
 
     def _filter(self, chunked: ChunkedFilter, filtered: Array, n_old: int) -> Array:
         """The first row takes a single step, whose logs the engine carries on through the rest."""
-        first, end, covariates = (
-            chunked.observed.n_lags,
-            len(filtered),
-            chunked.observed.transition_inputs,
-        )
+        first, end = max(self._n_stateless, n_old), len(filtered)
+        covariates = chunked.observed.transition_inputs
         belief, densities = self._belief.copy(), chunked.log_densities(first, first + 1)
         if self._has_begun():
             edges = self._edges_into(None if covariates is None else covariates[first : first + 1])
@@ -238,7 +240,7 @@ class Stream:
         evidence = step(*edges, belief, densities, 0)
         if evidence == -math.inf:
             raise self._impossible(first - n_old)
-        filtered[first] = belief[PROBABILITIES]
+        filtered[first] = self._by_state(belief[PROBABILITIES])
 
         oldest = max(end - 1 - self.lag, first)  # Of the rows that fixed-lag smoothing will need.
         evidence += self._carry(
@@ -251,7 +253,8 @@ class Stream:
             rows = [None] * len(logs) if covariates is None else covariates[oldest:].copy()
             self._recent.extend(zip(logs, chunked.log_densities(oldest, end), rows, strict=True))
         self._belief[LOGS] = belief[LOGS]
-        self._belief[PROBABILITIES] = filtered[-1] = np.exp(belief[LOGS])
+        self._belief[PROBABILITIES] = np.exp(belief[LOGS])
+        filtered[-1] = self._by_state(self._probabilities)
         self.log_likelihood += evidence
         return densities
 

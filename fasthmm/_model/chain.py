@@ -51,6 +51,8 @@ class Transitions(Part):
         new.__dict__ = {name: value for name, value in vars(self).items() if name[0] != "_"}
         return new.with_values({name: copy.copy(value) for name, value in self.values().items()})
 
+    n_substates = 1  # Of an expanded chain: its states for each that users see.
+
     def filled(self, transmat: Array | None) -> Self:
         """A copy whose unset parameters start from the probabilities `transmat`."""
         raise NotImplementedError

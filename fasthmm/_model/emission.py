@@ -46,6 +46,7 @@ class Emission(Part):
     discrete = False  # Whether observations are whole numbers.
     takes_labels = False  # Whether strings and categories may stand for those numbers.
     n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
+    n_state_lags = 0  # Earlier states on which a row depends. With any, see `of_histories`.
     circular = False  # Whether observations are angles.
     n_values_averaged = 0  # How many evenly spaced values `prepare` takes default priors from.
     # A stream takes a single row past the input layer and `Likelihoods.read`, if these allow.
@@ -267,6 +268,18 @@ class Emission(Part):
         return self.sample(states, rng)
 
     # For families with lags.
+
+    @property
+    def n_stateless(self) -> int:
+        """The rows at the start of a sequence before its chain begins."""
+        return 0 if self.n_state_lags else self.n_lags
+
+    def of_histories(self) -> "Emission":
+        """With `n_state_lags`: the family that has a state for each of `history.list_histories`.
+
+        `m_step` takes its sums. This family's own `likelihoods` only serve to start a fit.
+        """
+        raise NotImplementedError
 
     def count_informative(self, data: Dataset) -> Array:
         """Counts of the rows that a fit can learn from, which add up over parts of the data."""

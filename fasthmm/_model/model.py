@@ -11,6 +11,7 @@ from fasthmm._engine import Statistics
 from fasthmm._model import discrete
 from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.emission import Emission
+from fasthmm._model.history import HistoryStart, HistoryTransitions
 from fasthmm._model.part import Parameter, Part
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
@@ -96,6 +97,17 @@ class Model(NamedTuple):
     def take_states(self, states: Array) -> "Model":
         model = self.with_parts([part.take_states(states) for part in self.parts])
         return model._replace(n_states=len(states))
+
+    def expanded(self) -> "Model":
+        """The same model, in states that each hold all on which their rows' densities depend.
+
+        It serves for inference only. Its `transitions.n_substates` tells how to map them back.
+        """
+        if not self.emission.n_state_lags:
+            return self
+        count, emission = self.n_states**self.emission.n_state_lags, self.emission.of_histories()
+        transitions = HistoryTransitions(self.transitions, count)
+        return Model(self.n_states * count, HistoryStart(self.start), transitions, emission)
 
     def count_free(self, free: Set[str]) -> dict[str, int]:
         return {name: n for part in self.parts for name, n in part.count_free(free).items()}

@@ -46,7 +46,17 @@ def read_data(
     if data.schema.symbols and not emission.takes_labels:
         data.refuse_stray_text()
     emission.check_data(data)
+    if emission.n_state_lags:
+        _require_lags(data, emission.n_lags)
     return data
+
+
+def _require_lags(data: Dataset, n_lags: int) -> None:
+    if data.lengths.min() <= n_lags:
+        raise ValueError(
+            f"sequence {data.lengths.argmin()} has {data.lengths.min()} rows, but the model "
+            f"conditions on the first {n_lags} and needs one more"
+        )
 
 
 def add_up(by_sequence: Array) -> float:
@@ -58,6 +68,7 @@ class Observations:
 
     The first `n_lags` rows of a sequence are conditioned on. The engine sees each as a sequence
     of its own that weighs nothing, so that the start probabilities apply at the row after them.
+    That number is a family's `n_stateless`.
     """
 
     __slots__ = ("covariates", "data", "labels", "n_jobs", "n_lags", "spans", "weights")
@@ -77,11 +88,8 @@ class Observations:
         self.n_lags, self.n_jobs = n_lags, n_jobs
         # Of pieces: the shares of their sequences that lie before their beginnings and ends.
         self.spans: Array | None = None
-        if n_lags and data.lengths.min() <= n_lags:
-            raise ValueError(
-                f"sequence {data.lengths.argmin()} has {data.lengths.min()} rows, but the model "
-                f"conditions on the first {n_lags} and needs one more"
-            )
+        if n_lags:
+            _require_lags(data, n_lags)
         if n_lags and labels is not None:  # The chain has no state at a row that is conditioned on.
             self.labels = labels.astype(np.int64)
             self.labels[data.bounds[:-1, None] + np.arange(n_lags)] = -1
@@ -106,16 +114,18 @@ class Observations:
         """Weights scale the log-likelihood, but not how much the data can tell."""
         return 1.0 if self.weights is None else float(self.weights.mean())
 
-    def count_modelled_rows(self) -> int:
+    def count_modelled_rows(self, n_lags: int) -> int:
         """The rows that have a value and are not just conditioned on."""
         blocks = self.data.blocks() if self.data.has_missing else ()
         n_blank = sum(int(np.isnan(block).all(axis=1).sum()) for block in blocks)
-        return self.n_rows - n_blank - self.n_lags * self.data.n_sequences
+        return self.n_rows - n_blank - n_lags * self.data.n_sequences
 
     def problem(self, model: Model) -> engine.Problem:
+        if model.emission.n_state_lags:
+            model = model.expanded()
         likelihoods = model.emission.likelihoods(self.data)
         if self.labels is not None:
-            likelihoods = Labelled(likelihoods, self.labels)
+            likelihoods = Labelled(likelihoods, self.labels, model.transitions.n_substates)
         chain = model.transitions.chain(self.transition_inputs)
         if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
             start = np.full(model.n_states, 1 / model.n_states)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,11 +13,13 @@ from fasthmm._data import Dataset, checks
 from fasthmm._data.dataset import row_slices
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._model.history import count_histories, list_histories
 from fasthmm._model.part import Parameter
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import LANES, dot, load, maximum, splat, store, where
 from fasthmm._typing import Array, Values
+from fasthmm.emissions import _hamilton as hamilton
 from fasthmm.emissions._normal import covariance_types, floors
 from fasthmm.emissions._normal.floors import floor_near
 from fasthmm.emissions._normal.gaps import Conditionals, Gaps, find_gaps
@@ -26,6 +29,7 @@ from fasthmm.emissions._normal.rows import count_seen, keep_rows, past_lags
 from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, with_closed_form
 
 _INTERCEPTS = Parameter("intercepts", "m", "real")
+_MEANS = Parameter("means", "m", "real")
 _COEFFICIENTS = Parameter("coefficients", "a", "real")
 _NEARBY_ROWS = 15  # Over which `embed` judges the dynamics.
 _MOST_PRODUCTS = 32  # Of pairs of columns and lags in `embed`; past it, each column's own lags.
@@ -42,6 +46,9 @@ class Autoregressive(AroundGaussian):
     first `order` rows of a sequence are conditioned on, and a row with a missing lag has no
     emission.
 
+    With `form="mean"` it is Hamilton's model, in which that recursion, without intercepts, holds
+    for x[t] - `means[state at t]`. So each lag is measured from its own state's mean.
+
     Parameters
     ----------
     order : int, default 1
@@ -57,6 +64,11 @@ class Autoregressive(AroundGaussian):
         The form of `covars`: one variance, a variance for each column, a full matrix, or one
         full matrix for all states.
     min_covar
+    form : {"intercept", "mean"}, default "intercept"
+        Whether the states have `intercepts` or `means`. With means, a row depends on `order` + 1
+        states, which may have up to 8,192 combinations.
+    means : array-like of shape (K, D), optional
+        The level of each state, if `form` is "mean". Their letter is m.
 
     Examples
     --------
@@ -75,6 +87,8 @@ class Autoregressive(AroundGaussian):
     covars: Values = None
     covariance_type: str = "full"
     min_covar: float | None = None
+    form: str = field(default="intercept", kw_only=True)
+    means: Values = field(default=None, kw_only=True)
 
     is_recordable = True
 
@@ -82,19 +96,35 @@ class Autoregressive(AroundGaussian):
     def n_lags(self) -> int:  # type: ignore[override]
         return checks.read_count(self.order, "order")
 
+    @property
+    def n_state_lags(self) -> int:  # type: ignore[override]
+        return self.n_lags if self.form == "mean" else 0
+
+    @property
+    def _levels(self) -> Any:
+        return self.means if self.form == "mean" else self.intercepts
+
     def parameters(self) -> tuple[Parameter, ...]:
-        return _INTERCEPTS, _COEFFICIENTS, self.as_normal().parameters()[1]
+        levels = _MEANS if self.form == "mean" else _INTERCEPTS
+        return levels, _COEFFICIENTS, self.as_normal().parameters()[1]
 
     def _means_and_covars(self) -> tuple[Any, Any]:
-        return self.intercepts, self.covars
+        return self._levels, self.covars
 
     def checked(self, n_states: int) -> Self:
+        if self.form not in ("intercept", "mean"):
+            raise ValueError(f"form must be 'intercept' or 'mean', but is {self.form!r}")
+        own, other = ("means", "intercepts")[:: 1 if self.form == "mean" else -1]
+        if getattr(self, other) is not None:
+            raise ValueError(f"{other} is set, but with form={self.form!r} the states have {own}")
+        if self.n_state_lags:
+            count_histories(n_states, self.n_state_lags)
         covars = self.as_normal().replace(means=None).checked(n_states).covars
         family = super(Autoregressive, self.replace(covars=covars)).checked(n_states)
         size, order = family.n_columns() or 0, self.n_lags
-        if family.intercepts is not None:
+        if family._levels is not None:
             meaning = "(n_components, n_features)"
-            checks.require_shape(family.intercepts, "intercepts_", (n_states, size), meaning)
+            checks.require_shape(family._levels, own + "_", (n_states, size), meaning)
         if family.coefficients is not None:
             meaning = "(n_components, order, n_features, n_features)"
             shape = (n_states, order, size, size)
@@ -103,15 +133,13 @@ class Autoregressive(AroundGaussian):
 
     def n_columns(self) -> int | None:
         size = self.as_normal().replace(means=None).n_columns()
-        shown = (
-            each.shape[-1] for each in (self.intercepts, self.coefficients) if each is not None
-        )
+        shown = (each.shape[-1] for each in (self._levels, self.coefficients) if each is not None)
         return size or next(shown, None)
 
     def prepare(self, n_states: int, data: Dataset) -> Self:
-        width = (self.n_lags + 1) * data.n_columns
-        what = f"the moments of {n_states:,} states and {width:,} lagged columns"
-        checks.require_room(n_states * width**2, what, "Try a lower order.")
+        width, n_sums = (self.n_lags + 1) * data.n_columns, n_states ** (self.n_state_lags + 1)
+        what = f"the moments of {n_sums:,} states and {width:,} lagged columns"
+        checks.require_room(n_sums * width**2, what, "Try a lower order.")
         family = with_closed_form(super().prepare(n_states, data), data, fills_gaps=True)
         if self.min_covar or data.n_rows < 2:
             return family
@@ -132,7 +160,7 @@ class Autoregressive(AroundGaussian):
                 is_whole[rows], is_usable[rows] = seen.all(axis=1), seen.any(axis=1)
             for lag in range(1, self.n_lags + 1):
                 is_usable[lag:] &= is_whole[:-lag]
-                is_usable[data.bounds[:-1] + lag - 1] = False
+                is_usable[np.minimum(data.bounds[:-1] + lag, data.bounds[1:]) - 1] = False
             n_usable = int(np.count_nonzero(is_usable))
         return np.array([n_usable, n_rows - n_usable])
 
@@ -148,14 +176,14 @@ class Autoregressive(AroundGaussian):
 
     def _slopes(self) -> Array:
         """The coefficients as `(K, D, order · D)`, with the oldest lag first."""
-        shape = (*self.intercepts.shape, -1)
+        shape = (*self._levels.shape, -1)
         return recordable.rearranged(
             self.coefficients, lambda each: each[:, ::-1].swapaxes(1, 2).copy().reshape(shape)
         )
 
     def _as_coefficients(self, slopes: Array) -> Array:
         """The reverse of `_slopes`."""
-        by_column = slopes.reshape(*self.intercepts.shape, self.n_lags, -1)
+        by_column = slopes.reshape(*self._levels.shape, self.n_lags, -1)
         return recordable.rearranged(by_column, lambda each: each.swapaxes(1, 2)[:, ::-1])
 
     def _with_history(self, data: Dataset) -> Array:
@@ -168,6 +196,10 @@ class Autoregressive(AroundGaussian):
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         noise, size = self.as_normal().initialize(1, data, rng), data.n_columns
+        if self.form == "mean":
+            pooled = self._with_intercepts(None).initialize(n_states, data, rng)
+            means = noise.means.repeat(n_states, axis=0)
+            return self.replace(means=means, coefficients=pooled.coefficients, covars=pooled.covars)
         coefficients = np.zeros((1, self.n_lags, size, size))
         family = self.replace(
             intercepts=noise.means, coefficients=coefficients, covars=noise.covars
@@ -181,14 +213,68 @@ class Autoregressive(AroundGaussian):
         return family.take_states(np.zeros(n_states, np.int64))
 
     def _matrices(self) -> Array:
-        return covariance_types.as_matrices(
-            self.covars, self.covariance_type, *self.intercepts.shape
-        )
+        return covariance_types.as_matrices(self.covars, self.covariance_type, *self._levels.shape)
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        return LagLikelihoods(self.intercepts, self._slopes(), self._matrices(), data)
+        intercepts = self.intercepts
+        if self.form == "mean":  # As if no state had changed lately, which serves to start a fit.
+            intercepts = self._intercepts_after(self._histories(len(self.means)))
+        return LagLikelihoods(intercepts, self._slopes(), self._matrices(), data)
+
+    # Hamilton's model is the form with intercepts, for histories or for the series less its means.
+
+    def _with_intercepts(self, intercepts: Array | None) -> "Autoregressive":
+        settings = self.covariance_type, self.min_covar
+        family = Autoregressive(self.order, intercepts, self.coefficients, self.covars, *settings)
+        family._floor = self._floor
+        return family
+
+    def _histories(self, count: int) -> Array:
+        """All of them, or if `count` is K, those that keep to one state."""
+        if count == len(self.means):
+            return np.arange(count)[:, None].repeat(self.n_lags + 1, axis=1)
+        histories = list_histories(len(self.means), self.n_lags)
+        if count != len(histories):  # The sums may have come from a file.
+            raise ValueError(f"the sums are for {count} histories, not {len(histories)}")
+        return histories
+
+    def _intercepts_after(self, histories: Array) -> Array:
+        centres, size = hamilton.centres(histories, self.means, self._slopes()), self.means.shape[1]
+        return recordable.rearranged(centres, lambda each: each[:, -size:])
+
+    def of_histories(self) -> "Autoregressive":
+        histories = list_histories(len(self.means), self.n_lags)
+        family = self._with_intercepts(self._intercepts_after(histories))
+        take = itemgetter(histories[:, -1])
+        family.coefficients = recordable.rearranged(self.coefficients, take)
+        if self.covariance_type != "tied":
+            family.covars = recordable.rearranged(self.covars, take)
+        return family
+
+    def _about_means(self, regression: "Regression") -> tuple[Statistics, Array]:
+        """The sums of the series less its means, and `hamilton.normal_equations`."""
+        histories, slopes = self._histories(len(regression.slopes)), self._slopes()
+        moments = regression.under(recordable.rearranged(slopes, itemgetter(histories[:, -1])))
+        errors = hamilton.about_means(moments, histories, self.means, slopes)
+        whiteners, _ = whiteners_and_peaks(self._matrices())
+        sums = {"regression": Regression(slopes, errors.pooled(len(slopes)))}
+        return sums, hamilton.normal_equations(errors, histories, slopes, whiteners)
+
+    def _m_step_of_means(self, regression: "Regression", free: Set[str]) -> Self:
+        """The best means for the present dynamics, and then the best dynamics for those."""
+        family, size = self, self.means.size
+        if "means" in free:
+            means, unused = recordable.copy(self.means), np.zeros((1, size))
+            products = self._about_means(regression)[1][None]
+            _regress(unused, unused, products, means.reshape(1, 1, size))
+            family = self.replace(means=means)
+        centred = self._with_intercepts(np.zeros(self.means.shape))
+        centred = centred.m_step(family._about_means(regression)[0], free - {"means"})
+        return family.replace(coefficients=centred.coefficients, covars=centred.covars)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
+        if self.form == "mean":
+            return self._m_step_of_means(sums["regression"], free)
         regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
         if "coefficients" in free:
             held = None if "intercepts" in free else self.intercepts
@@ -200,6 +286,11 @@ class Autoregressive(AroundGaussian):
         return self.replace(intercepts=noise.means, coefficients=coefficients, covars=noise.covars)
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
+        if self.form == "mean":
+            centred, products = self._about_means(sums["regression"])
+            value, gradient = self._with_intercepts(np.zeros(self.means.shape)).q_function(centred)
+            del gradient["intercepts"]
+            return value, {"means": products[-1, :-1].reshape(self.means.shape), **gradient}
         regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
         residuals, n_lags = regression.residuals(slopes, full=noise.has_matrices), slopes.shape[2]
         value, of_noise = noise.q_function({"moments": residuals})
@@ -228,8 +319,16 @@ class Autoregressive(AroundGaussian):
 
     def _predicted(self, history: Array) -> Array:
         """The `(..., K, D)` means that follow `(..., order, D)` histories."""
+        self._refuse_means()
         lags = history.reshape(*history.shape[:-2], self.coefficients[0, :, 0].size)
         return self.intercepts + np.einsum("kij,...j->...ki", self._slopes(), lags)
+
+    def _refuse_means(self) -> None:
+        if self.form == "mean":
+            raise ValueError(
+                "with form='mean' a row depends on the earlier states too, and not just on the "
+                "earlier rows: use the model's forecast"
+            )
 
     def given(self, history: Array) -> Gaussian:
         """The distribution of the next row in each state.
@@ -255,7 +354,7 @@ class Autoregressive(AroundGaussian):
 
     def _read_history(self, history: Array) -> Array:
         history = checks.as_floats(history, "history")
-        shape = (*history.shape[:-2], self.n_lags, self.intercepts.shape[1])
+        shape = (*history.shape[:-2], self.n_lags, self._levels.shape[1])
         checks.require_shape(history, "history", shape, "(order, n_features)")
         checks.require_between(history, "history", "free of missing values")
         return history
@@ -284,6 +383,7 @@ class Autoregressive(AroundGaussian):
         >>> family.simulate(states, np.array([[4.0]]), np.random.default_rng(0)).shape
         (100, 5, 1)
         """
+        self._refuse_means()
         (n_paths, n_steps), order, size = states.shape, self.n_lags, self.intercepts.shape[1]
         states = np.arange(len(self.intercepts)).take(states)  # In range, for the kernel.
         paths = np.empty((n_paths, order + n_steps, size))
@@ -313,6 +413,9 @@ class Autoregressive(AroundGaussian):
         >>> family.sample(np.zeros(5, int), np.random.default_rng(0)).shape
         (5, 1)
         """
+        if self.form == "mean":
+            centred = self._with_intercepts(np.zeros(self.means.shape))
+            return centred.sample(states, rng) + self.means.take(states, axis=0)
         history = self.mean()[states[0] if len(states) else 0]
         return self.simulate(states[None], np.tile(history, (self.n_lags, 1)), rng)[0]
 
@@ -330,6 +433,8 @@ class Autoregressive(AroundGaussian):
         >>> family.mean()
         array([[2.]])
         """
+        if self.form == "mean":
+            return self.means.copy()
         units = np.sqrt(self.as_normal().variances())
         restoring = np.eye(units.shape[1]) - self.coefficients.sum(axis=1)
         inverse = np.linalg.pinv(restoring * units[:, None] / units[:, :, None])
@@ -543,9 +648,14 @@ class Regression:
         scatter = moments.scatter
         if intercepts is not None:
             scatter = moments.scatter_about(_after_zeros(intercepts, n_lags))
-        scratch = np.empty((2, n_lags, n_lags)), np.empty((4, n_lags)), np.empty(n_lags)
-        _add_least_squares(moments.count, moments.mean, scatter, *scratch, slopes)
+        _regress(moments.count, moments.mean, scatter, slopes)
         return slopes
+
+
+def _regress(count: Array, mean: Array, scatter: Array, slopes: Array) -> None:
+    n_lags = slopes.shape[2]
+    scratch = np.empty((2, n_lags, n_lags)), np.empty((4, n_lags)), np.empty(n_lags)
+    _add_least_squares(count, mean, scatter, *scratch, slopes)
 
 
 def _after_zeros(intercepts: Array, n_lags: int) -> Array:

@@ -160,6 +160,8 @@ class Independent(Emission):
             try:
                 parts.append(part.checked(n_states))
                 _require_fitting(parts[-1], len(positions))
+                if parts[-1].n_state_lags:
+                    raise ValueError("form='mean' works only by itself, not within Independent")
             except ValueError as error:
                 raise ValueError(f"in the part for {prefix[:-1]!r}: {error}") from None
         return self._with_parts(parts)

@@ -41,10 +41,9 @@ class Residuals:
     def of(self, observed: Observations) -> tuple[Array, Array]:
         """The residual and the likeliest state of each row."""
         problem, out = observed.problem(self.model), np.zeros((observed.n_rows, 2))
-        engine.expect(
-            problem._replace(likelihoods=_Recording(problem.likelihoods, self.usual, out))
-        )
-        return np.nan_to_num(out[:, 0], copy=False), out[:, 1]
+        usual = self.usual.repeat(n_substates := problem.chain.n_substates)
+        engine.expect(problem._replace(likelihoods=_Recording(problem.likelihoods, usual, out)))
+        return np.nan_to_num(out[:, 0], copy=False), out[:, 1] // n_substates
 
     def clipped(self, residuals: Array) -> Array:
         return residuals.clip(-_CLIP * self.deviation, _CLIP * self.deviation)

@@ -265,8 +265,9 @@ def _uncensor(
 
 def _log_likelihood_by_row(model: Model, sample: Observations) -> Array:
     """Of each row given the earlier ones."""
-    predictions = np.empty((sample.n_rows, model.n_states)), np.empty((sample.n_rows, 1))
-    engine.filter_states(sample.problem(model), None, predictions)
+    problem = sample.problem(model)
+    predictions = np.empty((sample.n_rows, len(problem.start))), np.empty((sample.n_rows, 1))
+    engine.filter_states(problem, None, predictions)
     return predictions[1][:, 0] * sample.row_weights()
 
 

@@ -94,6 +94,12 @@ class Moments:
         others = offsets[:, :, None] if self.scatter.shape[2] == 1 else offsets[:, None]
         return count[:, None, None] * offsets[:, :, None] * others
 
+    def pooled(self, n_states: int) -> "Moments":
+        """The moments of `n_states` equal runs of neighbouring states."""
+        sums = Moments(n_states, self.mean.shape[1], full=self.scatter.shape[2] > 1)
+        _pool(self.count, self.mean, self.scatter, sums.count, sums.mean, sums.scatter)
+        return sums
+
     def __iadd__(self, other: Self) -> Self:
         if other.scatter.shape != self.scatter.shape:  # They may have come from a file.
             raise ValueError(f"cannot add moments of {other.scatter.shape} to {self.scatter.shape}")
@@ -200,6 +206,15 @@ def _merge(
                 else:
                     into_mean[k, i] += gap * (count[k, i] / both)
                 into_count[k, i] = both
+
+
+@kernel
+def _pool(
+    count: Array, mean: Array, scatter: Array, into_count: Array, into_mean: Array, into: Array
+) -> None:
+    for n in range(len(count)):
+        one, k = slice(n, n + 1), n // (len(count) // len(into))
+        _merge(count[one], mean[one], scatter[one], into_count[k:], into_mean[k:], into[k:])
 
 
 def _take_sums(take: Callable[..., Array], n_states: int, size: int, width: int) -> tuple[Any, ...]:
