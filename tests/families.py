@@ -153,6 +153,16 @@ weibull = by_column(lambda f, x: stats.weibull_min.logpdf(x, f.shapes, scale=f.s
 exponential = by_column(lambda f, x: stats.expon.logpdf(x, scale=1 / f.rates))
 
 
+def zero_inflated(log_density):
+    def of_column(family, x, d):
+        own = family.with_values({name: each[:, [d]] for name, each in family.values().items()})
+        mass, counts = own.zero_mass.T, log_density(own, x)
+        mixed = np.logaddexp(log(mass * (x == 0)), log(1 - mass) + counts)
+        return np.where(np.isnan(x), 0, mixed)
+
+    return lambda family, X: sum(of_column(family, X[:, [d]], d) for d in range(X.shape[1]))
+
+
 def independent(family, X):
     parts = zip((gamma, von_mises, poisson), family.parts.values(), X.T, strict=True)
     return sum(density(part, column[:, None]) for density, part, column in parts)
@@ -223,6 +233,13 @@ CASES = {
     "multinomial": Case(emissions.Multinomial(CHANCES, 8), multinomial),
     "bernoulli": Case(emissions.Bernoulli(0.1 + 0.8 * _BITS), bernoulli),
     "negative-binomial": Case(emissions.NegativeBinomial(RATES, VARIANCES / 6), negative_binomial),
+    "poisson-zeros": Case(
+        emissions.Poisson(RATES + 1, zero_mass=VARIANCES / 8), zero_inflated(poisson)
+    ),
+    "negative-binomial-zeros": Case(
+        emissions.NegativeBinomial(RATES + 2, VARIANCES / 8, VARIANCES / 8),
+        zero_inflated(negative_binomial),
+    ),
     "gamma": Case(emissions.Gamma(RATES, RATES * VARIANCES / 3), gamma),
     "gamma-zeros": Case(emissions.Gamma(RATES, RATES * VARIANCES / 3, VARIANCES / 10), gamma),
     "von-mises": Case(emissions.VonMises(ANGLES, 4 * VARIANCES), von_mises),

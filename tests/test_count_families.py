@@ -267,3 +267,36 @@ def test_histograms_of_parts_add_up_whatever_their_range():
     merged = model.emission.m_step(reduce(add_statistics, sums), {"means", "dispersions"})
     whole = HMM(1, model.emission).fit(np.vstack(parts)).emission_
     assert_allclose([merged.means, merged.dispersions], [whole.means, whole.dispersions], 1e-9)
+
+
+@pytest.mark.parametrize("mean", [0.4, 3.0, 200.0])
+@pytest.mark.parametrize("dispersion", [0, 0.5])
+def test_extra_zeros_reach_the_maximum_in_one_step(mean, dispersion):
+    rng = np.random.default_rng(0)
+    rates = mean * (rng.gamma(2, 0.5, 5000) if dispersion else np.ones(5000))
+    X = rng.poisson(rates) * (rng.random(5000) > 0.3)
+    kind = NegativeBinomial if dispersion else Poisson
+    model = HMM(1, kind(zero_mass=True)).fit(X, states=0 * X)
+    counts, repeats = np.unique(X, return_counts=True)
+
+    def loss(point):
+        mean, *spread, mass = point
+        own = stats.poisson.pmf(counts, mean)
+        if spread:
+            own = stats.nbinom.pmf(counts, 1 / spread[0], 1 / (1 + spread[0] * mean))
+        return -repeats @ np.log(mass * (counts == 0) + (1 - mass) * own)
+
+    found = np.ravel(list(model.emission_.values().values()))
+    assert_allclose(model.score(X), -loss(found), 1e-11)
+    truth, bounds = [mean, *[dispersion][: dispersion > 0], 0.3], [(1e-9, None)] * len(found)
+    best = optimize.minimize(loss, truth, method="Nelder-Mead", bounds=bounds, tol=1e-9)
+    assert loss(found) < best.fun + 1e-6
+
+
+@pytest.mark.parametrize("kind", [Poisson, NegativeBinomial])
+def test_no_extra_zeros_give_the_plain_family(kind):
+    X, states = [0, 1, 1, 2, 2, 3, 0, 0, 4, 9], [0] * 6 + [1] * 2 + [2] * 2
+    plain, inflated = (HMM(3, kind(zero_mass=z)).fit(X, states=states) for z in (False, True))
+    assert not inflated.emission_.zero_mass[[0, 2]].any()
+    assert_allclose(inflated.emission_.mean(), plain.emission_.mean(), 1e-12)
+    assert_allclose(inflated.score(X), plain.score(X), 1e-12)

@@ -17,6 +17,7 @@ from tests.families import CASES, CHANCES, MATRICES, MEANS, RATES, START, TRANSM
 # The cases whose Q function holds at any parameters.
 WITH_Q = ["bernoulli", "poisson", "multinomial", "negative-binomial", "categorical"]
 WITH_Q += ["gaussian-diag", "gaussian-full", "lognormal", "mixture", "autoregressive"]
+WITH_Q += ["poisson-zeros", "negative-binomial-zeros"]
 WITH_Q += ["gamma", "gamma-zeros", "von-mises", "weibull", "independent", *UNIVARIATE]
 
 _STEPS = np.array([[0.0, 1.0], [1.0, 2.0], [2.0, 0.0]])
@@ -29,6 +30,7 @@ EXTREMES = {
 }
 WITH_PRIORS = {
     "poisson with a prior": emissions.Poisson(RATES, 3 * RATES, 2.0),
+    "zeros with a prior": emissions.Poisson(RATES, 3 * RATES, 2.0, np.full((3, 2), 0.3)),
     "categorical with a prior": emissions.Categorical(CHANCES, 4, 1 + 20 * CHANCES[::-1]),
 }
 with_and_without_gaps = pytest.mark.parametrize("gaps", [False, True], ids=["complete", "gaps"])
@@ -123,6 +125,8 @@ def test_the_slope_of_a_dispersion_of_zero():
         emissions.Bernoulli(_STEPS / 2),
         emissions.Poisson(_STEPS),
         emissions.NegativeBinomial(_STEPS, _STEPS[::-1]),
+        emissions.Poisson(_STEPS, zero_mass=_STEPS[::-1] / 2),
+        emissions.NegativeBinomial(_STEPS, _STEPS[::-1], _STEPS[:, ::-1] / 2),
         emissions.Gamma(RATES, RATES, _STEPS / 2),
         emissions.VonMises(MEANS, _STEPS),
         emissions.Multinomial(_SHARES, 5),

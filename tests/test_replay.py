@@ -22,7 +22,7 @@ REPLAYED = ["gaussian-spherical", "gaussian-diag", "categorical"]
 REPLAYED += ["bernoulli", "poisson", "multinomial", "negative-binomial", "independent"]
 REPLAYED += ["gamma", "gamma-zeros", "von-mises", "weibull"]
 REPLAYED += ["gaussian-full", "gaussian-tied", "lognormal", "mixture", "autoregressive"]
-REPLAYED += ["student-diag", "student-full"]
+REPLAYED += ["student-diag", "student-full", "poisson-zeros", "negative-binomial-zeros"]
 
 
 def task(family, X, lengths=None, start=START, transmat=TRANSMAT, **known):

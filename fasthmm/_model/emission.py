@@ -182,7 +182,7 @@ class Emission(Part):
 
     def sample_like(self, data: Dataset, states: Array, rng: np.random.Generator) -> Array:
         """`sample`, with whatever the family takes as given in each row of `data`."""
-        return self.sample(states, rng)
+        return self.sample_at(states, data.covariates, rng)
 
     # For the search. A family with a density needs `continuous` and `collapsed`.
 

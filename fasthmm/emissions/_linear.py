@@ -40,9 +40,9 @@ class LinearLikelihoods(Likelihoods):
     feature is a count. The statistic "features" has the same shape: each feature's weighted sum.
     """
 
-    def __init__(self, terms: Array, data: Dataset) -> None:
+    def __init__(self, terms: Array, data: Dataset, with_gaps: bool = False) -> None:
         n_states, n_features, n_columns = self.shape = terms.shape
-        self.values, self.has_missing = data.values, data.has_missing
+        self.values, self.has_missing = data.values, data.has_missing or with_gaps
         self.n_varying = (n_features - 1) * n_columns
         # Without gaps, all columns share one constant feature.
         self.slopes = np.empty((n_states, self.n_varying + (n_columns if self.has_missing else 1)))
@@ -55,7 +55,10 @@ class LinearLikelihoods(Likelihoods):
         raise NotImplementedError
 
     def read(self, window: Window) -> Observed:
-        values, features = window.gather(self.values), window.buffer(self.slopes.shape[1] + 1)
+        return self.observe(window, window.gather(self.values))
+
+    def observe(self, window: Window, values: Array) -> Observed:
+        features = window.buffer(self.slopes.shape[1] + 1)
         features[:, self.n_varying : -1] = values == values if self.has_missing else 1.0
         self.fill(values, features)
         return Observed(values, features)

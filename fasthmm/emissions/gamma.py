@@ -24,11 +24,12 @@ from fasthmm.emissions._linear import (
     Spread,
     add_divergences,
 )
+from fasthmm.emissions._zeros import ZERO_MASS, WithZeroMass
 
 _PARAMETERS = (
     Parameter("means", "e", "positive"),
     Parameter("sds", "e", "positive"),
-    Parameter("zero_mass", "e", "probability"),
+    ZERO_MASS,
 )
 _LARGEST_VALUE = 1e150
 # The features. Without a mass at zero, the weight of what is seen takes the place of _POSITIVE.
@@ -36,7 +37,7 @@ _VALUE, _LOG, _POSITIVE, _ZERO = range(4)
 
 
 @dataclass(eq=False)
-class Gamma(columns.ByColumn):
+class Gamma(WithZeroMass):
     """Positive sizes, such as step lengths or rainfall, which may also be exactly zero.
 
     With the shape a = (μ / sd)², the density is (1 - p₀) (a / μ)ᵃ xᵃ⁻¹ exp(-a x / μ) / Γ(a). The
@@ -69,19 +70,8 @@ class Gamma(columns.ByColumn):
     is_recordable = True
     _cap: Array = field(init=False, repr=False)
 
-    @property
-    def has_zeros(self) -> bool:
-        return self.zero_mass is not False and self.zero_mass is not np.False_
-
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS[: 2 + self.has_zeros]
-
-    def values(self) -> dict[str, Any]:
-        to_fit = self.zero_mass is True or self.zero_mass is np.True_
-        return super().values() | ({"zero_mass": None} if to_fit else {})
-
-    def checked(self, n_states: int) -> Self:
-        return super(Gamma, self.with_values(self.values())).checked(n_states)
 
     def shapes(self) -> Array:
         """The shape parameters, (mean / sd)².
@@ -122,9 +112,8 @@ class Gamma(columns.ByColumn):
         means = columns.ratio(total, count, 1.0)
         squares = (np.where(positive, data.values / means - 1, 0) ** 2).sum(axis=0)
         sds = means * np.sqrt(np.maximum(columns.ratio(squares, count, 1.0), 1 / self._cap))
-        zero_mass = ((data.values == 0).sum(axis=0) + 0.5) / ((data.values >= 0).sum(axis=0) + 1)
-        values = {"means": means, "sds": sds, "zero_mass": zero_mass}
-        return self.with_values({name: np.tile(row, (n_states, 1)) for name, row in values.items()})
+        family = self.replace(means=np.tile(means, (n_states, 1)), sds=np.tile(sds, (n_states, 1)))
+        return family._with_first_mass(n_states, data, 1.0)
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
         return _GammaLikelihoods(self, data)
@@ -175,9 +164,7 @@ class Gamma(columns.ByColumn):
         draws = rng.standard_gamma(shapes.take(states, axis=0))
         draws *= (self.means / shapes).take(states, axis=0)
         np.maximum(draws, 5e-324, out=draws)  # A small shape underflows to zero.
-        if self.has_zeros:
-            draws[rng.random(draws.shape) < self.zero_mass.take(states, axis=0)] = 0
-        return draws
+        return self._zeroed(draws, states, rng)
 
     def mean(self) -> Array:
         return self.means * (1 - self.zero_mass)
@@ -185,9 +172,9 @@ class Gamma(columns.ByColumn):
     def cdf(self, values: Array) -> Array:
         from scipy.special import gammainc
 
-        shapes, values = self.shapes(), values[:, None]
-        positive = gammainc(shapes, np.maximum(values, 0) / self.means * shapes)
-        return np.where(values < 0, 0.0, self.zero_mass + (1 - self.zero_mass) * positive)
+        shapes = self.shapes()
+        positive = gammainc(shapes, np.maximum(values[:, None], 0) / self.means * shapes)
+        return self._cdf_with_mass(values, positive)
 
 
 class _GammaLikelihoods(CentredLikelihoods):

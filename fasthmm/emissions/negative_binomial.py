@@ -20,11 +20,19 @@ from fasthmm._typing import Array, Values
 from fasthmm.emissions import _by_column as columns
 from fasthmm.emissions import _histograms as histograms
 from fasthmm.emissions._histograms import Tally
+from fasthmm.emissions._zeros import (
+    ZERO_MASS,
+    WithZeroMass,
+    ZeroInflatedLikelihoods,
+    explain_zeros,
+    q_of_outcomes,
+)
 from fasthmm.emissions.poisson import Poisson
 
 _PARAMETERS = (
     Parameter("means", "e", "non-negative"),
     Parameter("dispersions", "e", "non-negative"),
+    ZERO_MASS,
 )
 LEAST_DISPERSION = 1e-40  # Poisson, to every digit.
 # A state of zeros with a trace of other counts would go on for ever.
@@ -35,7 +43,7 @@ _MEAN, _SIZE, _SUCCESS, _LOG_FAILURE, _LOG_SUM, _CONSTANT = range(6)
 
 
 @dataclass(eq=False)
-class NegativeBinomial(columns.ByColumn):
+class NegativeBinomial(WithZeroMass):
     """Counts with mean μ and variance μ + dispersion · μ².
 
     With r = 1 / dispersion, the probability is Γ(x + r) / (Γ(r) x!) · rʳ μˣ / (r + μ)ʳ⁺ˣ. The
@@ -47,6 +55,8 @@ class NegativeBinomial(columns.ByColumn):
         μ.
     dispersions : array-like of shape (K, D) or (K,), optional
         From 0 up. Counts that vary no more than Poisson counts get 0, which is the Poisson.
+    zero_mass : bool or array-like of shape (K, D) or (K,), default False
+        The chance of an extra zero, which takes the place of a count. True has it fitted.
 
     Examples
     --------
@@ -59,12 +69,13 @@ class NegativeBinomial(columns.ByColumn):
 
     means: Values = None
     dispersions: Values = None
+    zero_mass: Values = False
 
     discrete = True
     is_recordable = True
 
     def parameters(self) -> tuple[Parameter, ...]:
-        return _PARAMETERS
+        return _PARAMETERS[: 2 + self.has_zeros]
 
     def sizes(self) -> Array:
         """The number of successes, which SciPy calls n.
@@ -92,16 +103,30 @@ class NegativeBinomial(columns.ByColumn):
         return self.replace(
             means=np.tile(means, (n_states, 1)),
             dispersions=np.tile(np.maximum(excess, 0) / means**2, (n_states, 1)),
-        )
+        )._with_first_mass(n_states, data, 0.5)
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        return _NegativeBinomialLikelihoods(self.means, self.dispersions, data)
+        own = _NegativeBinomialLikelihoods(self.means, self.dispersions, data)
+        return (
+            ZeroInflatedLikelihoods(own, self._log_zeros(), self.zero_mass)
+            if self.has_zeros
+            else own
+        )
+
+    def _log_zeros(self) -> Array:
+        _find_log_zeros(self.means, self.dispersions, logs := np.empty(self.means.shape))
+        return logs
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         points = histograms.quadrature(sums["counts"], sums["moments"], self.means.shape[1])
-        new = np.empty((2, *self.means.shape))
-        _maximize(*points, "means" in free, self.means, self.dispersions, new)
-        fitted = zip(self.parameters(), new, strict=True)
+        new, old = np.empty((3, *self.means.shape)), (self.means, self.dispersions)
+        fits = "means" in free, "dispersions" in free
+        if self.has_zeros:
+            zeros = sums["outcomes"], self.zero_mass, "zero_mass" in free
+            _maximize_with_mass(*points, *fits, *old, *zeros, new)
+        else:
+            _maximize(*points, *fits, *old, new)
+        fitted = zip(self.parameters(), new, strict=False)
         return self.replace(**{each.name: value for each, value in fitted if each.name in free})
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
@@ -110,6 +135,16 @@ class NegativeBinomial(columns.ByColumn):
         )
         is_used = np.arange(x.shape[2]) < used[..., None]
         x, weights = np.where(is_used, x.clip(0), 0), np.where(is_used, weights, 0)
+        if not self.has_zeros:
+            return self._q_of_counts(x, weights)
+        more, zeros, by_mass = q_of_outcomes(
+            sums["outcomes"], log_zeros := self._log_zeros(), self.zero_mass
+        )
+        # The family's own zeros give the right gradient, but `more` has their value already.
+        value, gradient = self._q_of_counts(np.dstack([x, 0 * zeros]), np.dstack([weights, zeros]))
+        return value + more - float((zeros * log_zeros).sum()), gradient | {"zero_mass": by_mass}
+
+    def _q_of_counts(self, x: Array, weights: Array) -> tuple[float, dict[str, Array]]:
         means, sizes = self.means[..., None], self.sizes()[..., None]
         value, slopes = columns.log_terms((weights * x).sum(axis=2), self.means)
         excess = (x - means) / (sizes + means)
@@ -134,10 +169,11 @@ class NegativeBinomial(columns.ByColumn):
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         sizes = self.sizes()
         rates = rng.standard_gamma(sizes.take(states, axis=0))
-        return rng.poisson(rates * (self.means / sizes).take(states, axis=0))
+        counts = rng.poisson(rates * (self.means / sizes).take(states, axis=0))
+        return self._zeroed(counts, states, rng)
 
     def mean(self) -> Array:
-        return self.means.copy()
+        return self.means * (1 - self.zero_mass)
 
     def cdf(self, values: Array) -> Array:
         from scipy.special import betainc, betaincc
@@ -156,7 +192,7 @@ class NegativeBinomial(columns.ByColumn):
         )
         if (is_poisson := self.dispersions <= LEAST_DISPERSION).any():
             below = np.where(is_poisson, Poisson(self.means).cdf(values), below)
-        return columns.count_cdf(counts, below)
+        return self._cdf_with_mass(values, columns.count_cdf(counts, below))
 
 
 class _NegativeBinomialLikelihoods(Likelihoods):
@@ -182,6 +218,9 @@ class _NegativeBinomialLikelihoods(Likelihoods):
 
     def read(self, window: Window) -> Array:
         return window.gather(self.values)
+
+    def observe(self, window: Window, values: Array) -> Array:
+        return values
 
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         for begin, end in window.slices(self.cost, 0, len(out)):
@@ -273,33 +312,118 @@ def _densities(values: Array, terms: Array, out: Array) -> None:
 
 
 @kernel
+def _fit_counts(
+    points: Array,
+    weights: Array,
+    n: int,
+    fits_mean: bool,
+    fits_dispersion: bool,
+    mean: float,
+    dispersion: float,
+) -> tuple[float, float]:
+    """The likeliest mean and dispersion. It rescales the n `weights` to a sum of 1."""
+    total = average = 0.0
+    for i in range(n):
+        total += load(weights, i)
+    if not total > 0:
+        return mean, dispersion
+    for i in range(n):
+        store(weights, load(weights, i) / total, i)
+        average += load(weights, i) * load(points, i)
+    mean = average if fits_mean else mean
+    return mean, _likeliest_dispersion(mean, points, weights, n) if fits_dispersion else dispersion
+
+
+@kernel
 def _maximize(
     points: Array,
     weights: Array,
     used: Array,
     fits_means: bool,
+    fits_dispersions: bool,
     means: Array,
     dispersions: Array,
     new: Array,
 ) -> None:
-    """Write the likeliest means and dispersions to the two rows of `new`. It rescales `weights`."""
+    """Write the likeliest means and dispersions to the first two rows of `new`."""
     for k in range(len(means)):
         for d in range(means.shape[1]):
-            mean, dispersion, n = load(means, k, d), load(dispersions, k, d), used[k, d]
-            total = average = 0.0
-            for i in range(n):
-                total += load(weights, k, d, i)
-            for i in range(n):
-                store(weights, load(weights, k, d, i) / total, k, d, i)
-                average += load(weights, k, d, i) * load(points, k, d, i)
-            if n:
-                mean = average if fits_means else mean
-                dispersion = _likeliest_dispersion(mean, points[k, d], weights[k, d], n)
-            store(new, mean, 0, k, d)
-            store(new, dispersion, 1, k, d)
+            new[0, k, d], new[1, k, d] = _fit_counts(
+                points[k, d],
+                weights[k, d],
+                used[k, d],
+                fits_means,
+                fits_dispersions,
+                means[k, d],
+                dispersions[k, d],
+            )
 
 
 @inline
+def _log_zero(mean: float, dispersion: float) -> float:
+    dispersion = maximum(dispersion, LEAST_DISPERSION)
+    return -math.log1p(dispersion * mean) / dispersion
+
+
+@kernel
+def _find_log_zeros(means: Array, dispersions: Array, logs: Array) -> None:
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            logs[k, d] = _log_zero(means[k, d], dispersions[k, d])
+
+
+@kernel
+def _log_zero_after(zeros: float, arguments: tuple[Any, ...]) -> float:
+    """Fit positive counts of the weight `others`, and `zeros` in the spare place after them."""
+    points, weights, n, others, fits_mean, fits_dispersion, found = arguments
+    total = 0.0
+    for i in range(n):
+        total += weights[i]
+    for i in range(n if total > 0 else 0):
+        weights[i] *= others / total
+    points[n], weights[n] = 0.0, zeros
+    found[0], found[1] = _fit_counts(
+        points, weights, n + 1, fits_mean, fits_dispersion, found[0], found[1]
+    )
+    return _log_zero(found[0], found[1])
+
+
+@kernel
+def _maximize_with_mass(
+    points: Array,
+    weights: Array,
+    used: Array,
+    fits_means: bool,
+    fits_dispersions: bool,
+    means: Array,
+    dispersions: Array,
+    outcomes: Array,
+    mass: Array,
+    fits_mass: bool,
+    new: Array,
+) -> None:
+    """Write the likeliest means, dispersions and masses at zero to the rows of `new`."""
+    for k in range(len(means)):
+        for d in range(means.shape[1]):
+            new[0, k, d], new[1, k, d] = means[k, d], dispersions[k, d]
+            zeros, others = outcomes[k, 0, d], outcomes[k, 1, d]
+            counts = (
+                points[k, d],
+                weights[k, d],
+                used[k, d],
+                others,
+                fits_means,
+                fits_dispersions,
+                new[:, k, d],
+            )
+            before = _log_zero(means[k, d], dispersions[k, d])
+            own, new[2, k, d] = explain_zeros(
+                _log_zero_after, counts, before, zeros, others, mass[k, d], fits_mass
+            )
+            _log_zero_after(own, counts)
+
+
+@kernel
 def _likeliest_dispersion(mean: float, points: Array, weights: Array, n: int) -> float:
     """For n weights that sum to 1. There is one maximum, at 0 unless variance exceeds mean."""
     excess = 0.0

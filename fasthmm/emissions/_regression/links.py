@@ -33,6 +33,7 @@ from fasthmm.emissions._by_column import LEAST_WEIGHT, log_terms, share
 from fasthmm.emissions._linear import Spread
 from fasthmm.emissions._regression.design import Change, Design, Expansion, predict
 from fasthmm.emissions._regression.response import Response
+from fasthmm.emissions._zeros import WithZeroMass
 from fasthmm.emissions.negative_binomial import LEAST_DISPERSION, log_probability
 
 # The log-density, and its first and minus second derivative by the predictor.
@@ -111,7 +112,7 @@ class Linked(Response):
 
 
 def _has_zeros(family: Any) -> bool:
-    return getattr(family, "has_zeros", False)
+    return isinstance(family, WithZeroMass) and family.has_zeros
 
 
 class _Rows(NamedTuple):
