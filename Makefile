@@ -49,7 +49,7 @@ report: $(READY)
 # The peers' BLAS must pick its own kernels for this CPU.
 bench-peers: .venv-peers/.installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
-		.venv-peers/bin/python -m pytest bench/bench_peers.py $(ARGS)
+		.venv-peers/bin/python -m pytest bench/bench_peers.py bench/bench_continuous_time.py::test_msm $(ARGS)
 
 # Numba's cache ignores some of these settings, so each has a cache of its own.
 KERNEL_TESTS = NUMBA_CACHE_DIR=$(CURDIR)/build/$@ $(BIN)/python -m pytest -q tests/kernels $(ARGS)

@@ -45,7 +45,8 @@ INTRODUCTIONS = {
     "`checked`. See [Emissions](emissions.md), [Normal families](normal-families.md) and "
     "[Symbols](symbols.md).",
     "Transition models": "`HMM` takes one as `transitions`, and a fit leaves `transitions_`. They "
-    "have `get_params` and `set_params`. See [Transitions](transitions.md).",
+    "have `get_params` and `set_params`. See [Transitions](transitions.md) and "
+    "[Continuous time](continuous-time.md).",
     "Functions": "See [Array functions](arrays.md) and [Plots](plots.md).",
     "Other objects": "See [Queries](queries.md), [Fitting](fitting.md) and "
     "[Standard errors](uncertainty.md).",

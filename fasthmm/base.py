@@ -747,7 +747,9 @@ class BaseHMM(BaseEstimator):
         if kind not in residuals.KINDS:
             raise ValueError(f"kind must be 'forecast' or 'ordinary', but is {kind!r}")
         with np.errstate(under="ignore"):
-            return residuals.pseudo_residuals(self._chunked(X, lengths, covariates), kind)
+            chunked = self._chunked(X, lengths, covariates)
+            chunked.model.transitions.require_probabilities("pseudo_residuals")
+            return residuals.pseudo_residuals(chunked, kind)
 
     @shared_parameters
     def sample(
@@ -1076,12 +1078,15 @@ class BaseHMM(BaseEstimator):
         self,
         model: Model,
         covariates: Any,
-        bounds: Array,
+        rows: Dataset | Array,
         *,
         learn: bool = False,
         after: Covariates | None = None,
     ) -> Covariates | None:
-        """What `model` uses of them, for a fit if `learn`. The rows may continue those `after`."""
+        """What `model` uses of them, for a fit if `learn`.
+
+        `rows` is the data, or the bounds of rows that have none. They may continue those `after`.
+        """
         if covariates is not None:
             raise ValueError(f"{type(self).__name__} takes no covariates; fasthmm.HMM does")
         return None
@@ -1188,7 +1193,7 @@ class BaseHMM(BaseEstimator):
         is_settled = emission._derived is not None or _is_numbers(X, emission)
         schema = self._last_fit.schema if is_settled else self._input_schema()
         data = read_data(emission, X, lengths, schema, n_jobs)
-        covariates = self._read_covariates(model, covariates, data.bounds)
+        covariates = self._read_covariates(model, covariates, data)
         return Observations(data, None, None, covariates, emission.n_stateless, n_jobs)
 
     def _chunked(self, X: Any, lengths: Any, covariates: Any) -> ChunkedFilter:
@@ -1240,7 +1245,7 @@ class BaseHMM(BaseEstimator):
                 data,
                 None if states is None else read_labels(states, data.bounds, model.n_states),
                 None if weights is None else read_weights(weights, data.n_sequences),
-                self._read_covariates(model, covariates, data.bounds, learn=True),
+                self._read_covariates(model, covariates, data, learn=True),
                 emission.n_stateless,
                 n_jobs,
             )

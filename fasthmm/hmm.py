@@ -260,14 +260,14 @@ class HMM(BaseHMM):
         self,
         model: Model,
         covariates: Any,
-        bounds: Array | None,
+        rows: Dataset | Array | None,
         *,
         learn: bool = False,
         after: Covariates | None = None,
     ) -> Covariates | None:
         coding = Coding(*(getattr(self, name, None) for name in _CODING))
         may_choose = learn and self.transitions is None
-        table = read_covariates(model, covariates, bounds, coding, learn, may_choose, after)
+        table = read_covariates(model, covariates, rows, coding, learn, may_choose, after)
         if self.stationary and transition_inputs(table) is not None:
             raise ValueError(_NOT_STATIONARY)
         return table

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import sparse
 
 import fasthmm
-from fasthmm import HMM, emissions
+from fasthmm import HMM, emissions, transitions
 from tests.families import Exponential
 
 FOLDER = Path(__file__).parent / "saved"
@@ -41,7 +41,13 @@ _PARTS = {
     "word": emissions.Categorical(),
 }
 
+
 # Each model's maker, and the columns of the data that it takes.
+def _continuous():
+    chain = transitions.ContinuousTime("time", [[0, 1], [1, 0]], on=["site"])
+    return fasthmm.HMM(2, emissions.Gaussian(), transitions=chain, **_QUICK)
+
+
 MODELS = {
     "CategoricalHMM": (_estimator("CategoricalHMM", min_count=3, emissionprob_prior=2), "word"),
     "GaussianHMM": (_estimator("GaussianHMM", covariance_type="tied", stationary=True), "x y"),
@@ -66,6 +72,7 @@ MODELS = {
     "VonMises": (_general(emissions.VonMises()), "angle"),
     "Weibull": (_general(emissions.Weibull()), "size"),
     "covariates": (_general(emissions.Gaussian()), "x"),
+    "ContinuousTime": (_continuous, "x"),
     "custom": (_general(Exponential()), "size"),
     "left-to-right": (lambda: fasthmm.left_to_right(fasthmm.GaussianHMM(3, **_QUICK)), "x"),
     "sparse": (_sparse, "x"),
@@ -92,6 +99,9 @@ def _simulate():
 def data(name):
     """`X`, and the keyword arguments that go with it."""
     frame = pd.read_csv(FOLDER / "data.csv")
+    if name == "ContinuousTime":
+        visits = {"time": frame["size"].cumsum(), "site": np.where(frame.angle > 1, "n", "s")}
+        return frame[["x"]], {"covariates": pd.DataFrame(visits)}
     return frame[MODELS[name][1].split()], {"covariates": frame[["y"]]} if name in (
         "covariates",
         "Regression",

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fasthmm._data.dataframes import frame_names, row_names
-from fasthmm._data.dataset import ColumnNames, Origin
+from fasthmm._data.dataset import ColumnNames, Dataset, Origin
 from fasthmm._data.reading import read_layout
 from fasthmm._data.symbols import as_categories, label_array, preview, read_values
 from fasthmm._data.tables import Column, Table, as_table, column_names
@@ -90,8 +90,8 @@ class CovariateReader:
 
     Parameters
     ----------
-    bounds : Those of the data's sequences. None for any number of unrelated rows, at each of
-        which the covariates are held for ever.
+    rows : The data, or the bounds of sequences that have none. None for any number of unrelated
+        rows, at each of which the covariates are held for ever.
     coding : The names and levels that the model's parameters refer to.
     family_keys, transition_keys : The columns that are named. None stands for all the others.
     learn : Whether a categorical column that `coding` lacks takes its levels from the data.
@@ -101,7 +101,7 @@ class CovariateReader:
     def __init__(
         self,
         covariates: Any,
-        bounds: Array | None,
+        rows: Dataset | Array | None,
         coding: Coding,
         family_keys: tuple[Key, ...],
         transition_keys: tuple[Key, ...] | None,
@@ -109,15 +109,16 @@ class CovariateReader:
         learn: bool = False,
         after: Covariates | None = None,
     ) -> None:
+        self._data, bounds = (rows, rows.bounds) if isinstance(rows, Dataset) else (None, rows)
         self._learn, self._family_keys, self._is_held = learn, family_keys, bounds is None
         self._before = None if after is None else after.last
         self._levels, self._last = dict(coding.levels or {}), dict[Any, Any]()
         names = None if coding.names is None else tuple(coding.names)
-        if transition_keys is not None:
+        if transition_keys is not None and not self._is_held:
             covariates, names = _named_only(covariates, names, family_keys + transition_keys)
         table = _read_table(covariates, bounds)
         self.bounds = np.array([0, len(table)]) if bounds is None else bounds
-        self._firsts = self.bounds[: 0 if self._is_held or after is not None else -1]
+        self.first_rows = self.bounds[: 0 if self._is_held or after is not None else -1]
         if table.may_start_with_index or _may_be_renamed(table.names, names):
             table = table.for_model(names, "covariates")
         self._columns, self._names = table.columns(), table.names or names
@@ -171,13 +172,21 @@ class CovariateReader:
             raise ValueError(f"column {key!r} of covariates mixes dates with other times")
         self._last[key, "time"] = times[-1:].copy()
         earlier = np.concatenate([first, times[:-1]])
-        earlier[self._firsts] = times[self._firsts]
+        earlier[self.first_rows] = times[self.first_rows]
         self._require(times >= earlier, times, key, "times that never run backwards in a sequence")
         with np.errstate(over="ignore"):  # Whole numbers are subtracted before they are rounded.
             gaps = times - earlier if is_dated else _difference(times, earlier)
         gaps = gaps / np.timedelta64(1, "D") if is_dated else gaps.astype(float)
         self._require(np.isfinite(gaps), times, key, "times whose differences are finite")
         return gaps, is_dated
+
+    def observed_rows(self) -> Array | None:
+        """Which rows have an observation. None if there is no data."""
+        if self._data is None:
+            return None
+        if not self._data.has_missing:
+            return np.ones(self._data.n_rows, bool)
+        return np.concatenate([~np.isnan(rows).all(axis=1) for rows in self._data.blocks()])
 
     def _find(self, key: Key) -> tuple[Key, Column]:
         """The column, and its name if it has one."""
@@ -205,7 +214,7 @@ class CovariateReader:
         key, raw = self._find(key)
         column, used = read_values(raw, self._complaint(key)), np.ones(len(raw.values), bool)
         if rows != "all":
-            used[self._firsts if rows == "arrivals" else self.bounds[1:] - 1] = False
+            used[self.first_rows if rows == "arrivals" else self.bounds[1:] - 1] = False
         if column.categories is None and key not in self._levels:
             values, names = column.values.astype(float)[:, None], (str(key),)
         else:
@@ -217,7 +226,7 @@ class CovariateReader:
             if self._before is not None and not np.isfinite(first).all():
                 raise ValueError(f"column {key!r} of covariates has no value in the row before")
             self._last[key], values = values[-1:].copy(), np.concatenate([first, values[:-1]])
-        if rows != "all" and len(firsts := self._firsts):
+        if rows != "all" and len(firsts := self.first_rows):
             values[firsts] = 0.0
             values[firsts] = (values / max(len(values) - len(firsts), 1)).sum(axis=0)
         return Columns(values, names)

@@ -10,12 +10,14 @@ from collections.abc import Set
 import numpy as np
 
 from fasthmm._fit.vector import Layout
+from fasthmm._model.part import Parameter
 from fasthmm._simd.jit import inline
 from fasthmm._typing import Array
 
 _DOMAINS = "real", "angle", "covariance", "positive", "non-negative", "simplex", "probability"
 # The first three move freely, and the last two are roots of probabilities.
 _REAL, _ANGLE, _COVARIANCE, _POSITIVE, _NON_NEGATIVE, _SIMPLEX, _PROBABILITY = range(7)
+_RATES = 7  # Between states. Their shares of their sum have no unit, and count as probabilities.
 
 _SHORTEST = 1.3  # A length of 1 is two plain steps.
 _LEAST_SHARE = 0.05  # That an extrapolation leaves of a probability's root, since zero is a trap.
@@ -24,10 +26,15 @@ _LOG_WEIGHT = 0.35**2  # The root of a probability carries about 8 times the inf
 _FACTOR_WEIGHT = 0.7**2
 
 
+def _code(parameter: Parameter) -> int:
+    are_rates = parameter.domain == "non-negative" and len(parameter.state_axes) == 2
+    return _RATES if are_rates else _DOMAINS.index(parameter.domain)
+
+
 def free_blocks(layout: Layout, free: Set[str]) -> Array:
     """The domain, begin and end of each free distribution, covariance matrix or other parameter."""
     blocks = [
-        (_DOMAINS.index(parameter.domain), begin, end)
+        (_code(parameter), begin, end)
         for parameter in layout.parameters
         if parameter.name in free
         for begin, end in layout.blocks(parameter)
@@ -92,9 +99,14 @@ def _step_length(blocks: Array, iterates: Array, points: Array) -> float:
                 continue
             for i in range(begin, end):
                 points[at, i] = _coordinate(domain, iterates[at, i], points[at - 1, i] if at else 0)
+        total = 0.0
+        for i in range(begin, end if domain == _RATES else begin):
+            total += iterates[2, i]
         for i in range(begin, end):
             weight = 1.0 if domain >= _SIMPLEX else 0.0
-            if domain == _POSITIVE:
+            if domain == _RATES:
+                weight = math.sqrt(end - begin) / total if total > 0 else 0.0
+            elif domain == _POSITIVE:
                 weight = _LOG_WEIGHT
             elif domain == _COVARIANCE:  # In units of the row's standard deviation.
                 weight = _FACTOR_WEIGHT / iterates[2, begin + (i - begin) // size * (size + 1)]

@@ -11,6 +11,7 @@ import numpy as np
 from fasthmm._data import checks
 from fasthmm._engine import ImpossibleSequence
 from fasthmm._fit.em import Run, Stop, em_step
+from fasthmm._fit.exact import require_shown
 from fasthmm._fit.monitor import ConvergenceMonitor, ProgressBar
 from fasthmm._fit.order import in_order
 from fasthmm._fit.search.search import Search
@@ -62,6 +63,8 @@ class Fit:
             else:
                 self._finish(self._run(self.template, accelerated=False))
         best = cast(Model, self.best)
+        if best.transitions.relies_on_emissions():
+            require_shown(best, self.source)
         if self.n_iter:
             chain = best.transitions.concluded(
                 lambda: self.source.expect(best).transitions, self.free
@@ -115,7 +118,7 @@ class Fit:
         if self.n_iter == 0 or self.n_init == 1:
             return False
         if not starts.sets_emission:
-            return "transmat" in starts.unset and starts.n_states > 1
+            return self.template.transitions.lacks_matrix() and starts.n_states > 1
         states_are_known = starts.n_states == 1 or self.source.all_labelled
         return not (states_are_known and self.template.emission.closed_form)
 

@@ -28,6 +28,7 @@ def find_unseen(model: Model, origin: Model, n_rows: float, n_sequences: float) 
     """The unseen entries of `model` that a fit has moved from their values in `origin`."""
     values, given, unseen = model.values(), origin.values(), {}
     fixed = {} if model.constraints is None else model.constraints.fixed_entries()
+    held = model.transitions.barred_entries()
     for name, _, domain, _ in model.parameters():
         if domain not in _BOUNDED:
             continue
@@ -37,6 +38,8 @@ def find_unseen(model: Model, origin: Model, n_rows: float, n_sequences: float) 
         mask = np.asarray(distance <= NO_EVENTS / n_trials * _unit(value, domain))
         if name in fixed:
             mask = mask & ~fixed[name].reshape(mask.shape)
+        if name in held:
+            mask &= ~held[name]
         if np.count_nonzero(mask):
             is_comparable = given[name] is not None and are_alike(values[name], given[name])
             unseen[name] = mask & (value != entries(given[name])) if is_comparable else mask

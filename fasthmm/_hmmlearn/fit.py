@@ -37,7 +37,7 @@ def starting_model(fit: Fit) -> Model:
     if isinstance(template.emission, Opaque):
         n_states, rng = template.n_states, checks.read_random_state(fit.random_state)
         matrix = None
-        if "transmat" in template.unset():
+        if template.transitions.lacks_matrix():
             matrix = rng.dirichlet(np.full(n_states, _EVENNESS), n_states)
         return template.with_chain(matrix)
     if not template.unset():

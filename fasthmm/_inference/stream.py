@@ -207,7 +207,7 @@ class Stream:
         """The filtered rows, and the log-densities of the first row that is modelled."""
         model, n_new, n_lags = self._model, data.n_rows, self._model.emission.n_lags
         after = self._covariates if self._has_begun() else None
-        covariates = self._read_covariates(self._visible, covariates, data.bounds, after=after)
+        covariates = self._read_covariates(self._visible, covariates, data, after=after)
         if self._history is not None:
             values = np.concatenate([self._history, data.values])
             data = Dataset(values, np.array([0, len(values)]), data.schema, data.origin)

@@ -1,6 +1,7 @@
 """A model in words and small tables, of bounded size."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,9 @@ def describe_transitions(
     model: Model, covariates: Any, is_fitted: bool, unseen: Array | None
 ) -> Iterator[str]:
     """`is_fitted` says whether a fit left `model` so, without seeing the transitions `unseen`."""
+    if (tables := model.transitions.tables(model.start_weights())) is not None:
+        yield from (_table(*table) for table in islice(tables, 2 + _MOST_COLUMNS))
+        return
     if (log_odds := model.transitions.log_odds()) is None:
         yield from _describe_chain(model, unseen)
         return

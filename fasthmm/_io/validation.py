@@ -195,6 +195,7 @@ _ESTIMATOR: dict[str, Test] = {
     "monitor_": lambda monitor: isinstance(monitor, ConvergenceMonitor),
 }
 _TRANSITIONS: dict[str, Test] = {
+    "dated": _optional(_is_flag),
     "terms": _optional(_lists_names),
     "rank": _ESTIMATOR["covariate_rank_"],
     "separated": _ESTIMATOR["separated_"],

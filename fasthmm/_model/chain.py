@@ -1,7 +1,7 @@
 """What the two parts of the hidden chain provide: its start, and its transition model."""
 
 import copy
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +27,7 @@ class Transitions(Part):
 
     # Its methods take `covariates` as `read` made them, or None if it is the same for all rows.
 
+    n_substates = 1  # Of an expanded chain: its states for each that users see.
     takes_unnamed = False  # Whether it reads all the covariates that no family names.
     terms: tuple[str, ...] | None = None  # The names of the coded covariates in its last fit.
 
@@ -51,7 +52,36 @@ class Transitions(Part):
         new.__dict__ = {name: value for name, value in vars(self).items() if name[0] != "_"}
         return new.with_values({name: copy.copy(value) for name, value in self.values().items()})
 
-    n_substates = 1  # Of an expanded chain: its states for each that users see.
+    def lacks_matrix(self) -> bool:
+        """Whether `filled` needs a `transmat`."""
+        return self.values().get("transmat", True) is None
+
+    def support(self) -> Any:
+        """A matrix that is zero for the impossible transitions, or None if that is not known."""
+        return self.values().get("transmat")
+
+    def exact_states(self) -> Sequence[int] | Array:
+        """The states whose entry is seen at its exact time. By default none begins a sequence."""
+        return ()
+
+    def relies_on_emissions(self) -> bool:
+        """Whether the emissions must tell the rows of `exact_states` from all others."""
+        return False
+
+    def barred_entries(self) -> dict[str, Array]:
+        """Masks of the parameters' entries that its settings keep at zero."""
+        return {}
+
+    def last_axes(self) -> dict[str, Any]:
+        """What the positions along a parameter's last axis stand for, if they are covariates."""
+        return {}
+
+    def require_probabilities(self, what: str) -> None:
+        """Refuse `what`, if the matrices into observed rows may hold densities."""
+
+    def tables(self, start: Array) -> Iterable[tuple[str, Sequence[str], Array]] | None:
+        """For a summary, unless `transmat` tells all: titles, columns, and a row for each state."""
+        return None
 
     def filled(self, transmat: Array | None) -> Self:
         """A copy whose unset parameters start from the probabilities `transmat`."""
@@ -104,6 +134,10 @@ class Start(Part):
 
     def filled(self, n_states: int) -> Self:
         """A copy that is uniform where it was unset."""
+        return self
+
+    def outside(self, states: Sequence[int] | Array, n_states: int) -> Self:
+        """A copy that, if it was unset, begins in any but these states."""
         return self
 
     def weights(self, transitions: Transitions) -> Array:

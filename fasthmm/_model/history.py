@@ -41,6 +41,9 @@ class HistoryTransitions(Transitions):
     visible: Transitions
     n_substates: int
 
+    def require_probabilities(self, what: str) -> None:
+        self.visible.require_probabilities(what)
+
     def chain(self, covariates: Array | None) -> Chain:
         return self.visible.chain(covariates).of_histories(self.n_substates)
 

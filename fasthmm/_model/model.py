@@ -91,7 +91,8 @@ class Model(NamedTuple):
 
     def prepare(self, data: Dataset, covariates: Covariates | None) -> "Model":
         """A copy that is ready to be fitted to this data."""
-        inputs = zip(self.parts, (covariates, covariates, data), strict=True)
+        start = self.start.outside(self.transitions.exact_states(), self.n_states)
+        inputs = zip((start, *self.parts[1:]), (covariates, covariates, data), strict=True)
         return self.with_parts([part.prepare(self.n_states, own) for part, own in inputs])
 
     def take_states(self, states: Array) -> "Model":

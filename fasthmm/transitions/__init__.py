@@ -2,8 +2,9 @@
 
 from fasthmm._model.chain import Transitions
 from fasthmm.transitions.constant import Constant
+from fasthmm.transitions.continuous import ContinuousTime
 from fasthmm.transitions.logit import Logit
 
-__all__ = ["Constant", "Logit", "Transitions"]
+__all__ = ["Constant", "ContinuousTime", "Logit", "Transitions"]
 
 Transitions.__module__ = __name__

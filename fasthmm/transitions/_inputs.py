@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fasthmm._data import Dataset
 from fasthmm._data.covariates import Coding, CovariateReader, Covariates
 from fasthmm._model.model import Model
 from fasthmm._typing import Array
@@ -11,7 +12,7 @@ from fasthmm.transitions.logit import by_default
 def read_covariates(
     model: Model,
     covariates: Any,
-    bounds: Array | None,
+    rows: Dataset | Array | None,
     coding: Coding,
     learn: bool,
     may_choose: bool,
@@ -26,12 +27,12 @@ def read_covariates(
     if covariates is None:
         if transitions.refers_to_covariates() and transitions.takes_unnamed:
             raise ValueError("covariates are required, since this model has transition_coefs_")
-        if transitions.takes_unnamed or (bounds is not None and (family_keys or keys)):
+        if transitions.takes_unnamed or (rows is not None and (family_keys or keys)):
             named = list(dict.fromkeys(family_keys + keys)) or "them"
             raise ValueError(f"covariates are required, since this model depends on {named}")
         return None
     takes_unnamed = may_choose or transitions.takes_unnamed
-    if not (takes_unnamed or keys or (family_keys and bounds is not None)):
+    if not (takes_unnamed or keys or (family_keys and rows is not None)):
         raise ValueError(
             "covariates were given, but this model has no transition_coefs_, nor another use for "
             "them: fit it with covariates, or set them"
@@ -41,7 +42,7 @@ def read_covariates(
         is_kept = family_keys and any(value is not None for value in emission.values().values())
         coding = Coding(None, coding.levels if is_kept else None)
     own = None if takes_unnamed else keys
-    reader = CovariateReader(covariates, bounds, coding, family_keys, own, learn=learn, after=after)
+    reader = CovariateReader(covariates, rows, coding, family_keys, own, learn=learn, after=after)
     if may_choose and reader.unnamed():
         transitions = by_default(transitions, True)
     return reader.table(transitions.read)

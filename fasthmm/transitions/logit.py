@@ -19,16 +19,14 @@ from fasthmm._engine import Statistics
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter
 from fasthmm._simd import recordable
-from fasthmm._simd.jit import kernel
-from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array, ArrayLike
+from fasthmm.transitions import _by_row
 from fasthmm.transitions._regression import Basis, LogitChain, Regression, fill_matrices
 from fasthmm.transitions._stationary import stationary_distribution
 from fasthmm.transitions.constant import TRANSMAT, Constant
 
 COEFS = Parameter("transition_coefs", "t", "real", (0, 1))
 MOST_STATES = 256  # Every step has a dense matrix of its own.
-_BLOCK_ENTRIES = 2**20  # Of the matrices that exist at once in a pass over many rows.
 _NEGLIGIBLE = 1e-4  # The most that the chance of an unseen transition may be at other covariates.
 
 
@@ -160,6 +158,9 @@ class Logit(Constant):
         coefs = np.where(entries[..., None], flat.transition_coefs, self.transition_coefs)
         return self.replace(transition_coefs=coefs)
 
+    def last_axes(self) -> dict[str, Any]:
+        return {} if self.terms is None else {COEFS.name: ("intercept", *self.terms)}
+
     def log_odds(self) -> tuple[Array, Array | None]:
         return self.transition_coefs, self.separated
 
@@ -253,12 +254,11 @@ class Logit(Constant):
 
     def matrices(self, covariates: Array | None) -> Array:
         covariates, coefs = self._required(covariates), self._barred()
-        (n_rows, width), n_states = covariates.shape, len(coefs)
-        padded = np.zeros((-(-n_rows // LANES), LANES, width))
-        padded.reshape(-1, width)[:n_rows] = covariates
-        lanes = np.empty((len(padded), n_states**2, LANES))
-        fill_matrices(coefs, padded.transpose(0, 2, 1).copy(), False, lanes)
-        return lanes.transpose(0, 2, 1).copy().reshape(-1, n_states, n_states)[:n_rows]
+
+        def fill(lanes: Array, out: Array) -> None:
+            fill_matrices(coefs, lanes, False, out)
+
+        return _by_row.stacked(fill, covariates, len(coefs))
 
     def chain(self, covariates: Array | None) -> engine.Chain:
         covariates = self._required(covariates)
@@ -305,11 +305,8 @@ class Logit(Constant):
         return Regression(self._barred(), self._basis, statistics, extra)
 
     def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
-        covariates = self._required(covariates)
-        stride = _BLOCK_ENTRIES // len(self.transition_coefs) ** 2
-        for begin in range(1, len(path), stride):
-            matrices = self.matrices(covariates[begin : begin + stride])
-            _walk(matrices, uniforms[begin:], path[begin - 1 :])
+        n_states = len(self.transition_coefs)
+        _by_row.walk(self.matrices, n_states, self._required(covariates), uniforms, path)
 
 
 def by_default(transitions: Transitions, has_covariates: bool) -> Transitions:
@@ -336,15 +333,3 @@ def _dense(matrix: Any) -> Array:
 def _references(possible: Array) -> Array:
     """The transition of each state that its others are measured against: staying, if it can."""
     return np.where(possible.diagonal(), np.arange(len(possible)), possible.argmax(axis=1))
-
-
-@kernel
-def _walk(matrices: Array, uniforms: Array, path: Array) -> None:
-    """Continue a chain from `path[0]`, with `matrices[t]` for the edge into `path[t + 1]`."""
-    for t in range(len(matrices)):
-        left = uniforms[t]
-        for j in range(matrices.shape[2]):
-            chance = matrices[t, path[t], j]
-            if chance > 0 and left >= 0:
-                path[t + 1] = j
-            left -= chance

@@ -1,6 +1,6 @@
 """The distribution of a sequence's first state: free, or the chain's stationary one."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -58,6 +58,13 @@ class FreeStart(_WithPrior):
         if self.left_to_right and self.startprob is None:
             return self.replace(startprob=np.eye(1, n_states)[0])
         return self
+
+    def outside(self, states: Sequence[int] | Array, n_states: int) -> Self:
+        if self.startprob is not None or not len(states):
+            return self
+        startprob = np.full(n_states, 1 / (n_states - len(states)))
+        startprob[states] = 0
+        return self.replace(startprob=startprob)
 
     def filled(self, n_states: int) -> Self:
         if self.startprob is None:

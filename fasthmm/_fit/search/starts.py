@@ -37,7 +37,7 @@ class Starts:
         self.sets_emission = not self.unset.isdisjoint(template.emission.values())
         has_labels = sample.labels is not None and sample.labels.max() >= 0
         self.known = sample.labels if has_labels else None
-        in_order = _is_left_to_right(self.given.get("transmat"))
+        in_order = _is_left_to_right(template.transitions.support())
         self.progress = sample.progress() if in_order else None
         self.neutral = self._completed(self._pooled(), None)
 
@@ -131,7 +131,7 @@ class Starts:
     def _completed(self, emission: Any, guess: Array | None) -> Model:
         """A model whose unset transitions follow `guess`, or are flat."""
         n_states, matrix = self.n_states, None
-        if "transmat" in self.unset:
+        if self.template.transitions.lacks_matrix():
             matrix = np.full((n_states, n_states), 1 / n_states)
             if guess is not None:
                 matrix += _count_transitions(guess, n_states)

@@ -73,9 +73,7 @@ def _is_interchangeable(model: Model, free: Set[str], unseen: Masks) -> bool:
 
 def last_axes(model: Model, schema: Schema) -> Mapping[str, Any]:
     """What the positions along each parameter's last axis stand for, where that is known."""
-    labels: dict[str, Any] = {}
-    if (terms := model.transitions.terms) is not None:
-        labels = dict.fromkeys(model.transitions.values(), ("intercept", *terms))
+    labels: dict[str, Any] = model.transitions.last_axes()
     # A family's parameters come in the order of its groups of columns.
     names = iter(model.emission.values())
     columns = getattr(model.emission, "columns", None) or schema.columns
