@@ -53,7 +53,7 @@ class Moves:
         sureness = np.einsum("tk,tk->k", self.posteriors, self.posteriors)
         return bool((sureness > _SURE * np.einsum("tk->k", self.posteriors)).all())
 
-    @property
+    @cached_property
     def sees_misfit(self) -> bool:
         """Whether the model visibly fails to explain something."""
         strongest = self._dependences[0].max()

@@ -166,20 +166,25 @@ class Search:
 
     def _try_moves(self, race: Race, starts: Starts) -> None:
         """Until so many in a row have failed that more are unlikely to help."""
-        most_passes, n_states = race.n_passes + self._most_passes(race), starts.n_states
+        most_passes = race.n_passes + self._most_passes(race)
         while self._may_move and race.n_passes < most_passes:
             moves = self._moves_from(race.leader, starts)
-            is_plain = race.count_agreeing() >= _ENOUGH_AGREEING and not moves.sees_misfit
-            patience = n_states + 1 if is_plain else 4 * n_states + 8
-            fresh, n_abreast = (
-                itertools.islice(moves, patience),
-                min(race.n_abreast, _MOVES_ABREAST),
-            )
-            while batch := list(itertools.islice(fresh, n_abreast)):
+            fresh, n_failed = iter(moves), 0
+            while n_failed < self._patience(race, moves):
+                batch = list(itertools.islice(fresh, min(race.n_abreast, _MOVES_ABREAST)))
                 if race.enter(batch) or race.n_passes >= most_passes:
                     break
+                n_failed += len(batch)
             else:
                 return
+
+    def _patience(self, race: Race, moves: Moves) -> int:
+        """An optimum that few runs have found is one of many, and so less likely to be the best."""
+        n_states = self.template.n_states
+        if race.count_agreeing() >= _ENOUGH_AGREEING:
+            return 4 * n_states + 8 if moves.sees_misfit else n_states + 1
+        # Other samples begin with one run, so that few can agree.
+        return (4 * n_states + 8) * (3 if race.source is self.starts.sample else 1)
 
     def _enriched(self, residuals: Residuals, n_rows: int, with_misfits: bool) -> Observations:
         """A sample of `n_rows`, visits to rare states, and perhaps the worst stretches."""
