@@ -1,6 +1,6 @@
 """How often a default fit finds the best model, and what that costs.
 
-SEEDS=1000:1500 chooses the trials, whose rules are in trials.py. Its first 20 seed the real tasks.
+SEEDS=2000:2500 chooses the trials, whose rules are in trials.py. Its first 20 seed the real tasks.
 """
 
 import os
@@ -22,7 +22,7 @@ from bench.trial_families import FAMILIES
 from fasthmm._fit.em import Run
 from fasthmm._fit.search.misfit import Residuals
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:500").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "10000:10600").split(":")))
 NEAR = 0.5
 
 

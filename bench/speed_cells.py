@@ -108,6 +108,12 @@ def with_covariates() -> Work:
     return lambda: fasthmm.HMM(3, family(), random_state=0).fit(X, covariates=wind)
 
 
+def many_fits() -> Work:
+    rng = np.random.default_rng(0)
+    series = rng.normal(3.0 * rng.integers(2, size=(50, 25)).repeat(20, axis=1))
+    return partial(fasthmm.fit_many, fasthmm.GaussianHMM(2, random_state=0, n_jobs=1), series)
+
+
 def script() -> Work:
     return partial(subprocess.run, [sys.executable, "-P", "-c", SCRIPT], check=True)
 
@@ -148,6 +154,7 @@ CELLS: dict[str, Callable[[], Work]] = {
     "default fit, poisson 500 rows": partial(default_fits, "poisson", 500, 1),
     "default fit, mixture 500 rows": partial(default_fits, "mixture", 500, 2, 1),
     "default fit, covariates 1000 rows": with_covariates,
+    "fit_many, 50 series of 500 rows": many_fits,
     "script, warm cache": script,
 }
 # A second thread that no longer helps makes the two-thread cell slower, and not its twin.

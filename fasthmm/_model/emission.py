@@ -217,6 +217,10 @@ class Emission(Part):
         """Itself, or for a mixture the family whose states are all its components."""
         return self
 
+    def with_components(self, components: "Emission", sizes: Array) -> "Emission":
+        """The reverse of `unimodal`, with mixture weights in proportion to `sizes`."""
+        return components
+
     # For forecasts and residuals, where `mean` and `cdf` do not say all.
 
     def n_named_symbols(self) -> int | None:

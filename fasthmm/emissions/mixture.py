@@ -255,6 +255,11 @@ class GaussianMixture(AroundGaussian):
     def unimodal(self) -> Emission:
         return self._components()
 
+    def with_components(self, components: Emission, sizes: Array) -> Self:
+        sizes, own = sizes.reshape(self.weights.shape), self.values()
+        values = {name: x.reshape(own[name].shape) for name, x in components.values().items()}
+        return self.with_values(values | {"weights": sizes / sizes.sum(axis=1, keepdims=True)})
+
     def ends_in_columns(self, value: Values) -> bool:
         return n_axes(value) > 2  # Weights and spherical variances end in components.
 

@@ -12,11 +12,11 @@ from fasthmm._fit.blending import entries
 from fasthmm._fit.search import partitions
 from fasthmm._fit.search.assigned import assigned_statistics, posteriors
 from fasthmm._fit.search.features import Features, products
+from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._model.part import Part
 from fasthmm._typing import Array
-from fasthmm.emissions.mixture import GaussianMixture
 
 SomePart = TypeVar("SomePart", bound=Part)
 
@@ -39,7 +39,7 @@ class Starts:
         self.known = sample.labels if has_labels else None
         in_order = _is_left_to_right(template.transitions.support())
         self.progress = sample.progress() if in_order else None
-        self.neutral = self._completed(self._pooled(), None)
+        self.neutral = self._completed(self._initialized(), None)
 
     @cached_property
     def features(self) -> Features:
@@ -93,11 +93,11 @@ class Starts:
         """The model that fits one state for each row, or a `(T, K)` table of responsibilities."""
         emission = self.neutral.emission
         if self.sets_emission:
-            if isinstance(emission, GaussianMixture):
+            if emission.unimodal() is not emission:
                 emission = self._new_components(emission, guess)
             elif not emission.closed_form:
                 # It may hold a mixture, which draws new components.
-                emission = self._pooled().for_start()
+                emission = self._initialized().for_start()
             for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
                 sums = assigned_statistics(
                     emission, self.sample, guess, self.n_states, starting=True
@@ -107,22 +107,19 @@ class Starts:
             emission = _drawn_towards(emission, self.neutral.emission, softness)
         return self._completed(emission, guess)
 
-    def _new_components(self, mixture: GaussianMixture, guess: Array) -> GaussianMixture:
+    def _new_components(self, mixture: Emission, guess: Array) -> Emission:
         """Components on clusters of each state's rows, or else spread at random about its mean."""
         is_open = guess.ndim == 1 and self.unset.issuperset(mixture.values())
         if not is_open or self.rng.random() > _SHARE_CLUSTERED:
-            return self._pooled()
-        n_mix, normal = mixture.weights.shape[1], mixture.unimodal()
-        labels = partitions.subdivided(self.features, guess, n_mix, self.rng)
-        sums = assigned_statistics(normal, self.sample, labels, mixture.weights.size, starting=True)
-        fitted = normal.m_step(sums, self.unset).values()
-        sizes = np.bincount(labels, minlength=mixture.weights.size).reshape(-1, n_mix) + 1.0
-        values = {
-            name: value.reshape(getattr(mixture, name).shape) for name, value in fitted.items()
-        }
-        return mixture.with_values(values | {"weights": sizes / sizes.sum(axis=1, keepdims=True)})
+            return self._initialized()
+        components = mixture.unimodal()
+        count = len(components.mean())
+        labels = partitions.subdivided(self.features, guess, count // self.n_states, self.rng)
+        sums = assigned_statistics(components, self.sample, labels, count, starting=True)
+        sizes = np.bincount(labels, minlength=count) + 1.0
+        return mixture.with_components(components.m_step(sums, self.unset), sizes)
 
-    def _pooled(self) -> Any:
+    def _initialized(self) -> Any:
         emission = self.template.emission
         if self.sets_emission:
             emission = emission.initialize(self.n_states, self.sample.data, self.rng)
