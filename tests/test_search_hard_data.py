@@ -10,6 +10,7 @@ import fasthmm
 from fasthmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM
 from fasthmm._fit.search.assigned import assigned_statistics
 from fasthmm._fit.search.features import covariances_by_group, whitening
+from fasthmm._fit.search.misfit import Residuals
 from fasthmm._fit.search.partitions import _clustered, _nearest
 from fasthmm._model.observations import Observations
 from fasthmm.emissions import (
@@ -23,6 +24,7 @@ from fasthmm.emissions import (
     StudentT,
     VonMises,
 )
+from tests.families import CASES
 from tests.test_search import DATA, needs_data
 
 
@@ -266,3 +268,14 @@ def test_covariances_by_group_and_their_whitening():
     white, ranks = whitening(found)
     assert_allclose(ranks, [3, 2, 0], atol=1e-3)
     assert_allclose(white[0].T @ found[0] @ white[0], np.eye(3), atol=1e-4)
+
+
+def test_residuals_against_tables_of_posteriors():
+    case = CASES["gamma-zeros"]
+    X, model = case.draw(700, gaps=True)[0], case.model()
+    sample = model._observe(model._model(), X, [300, 400])
+    gamma, densities = model.predict_proba(X, [300, 400]), case.log_density(case.family, X)
+    usual = (gamma * densities).sum(axis=0) / gamma.sum(axis=0)
+    by_row, states = Residuals(model._model(), sample).of(sample)
+    assert_allclose(by_row, (gamma * (densities - usual)).sum(axis=1), atol=1e-10)
+    assert_array_equal(states, gamma.argmax(axis=1))

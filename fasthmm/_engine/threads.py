@@ -82,36 +82,32 @@ def taking_turns(lock: Lock, poll: Poll) -> Iterator[None]:
     the kernel does.
     """
     outer = _role.turn
-    with lock:
-        _role.turn = lock, poll
-        try:
-            yield
-        finally:
-            _role.turn = outer
+    _await_turn(lock, poll)
+    try:
+        yield
+    finally:
+        if _role.turn is not None:  # Or the wait for it was interrupted.
+            lock.release()
+        _role.turn = outer
+
+
+def _await_turn(lock: Lock, poll: Poll) -> None:
+    while not lock.acquire(timeout=0.05):  # Python sees a signal only when its main thread wakes.
+        poll()
+    _role.turn = lock, poll
 
 
 def out_of_turn(work: Callable[..., Result], *arguments: Any) -> Result:
-    """`work(*arguments)`, during which another thread may have its turn."""
+    """`work(*arguments)`, during which another thread may have its turn. An error ends ours."""
     if (turn := _role.turn) is None:
         return work(*arguments)
     lock, poll = turn
     poll()
     _role.turn = None
     lock.release()
-    try:
-        return work(*arguments)
-    finally:
-        _reacquire(lock)
-        _role.turn = turn
-
-
-def _reacquire(lock: Lock) -> None:
-    """Even if Ctrl-C comes meanwhile, since the caller will release it."""
-    try:
-        lock.acquire()
-    except BaseException:
-        lock.acquire()
-        raise
+    result = work(*arguments)
+    _await_turn(lock, poll)
+    return result
 
 
 def _wait_for(locks: list[Lock]) -> None:

@@ -23,11 +23,12 @@ from fasthmm._typing import Array
 
 _FIRST_LONGEST, _LONGEST_FACTOR = 4.0, 4.0  # Of SQUAREM's step length.
 _LEAST_STEPS = 3  # That repay a recording.
+_USUAL_STEPS = 8  # After which a candidate in a race is dropped.
 _MOST_RECORDINGS = 6
 _MOST_RECORDED_NUMBERS = 2**16  # Of parameters, which a replay copies at each step.
 # In rows times states times steps: after how many the loop returns, so that Ctrl-C works, and how
 # many repay waking another thread.
-_ENTRIES_FOR_A_CALL, _ENTRIES_FOR_A_TURN = 2**21, 2**14
+_ENTRIES_FOR_A_CALL, _ENTRIES_FOR_A_TURN = 2**21, 2**15
 _NO_CALLS = np.empty(0, np.int64)
 
 
@@ -262,10 +263,11 @@ class Run:
     def _iterate(self, steps: _Steps, until: int, stop: Stop) -> int:
         state = self._blocks, self._iterates, self._counts, self._lengths, self._history
         recorded, has_result = steps.recorded if self._records else [], False
+        n_likely = min(until - self.n_steps, until if stop.least_progress < 0 else _USUAL_STEPS)
         while True:
             calls = recorded[-1][0] if recorded else _NO_CALLS
             arguments = calls, steps.given, steps.result, has_result, *state, until, stop
-            is_long = recorded and until - self.n_steps > self.em.steps_for_a_turn
+            is_long = recorded and n_likely > self.em.steps_for_a_turn
             outcome = out_of_turn(_iterate, *arguments) if is_long else _iterate(*arguments)
             if outcome != _NEEDS_STEP:
                 return outcome

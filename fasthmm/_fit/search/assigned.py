@@ -20,6 +20,13 @@ def posteriors(model: Model, sample: Observations) -> Array:
     return table
 
 
+def likeliest_states(model: Model, sample: Observations) -> Array:
+    """The state with the largest γ at each row."""
+    path = np.zeros(sample.n_rows, np.int64)
+    engine.smooth(sample.problem(model), None, path)
+    return path
+
+
 def assigned_statistics(
     emission: Emission,
     sample: Observations,

@@ -10,6 +10,8 @@ from fasthmm._engine import Likelihoods, Statistics, Window, Wrapped
 from fasthmm._fit.search.assigned import posteriors
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._simd.jit import kernel
+from fasthmm._simd.vectors import load, maximum, splat, store, where
 from fasthmm._typing import Array
 
 STRETCH_ROWS = 32
@@ -42,29 +44,40 @@ class Residuals:
         """The residual and the likeliest state of each row."""
         problem, out = observed.problem(self.model), np.zeros((observed.n_rows, 2))
         usual = self.usual.repeat(n_substates := problem.chain.n_substates)
-        engine.expect(problem._replace(likelihoods=_Recording(problem.likelihoods, usual, out)))
-        return np.nan_to_num(out[:, 0], copy=False), out[:, 1] // n_substates
+        writing = _WritingResiduals(problem.likelihoods, usual, out)
+        engine.expect(problem._replace(likelihoods=writing))
+        return out[:, 0], out[:, 1] // n_substates
 
     def clipped(self, residuals: Array) -> Array:
         return residuals.clip(-_CLIP * self.deviation, _CLIP * self.deviation)
 
 
-class _Recording(Wrapped):
+class _WritingResiduals(Wrapped):
     """Writes each row's residual and state to `out`, in place of adding up statistics."""
 
     def __init__(self, likelihoods: Likelihoods, usual: Array, out: Array) -> None:
         super().__init__(likelihoods)
-        self.usual, self.out, self.width = usual[:, None], out, likelihoods.width + len(usual) + 2
+        self.usual, self.out, self.width = usual, out, likelihoods.width + len(usual) + 2
 
     def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
         densities, residuals = window.buffer(len(self.usual)), window.buffer(2)
         self.likelihoods.log_density(window, observed, densities)
-        np.maximum(densities, -1e300, out=densities)  # An impossible state has no weight.
-        densities -= self.usual
         own = slice(window.begin, window.end)
-        np.einsum("tkl,tkl->tl", weights[own], densities[own], out=residuals[own, 0])
-        residuals[own, 1] = weights[own].argmax(axis=1)
+        _residuals(weights[own], densities[own], self.usual, residuals[own])
         window.scatter(residuals, self.out)
+
+
+@kernel
+def _residuals(gamma: Array, densities: Array, usual: Array, out: Array) -> None:
+    """For each step, Σₖ γ(k) (log-density(k) - usual(k)), and then the likeliest state."""
+    for t in range(len(out)):
+        residual = top = likeliest = splat(0.0)
+        for k in range(len(usual)):
+            weight = load(gamma, t, k)
+            residual += where(weight > 0.0, weight * (load(densities, t, k) - usual[k]), 0.0)
+            likeliest, top = where(weight > top, splat(float(k)), likeliest), maximum(weight, top)
+        store(out, residual, t, 0)
+        store(out, likeliest, t, 1)
 
 
 class Stretches(NamedTuple):

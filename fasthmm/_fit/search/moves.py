@@ -34,13 +34,15 @@ class Moves:
     The job is one half of another state, or rows that `model` explains badly.
     """
 
-    def __init__(self, model: Model, starts: Starts, shares: Array | None = None) -> None:
-        """`shares` are the posteriors on the sample of `starts`, if they are at hand."""
+    def __init__(self, model: Model, starts: Starts) -> None:
         self.model, self.starts, self.rng = model, starts, starts.rng
-        self.posteriors = posteriors(model, starts.sample) if shares is None else shares
+        self.posteriors = posteriors(model, starts.sample)
         # Drawn, not the likeliest: that would give overlapping states false edges.
-        chance = self.rng.random((len(self.posteriors), 1))
-        self.path = (self.posteriors.cumsum(axis=1)[:, :-1] < chance).sum(axis=1)
+        chance = self.rng.random(len(self.posteriors))
+        self.path = np.zeros(len(chance), np.int64)
+        for shares in self.posteriors.T[:-1]:
+            chance -= shares
+            self.path += chance > 0
         self.merges = self._ranked_merges()
 
     @cached_property
@@ -106,7 +108,7 @@ class Moves:
         """By rising residual, the rows that lie outside their states, and a few in any case."""
         by_row = self._residuals.of_sample
         count = max(np.count_nonzero(by_row < -_OUTLYING * self._residuals.deviation), _LEAST_ROWS)
-        return np.argsort(by_row, kind="stable")[:count]
+        return _least(by_row, count)
 
     @cached_property
     def _outliers(self) -> Array:
@@ -141,11 +143,15 @@ class Moves:
         """In turn, a short stretch that is explained badly, and bad rows that are alike."""
         n_rows, rng = len(self.path), self.rng
         if turn % 2:
-            rows = np.argsort(self._residuals.of_sample, kind="stable")[: 32 + n_rows // 100]
+            rows = _least(self._residuals.of_sample, 32 + n_rows // 100)
             return self._like(rows, min(rng.geometric(0.1), len(rows)) - 1)
         width = rng.integers(2) if turn else 0
-        scores = self._stretch_scores[width] - (turn > 0) * rng.gumbel(0, 0.5, n_rows)
-        first = max(scores.argmin() - _EPISODE_ROWS[width] // 2, 0)
+        scores = self._stretch_scores[width]
+        centre = scores.argmin()
+        if turn:
+            odds = np.exp(2 * (scores[centre] - scores)).cumsum()
+            centre = odds[:-1].searchsorted(rng.random() * odds[-1])
+        first = max(centre - _EPISODE_ROWS[width] // 2, 0)
         return np.arange(first, min(first + _EPISODE_ROWS[width], n_rows))
 
     def _transferred(self, rows: Array, kept: int, freed: int) -> Model:
@@ -170,7 +176,7 @@ class Moves:
     def _ranked_merges(self) -> list[tuple[int, int]]:
         """Pairs (kept, freed): the most confused states first, and early on the least used."""
         overlap = products(self.posteriors, self.posteriors)
-        usage = self.posteriors.sum(axis=0)
+        usage = overlap.sum(axis=0)
         sizes = np.sqrt(overlap.diagonal()) + 1e-9
         likeness = overlap / sizes / sizes[:, None]
         np.fill_diagonal(likeness, -1)
@@ -224,6 +230,13 @@ class Moves:
         if guide is None and rng.random() < 0.5:
             scores = moving_average(scores, int(rng.integers(2, 32)))
         return scores > scores.mean()
+
+
+def _least(values: Array, count: int) -> Array:
+    """The places of the `count` least values, in rising order."""
+    last = min(count, len(values)) - 1
+    places = np.flatnonzero(values <= np.partition(values, last)[last])
+    return places[np.argsort(values[places], kind="stable")[:count]]
 
 
 def _top_pairs(likeness: Array) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Runs of EM that compete on the same data, and are dropped once they cannot win."""
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -34,7 +35,7 @@ class Race:
         self.source, self.ties, self.watch = source, ties, watch
         self.n_steps, self.n_passes = min(n_iter, _MOST_STEPS), 0
         self.finished: list[Run] = []  # By falling objective.
-        self.objectives: list[float] = []  # Of all runs so far.
+        self.objectives: list[float] = []  # Of all runs so far, in rising order.
         self.unit = source.mean_weight
         # It must not depend on the number of threads, since it decides which runs are dropped.
         is_middling = _LEAST_ENTRIES / ties.model.n_states <= source.n_rows <= _MOST_ROWS
@@ -71,11 +72,15 @@ class Race:
             self.ties.have_mattered |= audit.holds_outcome
             self._bar = -np.inf if audit.is_suspect else run.objective
         self.n_passes += run.n_passes
-        self.objectives.append(run.objective)
+        insort(self.objectives, run.objective)
         self.finished = sorted([*self.finished, run], key=lambda run: -run.objective)[:_MOST_KEPT]
 
     def count_agreeing(self) -> int:
-        return sum(self._are_same(each, self.leader.objective) for each in self.objectives)
+        return self._count_near(self.leader.objective)
+
+    def _count_near(self, objective: float) -> int:
+        low, high = objective - _SAME * self.unit, objective + _SAME * self.unit
+        return bisect_left(self.objectives, high) - bisect_right(self.objectives, low)
 
     def runners_up(self, margin: float) -> list[Run]:
         """The leader, and the other optima that are at most `margin` below it."""
@@ -92,7 +97,7 @@ class Race:
         leader = self.leader
         if self._are_same(run.objective, leader.objective) or run.objective < self._bar:
             return run.objective > leader.objective
-        if any(self._are_same(run.objective, each) for each in self.objectives):
+        if self._count_near(run.objective) > 0:
             return False  # It has lost before.
         if run.objective > leader.objective:
             return not self.ties.overrules(leader.model, run.model)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fasthmm._fit.em import EM, Run, Stop, em_step
 from fasthmm._fit.order import is_symmetric
-from fasthmm._fit.search.assigned import assigned_statistics, posteriors
+from fasthmm._fit.search.assigned import assigned_statistics, likeliest_states, posteriors
 from fasthmm._fit.search.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
 from fasthmm._fit.search.moves import Moves
 from fasthmm._fit.search.partitions import KINDS
@@ -132,9 +132,7 @@ class Search:
     def _moves_from(self, run: Run, starts: Starts) -> Moves:
         """The latest are kept, since a run that goes on stays near the same optimum."""
         if self._moves is None or self._moves[0] is not run or self._moves[1].starts is not starts:
-            is_audited = starts.sample is self.ties.sample
-            shares = self.ties.audit(run.model).posteriors if is_audited else None
-            self._moves = run, Moves(run.model, starts, shares)
+            self._moves = run, Moves(run.model, starts)
         return self._moves[1]
 
     def _is_easy(self, race: Race, fresh: Iterator[Model]) -> bool:
@@ -308,6 +306,6 @@ class Search:
 
 def _have_same_states(model: Model, other: Model, sample: Observations) -> bool:
     """Whether each state of either model has nearly all of its rows in common with the other's."""
-    paths = [posteriors(each, sample).argmax(axis=1) for each in (model, other)]
+    paths = [likeliest_states(each, sample) for each in (model, other)]
     differs = paths[0] != paths[1]
     return all((np.bincount(p, differs) <= _SAME_STATE * np.bincount(p)).all() for p in paths)

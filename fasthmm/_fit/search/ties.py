@@ -22,7 +22,7 @@ from scipy.ndimage import uniform_filter1d
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
 from fasthmm._fit.em import em_step
-from fasthmm._fit.search.assigned import assigned_statistics, posteriors
+from fasthmm._fit.search.assigned import assigned_statistics, likeliest_states, posteriors
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
@@ -149,7 +149,7 @@ class Audit:
             likelihoods = family.likelihoods(data)
             return engine.log_densities(likelihoods, n_states, data.bounds, 0, data.n_rows)
 
-        states = self.posteriors.argmax(axis=1)
+        states = likeliest_states(self.model, ties.sample)
         if (n_mix := n_states // self.model.n_states) > 1:
             by_state = log_densities().reshape(len(states), -1, n_mix)
             states = states * n_mix + by_state[np.arange(len(states)), states].argmax(axis=1)
