@@ -29,7 +29,7 @@ from fasthmm._data.symbols import with_labels
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Statistics
 from fasthmm._fit.constrained import ConstrainedFit
-from fasthmm._fit.constraints import Constraints, count_constrained
+from fasthmm._fit.constraints import Constraints
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.online import PRESET_ROWS, Running
@@ -838,10 +838,8 @@ class BaseHMM(BaseEstimator):
         if (count := self._hooks().n_parameters()) is not None:
             return count
         model = self._model()
-        counts = self._last_fit.count_free(model, free := self._named(model, "params"))
-        if (model := self._with_constraints(model)).constraints is not None:
-            counts |= count_constrained(model, free, self._last_fit.unseen(model.values()))
-        return sum(counts.values())
+        model = self._with_constraints(model)
+        return sum(self._last_fit.count_free(model, self._named(model, "params")).values())
 
     @shared_parameters
     def aic(

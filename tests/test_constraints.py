@@ -15,7 +15,15 @@ import fasthmm
 from fasthmm import HMM
 from fasthmm._fit.constraints import free_groups
 from fasthmm._fit.coordinates import HELD, Coordinates, basis
-from fasthmm.emissions import Autoregressive, Gamma, Gaussian, Independent, VonMises
+from fasthmm.emissions import (
+    Autoregressive,
+    Gamma,
+    Gaussian,
+    Independent,
+    Poisson,
+    Regression,
+    VonMises,
+)
 from tests.families import CASES
 from tests.test_transition_results import DATA, needs_data
 from tests.test_uncertainty import driven, regimes
@@ -60,6 +68,36 @@ def test_fedfunds_has_the_errors_of_statsmodels(order):
     theirs = MarkovRegression(X[order:], 2, exog=X[:-1] if order else None)
     theirs = theirs.fit(flat(result.estimates))
     assert_allclose(flat(result.standard_errors), theirs.bse, 0.01)
+
+
+@pytest.mark.filterwarnings("ignore::fasthmm.SpareStateWarning")  # By AIC, one state will do.
+def test_hamiltons_model_has_the_errors_of_statsmodels():
+    from statsmodels.tsa.regime_switching.tests.test_markov_autoregression import rgnp
+
+    X, tied = np.array(rgnp), {"covars": True, "coefficients": True}
+    family = Autoregressive(4, form="mean")
+    model = HMM(2, family, stationary=True, tied=tied, random_state=0).fit(X)
+    assert model.score(X) == pytest.approx(-181.263394, abs=1e-3)
+    errors = model.uncertainty(X).standard_errors
+    assert_allclose(errors["means"].ravel(), [0.264539, 0.074516], 0.01)
+    assert_allclose(errors["covars"], 0.102643, 0.01)
+    assert_allclose(errors["transmat"][:, 0], [0.096522, 0.037736], 0.01)
+    for method in "sandwich", "bootstrap":
+        other = model.uncertainty(X, method=method, n_replicates=30, random_state=0)
+        assert_allclose(other.standard_errors["covars"], errors["covars"], 0.6)
+
+
+@pytest.mark.parametrize("family", [Gaussian(), Poisson()])
+def test_a_slope_that_states_share(family):
+    rng = np.random.default_rng(0)
+    dose, states = rng.normal(size=1000), np.arange(1000) // 50 % 2
+    predictors = 1 + states + 0.4 * dose
+    X = rng.normal(predictors, 0.3) if type(family) is Gaussian else rng.poisson(np.exp(predictors))
+    model = HMM(2, Regression(family, [0]), tied={"coefficients": [[[-1, 0]]]}, random_state=0)
+    slopes = model.fit(X, covariates=dose + 100).emission_.coefficients[:, 0, 1]
+    errors = model.uncertainty(X, covariates=dose + 100).standard_errors["coefficients"][:, 0, 1]
+    assert slopes[0] == slopes[1] == pytest.approx(0.4, abs=3 * errors[0]) and errors[0] < 0.02
+    assert np.mean(model.predict(X, covariates=dose + 100) == states) > 0.95
 
 
 @pytest.mark.parametrize("kind", ["fixed", "tied"])

@@ -14,7 +14,7 @@ import fasthmm
 from fasthmm import HMM, emissions
 from fasthmm._model.observations import Observations
 from fasthmm.base import BaseHMM, UncertaintyWarning
-from fasthmm.emissions import Bernoulli, Gamma, Gaussian, Independent, VonMises
+from fasthmm.emissions import Bernoulli, Gamma, Gaussian, Independent, Regression, VonMises
 from tests.families import CASES
 from tests.test_transition_results import DATA, needs_data
 
@@ -92,6 +92,31 @@ def test_response_times():
     assert_allclose(result.of(published).standard_error, expected, 0.01)
     errors = result.standard_errors["transition_coefs"][[0, 1], [1, 0]]
     assert_allclose(errors, [[0.8421, 2.6212], [0.9934, 3.1562]], 0.01)
+
+
+@needs_data
+def test_response_times_on_the_pay_off():
+    speed = pd.read_csv(DATA / "speed.csv")
+    X, lengths = speed[["rt", "corr"]], speed.groupby("series").size()
+    pay = speed[["Pacc"]].assign(before=speed["Pacc"].shift(fill_value=0))
+    parts = {"rt": Regression(Gaussian(), ["Pacc"]), "corr": Regression(Bernoulli(), ["Pacc"])}
+    model = HMM(2, Independent(parts), random_state=0).fit(X, lengths, covariates=pay)
+    result = model.uncertainty(X, lengths, covariates=pay)
+    errors = result.standard_errors
+    assert_allclose(errors["rt.coefficients"][:, 0], [[0.02641, 0.11652], [0.05251, 0.09395]], 0.01)
+    assert_allclose(errors["corr.coefficients"][:, 0], [[0.2487, 1.1615], [0.5926, 1.1957]], 0.01)
+    expected = [[0.7804, 2.4696], [0.9855, 3.1166]]
+    assert_allclose(errors["transition_coefs"][[0, 1], [1, 0]], expected, 0.01)
+    assert "rt.coefficients[1, 0, Pacc]" in result.names
+    for method in "sandwich", "bootstrap":
+        options = {"covariates": pay, "method": method, "n_replicates": 60, "random_state": 0}
+        other = model.uncertainty(X, lengths, **options).standard_errors["rt.coefficients"]
+        assert (abs(np.log2(other / errors["rt.coefficients"])) < 1).all()
+
+    zero = [[[np.nan, 0]]]
+    model.set_params(fixed={"rt.coefficients": zero, "corr.coefficients": zero})
+    score = model.fit(X, lengths, covariates=pay).score(X, lengths, covariates=pay)
+    assert score == pytest.approx(-248.972202, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -67,11 +67,18 @@ class Rule(NamedTuple):
         """Whether it says the same once the states are renamed."""
         if self.fixed.size != math.prod(shape):  # Sparse transitions tell states apart anyway.
             return False
-        moved = np.arange(self.fixed.size).reshape(shape)
+        fixed, groups = self.take_states(renaming, shape)[1:3]
+        return np.array_equal(fixed, self.fixed, equal_nan=True) and np.array_equal(
+            groups, self.groups
+        )
+
+    def take_states(self, states: Array, shape: tuple[int, ...]) -> "Rule":
+        """Its fixed values and ties, for comparing and counting."""
+        taken = np.arange(self.fixed.size).reshape(shape)
         for axis in self.parameter.state_axes:
-            moved = moved.take(renaming, axis)
-        is_same = np.array_equal(self.fixed[moved.ravel()], self.fixed, equal_nan=True)
-        return is_same and np.array_equal(_firsts(self.groups[moved.ravel()]), self.groups)
+            taken = taken.take(states, axis)
+        taken = taken.ravel()
+        return self._replace(fixed=self.fixed[taken], groups=_firsts(self.groups[taken]))
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,16 @@ class Constraints:
         rules = self.rules.items()
         return all(rule.is_unchanged_by(renaming, self.shapes[name]) for name, rule in rules)
 
+    def count_free(self, model: Model, free: Set[str]) -> dict[str, int]:
+        """Of the parameters that it touches. `model` may lack the last states, as after a merge."""
+        rules, values, counts = dict(self.rules), model.values(), {}
+        for name, rule in self.rules.items() if model.n_states < self.n_states else ():
+            rules[name] = rule.take_states(np.arange(model.n_states), self.shapes[name])
+        for part in model.parts:
+            for name, groups in _free_groups(part, rules, free & rules.keys(), {}).items():
+                counts[name] = len(basis(groups, values[name], rules[name].parameter.domain)[0])
+        return counts
+
     def states_are_alike(self) -> bool:
         if (n_states := self.n_states) == 1:
             return True
@@ -177,8 +194,8 @@ class Constraints:
         starts = [target.with_values(new), target.with_values(old)]
         found = [start.q_function(statistics) for start in starts]
         best = int(not found[0][0] >= found[1][0] - 1e-13 * abs(found[1][0]))
-        groups = _free_groups(starts[best], rules, free, {})
-        return newton_step(starts[best], statistics, groups, *found[best], floors, weights.sum())
+        groups, (value, gradient) = _free_groups(starts[best], rules, free, {}), found[best]
+        return newton_step(starts[best], statistics, groups, value, gradient, floors, weights.sum())
 
 
 def free_groups(model: Model, free: Set[str], unseen: Masks) -> dict[str, Array]:
@@ -186,16 +203,6 @@ def free_groups(model: Model, free: Set[str], unseen: Masks) -> dict[str, Array]
     rules = model.constraints.rules if isinstance(model.constraints, Constraints) else {}
     by_part = (_free_groups(part, rules, free, unseen) for part in model.parts)
     return {name: groups for each in by_part for name, groups in each.items()}
-
-
-def count_constrained(model: Model, free: Set[str], unseen: Masks) -> dict[str, int]:
-    """The number of free scalars in each parameter that `model.constraints` touches."""
-    assert isinstance(model.constraints, Constraints)
-    rules, values = model.constraints.rules, model.values()
-    return {
-        name: len(basis(groups, values[name], rules[name].parameter.domain)[0])
-        for name, groups in free_groups(model, free & rules.keys(), unseen).items()
-    }
 
 
 def preset_zeros(value: Any, unseen: Array | None) -> Array:
@@ -313,6 +320,10 @@ def _read_labels(parameter: Parameter, value: Any, given: Any) -> Array:
         given = np.zeros(shape[axes[0]], np.int64)
     labels = np.asarray(given) if np.iterable(given) else np.array(None)
     by_state = (shape[axes[0]],) if axes else shape
+    if labels.ndim == len(shape) and all(
+        n in (1, m) for n, m in zip(labels.shape, shape, strict=True)
+    ):
+        labels = np.broadcast_to(labels, shape)
     if labels.dtype.kind not in "iu" or labels.shape not in (shape, by_state):
         shapes = " or ".join(map(str, dict.fromkeys([by_state, shape])))
         raise ValueError(f"{what} must be True, or integers of shape {shapes}: {given!r:.100}")

@@ -44,8 +44,9 @@ class LastFit(NamedTuple):
         values, fitted = model.values(), self.n_free or {}
         counts = structure(model, self.unseen(values)).count_free(free)
         left = {} if self.running is None else self.running.values
+        constrained = () if model.constraints is None else model.constraints.fixed_entries()
         for name in counts.keys() & fitted.keys() & left.keys():
-            if values[name].shape == left[name].shape:
+            if values[name].shape == left[name].shape and name not in constrained:
                 counts[name] = max(counts[name], fitted[name])
         return counts
 

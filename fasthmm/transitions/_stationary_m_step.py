@@ -64,12 +64,8 @@ def stationary_m_step(transmat: Any, counts: Array, starts: Array) -> Any:
     dense = isinstance(transmat, np.ndarray)
     matrix: Any = recordable.copy(transmat) if dense else transmat.copy()
     entries = matrix.reshape(-1) if dense else matrix.data
-    if dense and len(starts) <= SMALL:
-        envelope, offsets, targets = full_graph(len(starts))
-        envelope = envelope._replace(rank=np.empty(len(starts), np.int64))
-        _put_busiest_last(counts, offsets, starts, envelope.rank)
-        if _maximize(Task.of(Graph(envelope, offsets, targets), counts, starts), entries):
-            return matrix
+    if dense and len(starts) <= SMALL and _maximize(_dense_task(counts, starts), entries):
+        return matrix
     recordable.give_up()
     for task, edges in _tasks_by_class(matrix, counts, starts):
         _maximize(task, own := entries[edges])
@@ -81,10 +77,20 @@ def start_gradient(transmat: Any, starts: Array) -> Array:
     """The gradient of Q's second term in the stored entries, each at the cost of staying."""
     entries = transmat.ravel() if isinstance(transmat, np.ndarray) else transmat.data
     gradient = np.zeros(len(entries))
+    if isinstance(transmat, np.ndarray) and len(starts) <= SMALL and entries.all():
+        evaluate(_dense_task(np.zeros(len(entries)), starts), entries.copy(), gradient)
+        return gradient / entries
     for task, edges in _tasks_by_class(transmat, np.zeros(len(entries)), starts):
         evaluate(task, entries[edges], slopes := np.zeros(len(edges)))
         gradient[edges] = slopes / entries[edges]
     return gradient
+
+
+def _dense_task(counts: Array, starts: Array) -> Task:
+    envelope, offsets, targets = full_graph(len(starts))
+    envelope = envelope._replace(rank=np.empty(len(starts), np.int64))
+    _put_busiest_last(counts, offsets, starts, envelope.rank)
+    return Task.of(Graph(envelope, offsets, targets), counts, starts)
 
 
 def _tasks_by_class(transmat: Any, counts: Array, starts: Array) -> Iterator[tuple[Task, Array]]:

@@ -82,6 +82,8 @@ def last_axes(model: Model, schema: Schema) -> Mapping[str, Any]:
             if family.symbol_probabilities() is not None:
                 pooled = ["(pooled)"] * (getattr(family, "min_count", None) is not None)
                 labels[name] = [*schema.symbols.get(own[0], ()), *pooled]
-            elif columns and family.ends_in_columns(value):
-                labels[name] = [columns[at] for at in own]
+            elif family.ends_in_columns(value):
+                labels[name] = [columns[at] for at in own] if columns else ()
+            elif (terms := getattr(family, "terms", None)) is not None:
+                labels[name] = ("intercept", *terms)
     return labels

@@ -70,7 +70,7 @@ class Bootstrap:
             rows = slice(begin + n_lags, end)
             covariates = None if source.covariates is None else source.covariates[rows]
             path[rows] = model.sample_states(end - rows.start, None, covariates, rng)
-        if n_lags:
+        if n_lags and not model.emission.covariate_keys():
             values = data.values.astype(np.float64)
             for begin, end in spans:
                 history = values[begin : begin + n_lags]

@@ -18,7 +18,7 @@ from fasthmm._typing import Array
 MOST_PARAMETERS = 3000
 _CLOSED = ("simplex", "probability", "non-negative")  # The domains that include their bounds.
 _NO_EVENTS, _RARE = 1e-4, 0.01  # An expected count, and a probability.
-# In standard errors: a distance from the maximum that changes no error, and one that is too far.
+# In standard errors: a distance that changes no error in 10,000 rows, and one that is too far.
 _NEAR, _FAR = 0.03, 0.5
 # Eigenvalues of the information with a unit diagonal: one that needs a second look, the least that
 # a Newton step trusts, and one that is lost in rounding.
@@ -166,7 +166,9 @@ class Information:
         out the same twice as Newton's method closes in, which true curvature does.
         """
         is_flat = np.zeros(len(self._bends), bool)
-        is_near = self._distance(self._slope) < _NEAR * math.sqrt(len(is_flat) + 1)
+        # The curvature changes less over a standard error, the more rows there are.
+        near = min(_NEAR * math.sqrt(self.source.n_rows) / 100, _FAR / 2)
+        is_near = self._distance(self._slope) < near
         has_moved = abs(self._point) > _NEAR * self._units
         if is_near and not has_moved.any() and (self._bends > _WEAK).all():
             return is_flat
@@ -231,9 +233,9 @@ class Information:
 
     def _cluster_scores(self) -> Array:
         """The score of each sequence or, if they are few, of each block given the rows before."""
-        source, bounds = self.source, self.source.data.bounds
-        one = source.take_ranges(bounds[:1], bounds[:1] + source.n_lags + 1)
-        two = source.take_ranges(bounds[[0, 0]], bounds[[0, 0]] + source.n_lags + 1)
+        source, bounds, n_lags = self.source, self.source.data.bounds, self.model.emission.n_lags
+        one = source.take_ranges(bounds[:1], bounds[:1] + n_lags + 1)
+        two = source.take_ranges(bounds[[0, 0]], bounds[[0, 0]] + n_lags + 1)
         of_prior = 2 * self._score(one) - self._score(two)
         if (n_sequences := source.data.n_sequences) >= _MANY_SEQUENCES:
             n_clusters = min(n_sequences, _MOST_CLUSTERS)
@@ -242,12 +244,12 @@ class Information:
                 for first in range(n_clusters)
             )
             return np.array([self._score(piece) - of_prior for piece in pieces])
-        length = max(round(source.n_rows ** (1 / 3)), source.n_rows // _MOST_CLUSTERS)
+        length = max(round(source.n_rows ** (1 / 3)), source.n_rows // _MOST_CLUSTERS, n_lags + 1)
         starts, stops = source.cut(length)
         firsts = bounds[bounds.searchsorted(starts, "right") - 1]
         scores = []
         for first, start, stop in zip(firsts, starts, stops, strict=True):
-            begin = np.array([max(first, start - _BURN_IN - source.n_lags)])
+            begin = np.array([max(first, start - _BURN_IN - n_lags)])
             score = self._score(source.take_ranges(begin, np.array([stop])), begin[0] == first)
             if start > first:
                 past = source.take_ranges(begin, np.array([start]))
