@@ -78,7 +78,7 @@ def _variants(kind: Any) -> list[Any]:
     shared = {"n_mix": 2} if "n_mix" in settings else {}
     if "covariance_type" in settings:
         return [kind(covariance_type=each, **shared) for each in _COVARIANCE_TYPES]
-    return [kind(**shared)]
+    return [kind(), kind(zero_mass=True)] if "zero_mass" in settings else [kind(**shared)]
 
 
 def _family(kind: Any) -> None:
@@ -97,6 +97,20 @@ def _family(kind: Any) -> None:
                 n_fitted += 1
     if not n_fitted:
         raise RuntimeError(f"{kind.__name__} takes none of the tables")
+
+
+def _regressions() -> None:
+    tables, covariates = _tables(), np.sin(np.arange(_N_ROWS))
+    for family, name in [
+        *((emissions.Gaussian(covariance_type=each), "reals") for each in _COVARIANCE_TYPES),
+        *((emissions.StudentT(covariance_type=each), "reals") for each in ("diag", "full")),
+        *((emissions.Poisson(zero_mass=each), "counts") for each in (False, True)),
+        (emissions.NegativeBinomial(), "counts"),
+        (emissions.Gamma(), "sizes"),
+        (emissions.Bernoulli(), "bits"),
+    ]:
+        model = HMM(3, emissions.Regression(family, [0]), random_state=0)
+        _query(model.fit(tables[name], covariates=covariates), tables[name], covariates=covariates)
 
 
 def _chain(n_states: int) -> None:
@@ -133,6 +147,7 @@ def _steps() -> dict[str, Callable[[], None]]:
     return {
         **{f"{n_states} states": partial(_chain, n_states) for n_states in _STATE_COUNTS},
         **{name: partial(_family, kind) for name, kind in exported.items() if kind not in bases},
+        "Regression": _regressions,
         "Covariates, stationary, online and variational fits": _other_models,
     }
 

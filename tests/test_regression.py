@@ -1,5 +1,6 @@
 """Regression within states: against SciPy, path enumeration, statsmodels and published fits."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -226,6 +227,9 @@ def test_response_times_reach_the_maximum_of_depmixs4():
         assert_allclose(model.score(table, lengths, covariates=covariates), -246.651297, 0, 1e-3)
         found = model.emission_["rt"].coefficients[:, 0]
         assert_allclose(found, [[5.53118, -0.12333], [6.34305, 0.08811]], 0, 2e-3)
+    errors = model.uncertainty(table, lengths, covariates=covariates).standard_errors
+    assert_allclose(errors["rt.coefficients"][:, 0], [[0.02641, 0.11652], [0.05251, 0.09395]], 0.01)
+    assert_allclose(errors["corr.coefficients"][:, 0], [[0.2487, 1.1615], [0.5926, 1.1957]], 0.01)
 
 
 def test_known_states_keep_their_digits():
@@ -389,3 +393,83 @@ def test_covariates_are_required_in_every_row():
     table.loc[0, "a"] = np.nan
     with pytest.raises(ValueError, match="nan at row 0, column 'a'"):
         model.score(X, covariates=table)
+
+
+def test_fedfunds_on_its_own_lag_equals_statsmodels():
+    series = pytest.importorskip("statsmodels.tsa.regime_switching.tests.test_markov_regression")
+    y, lag = np.array(series.fedfunds[1:]), np.array(series.fedfunds[:-1])
+    model = HMM(2, Regression(Gaussian(), 0), stationary=True, tied={"covars": True})
+    model.set_params(random_state=0).fit(y, covariates=lag)
+    assert_allclose(model.score(y, covariates=lag), -264.710689, 0, 1e-3)
+    expected = [[0.724468, 0.763141], [-0.098879, 1.061174]]
+    assert_allclose(model.emission_.coefficients[:, 0], expected, 0, 3e-3)
+    errors = model.uncertainty(y, covariates=lag).standard_errors
+    assert_allclose(
+        errors["coefficients"][:, 0], [[0.288667, 0.033724], [0.118384, 0.018503]], 0.01
+    )
+    assert_allclose(errors["covars"], 0.049606, 0.01)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "student", "negative-binomial", "gamma", "bernoulli"])
+def test_a_tied_slope_reaches_the_constrained_maximum(name):
+    X, table, _ = draw(name, 600)
+    X, labels = X[:, 0], np.array([[[0, 1, 2]], [[3, 1, 4]], [[5, 1, 6]]])
+    model = HMM(3, blank(name), tied={"coefficients": labels}, random_state=0, tol=1e-7)
+    slopes = model.fit(X, covariates=table).emission_.coefficients[:, 0, 1]
+    assert np.ptp(slopes) == 0
+    assert (
+        model.n_parameters()
+        == HMM(3, blank(name), n_iter=0).fit(X, covariates=table).n_parameters() - 2
+    )
+    best, fitted = model.score(X, covariates=table), model.emission_.coefficients
+    for label, step in itertools.product(range(7), (-1e-3, 1e-3)):
+        model.emission_.coefficients = fitted + step * (labels == label)
+        assert model.score(X, covariates=table) < best + 1e-6
+
+
+@pytest.mark.parametrize("name", ["poisson", "negative-binomial", "bernoulli"])
+def test_standard_errors_of_one_state_equal_statsmodels(name):
+    sm = pytest.importorskip("statsmodels.api")
+    X, table, _ = draw(name, 600)
+    table = table.assign(b=1000 * table.b + 1e5)
+    kind = {"poisson": sm.Poisson, "bernoulli": sm.Logit}.get(name, sm.NegativeBinomial)
+    model = HMM(1, blank(name)).fit(X[:, 0], covariates=table)
+    peer = kind(X[:, 0], sm.add_constant(table[["a", "b"]]), offset=table.exposure)
+    start = np.concatenate(list(model.emission_.values().values()), axis=None)
+    errors = model.uncertainty(X[:, 0], covariates=table).standard_errors
+    found = np.concatenate([errors[each] for each in model.emission_.values()], axis=None)
+    assert_allclose(found, peer.fit(start, method="newton", disp=0).bse, 1e-3)
+    drawn = model.uncertainty(
+        X[:, 0], covariates=table, method="bootstrap", n_replicates=100, random_state=0
+    )
+    assert_allclose(drawn.standard_errors["coefficients"], errors["coefficients"], 0.5)
+
+
+@pytest.mark.parametrize("family", [Bernoulli(), Poisson(), NegativeBinomial()])
+@pytest.mark.parametrize("farthest", [1e3, 1e6])
+def test_far_covariates_do_not_stall_a_fit(family, farthest):
+    rng = np.random.default_rng(0)
+    x = np.append(rng.normal(size=2000), np.geomspace(50, farthest, 5))
+    y = rng.poisson(np.exp(1 - x))
+    y = y > 2 if isinstance(family, Bernoulli) else y
+    near, far = (HMM(1, Regression(family, 0)).fit(y[:n], covariates=x[:n]) for n in (2000, None))
+    assert_allclose(far.emission_.coefficients, near.emission_.coefficients, 1e-4)
+    assert far.monitor_.iter < 100 and (np.diff(far.monitor_.history) > -1e-9).all()
+
+
+@pytest.mark.parametrize("intercept", [0.0, 25.0])  # Small counts go by a table.
+@pytest.mark.parametrize("dispersion", [0.0, 1e-4, 0.3, 5.0])
+def test_a_negative_binomial_without_slopes_is_the_plain_one(intercept, dispersion):
+    means, dispersions = np.exp(intercept + COEFFICIENTS[..., 0] / 3), np.full((3, 2), dispersion)
+    plain = model_of(NegativeBinomial(means, dispersions), init_params="")
+    X, x = plain.sample(4000, 0)[0].astype(float), np.sin(np.arange(4000))
+    X[::7, 0], coefficients = np.nan, np.dstack([np.log(means), 0 * means])
+    family = Regression(NegativeBinomial(None, dispersions), 0, None, coefficients)
+    found = []
+    for estimator, covariates in (plain, None), (model_of(family, init_params=""), x):
+        fit, observed = estimator._prepare(X, None, covariates)
+        sums = observed.expect(fit.template)
+        found.append((sums.log_likelihood, fit.template.emission.q_function(sums.emission)[1]))
+    assert_allclose(found[1][0], found[0][0], 1e-10)
+    if not intercept:  # Large counts enter the plain family's gradient by a quadrature.
+        assert_allclose(found[1][1]["dispersions"], found[0][1]["dispersions"], 1e-4)

@@ -41,6 +41,13 @@ class _Nothing(Likelihoods):
         out.fill(0.0)
 
 
+def refuse_regression(family: Emission) -> None:
+    if family.covariate_keys():
+        raise ValueError(
+            "hooks for emissions or EM steps see no covariates, which Regression needs"
+        )
+
+
 def rows_for_hooks(family: Emission, data: Dataset) -> Array:
     """The data, with counts and symbols as integers that can index."""
     whole = family.discrete and not data.has_missing
@@ -57,6 +64,7 @@ class Overridden(Emission):
     draw: Callable[..., Any] | None
 
     def __post_init__(self) -> None:
+        refuse_regression(self.family)
         self.discrete, self.n_lags = self.family.discrete, self.family.n_lags
         self.takes_labels = self.family.takes_labels
 

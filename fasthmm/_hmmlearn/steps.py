@@ -9,7 +9,7 @@ from fasthmm import _engine as engine
 from fasthmm._data import checks, read_dataset
 from fasthmm._engine import Statistics
 from fasthmm._hmmlearn import tables
-from fasthmm._hmmlearn.emission import Opaque, Overridden, rows_for_hooks
+from fasthmm._hmmlearn.emission import Opaque, Overridden, refuse_regression, rows_for_hooks
 from fasthmm._inference import arrays as inference
 from fasthmm._model.model import Model, Sums
 from fasthmm._model.observations import Observations
@@ -56,6 +56,7 @@ class Steps:
 
     def new_statistics(self) -> Statistics:
         model = self.model or self.current()
+        refuse_regression(model.emission)
         self.own = model.emission.likelihoods(_blank_row(model)).new_statistics()
         self.named = model.emission.named_statistics(self.own)
         size = model.n_states

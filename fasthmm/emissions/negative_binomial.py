@@ -256,26 +256,29 @@ def _find_terms(means: Array, dispersions: Array, terms: Array) -> None:
 
 
 @inline
-def log_probability(
-    count: Any, mean: Any, size: float, success: Any, log_count: Any, log_failure: Any, log_sum: Any
+def binomial_misfit(
+    count: Any,
+    size: float,
+    excess: Any,
+    log_count: Any,
+    log_trials: Any,
+    log_failure: Any,
+    log_sum: Any,
 ) -> Any:
-    """It is size / trials times a binomial of size + count trials. The sum is size + mean.
-
-    This leaves out `log_peak(count)`, and `log_peak(size)` + log(size).
-    """
-    excess, log_trials = (count - mean) * success, log(count + size)
+    """Half a count's deviance. The sum is size + mean; `excess` is (count - mean) · success."""
     misfit = deviance(count, -excess, log_trials - log_count + log_failure)
-    misfit += deviance(size, excess, log_trials - log_sum)
-    return -log_trials - log_peak(count + size) - misfit
+    return misfit + deviance(size, excess, log_trials - log_sum)
 
 
 @inline
 def _log_probability(count: Array, log_count: Array, terms: Array, k: int, d: int) -> Array:
-    """But for `log_peak(count)`."""
-    own = terms[k, d]
-    return own[_CONSTANT] + log_probability(
-        count, own[_MEAN], own[_SIZE], own[_SUCCESS], log_count, own[_LOG_FAILURE], own[_LOG_SUM]
-    )
+    """But for `log_peak(count)`. It is size / trials times a binomial of size + count trials."""
+    size = load(terms, k, d, _SIZE)
+    excess = (count - load(terms, k, d, _MEAN)) * load(terms, k, d, _SUCCESS)
+    log_trials = log(count + size)
+    logs = log_count, log_trials, load(terms, k, d, _LOG_FAILURE), load(terms, k, d, _LOG_SUM)
+    misfit = binomial_misfit(count, size, excess, *logs)
+    return load(terms, k, d, _CONSTANT) - log_trials - log_peak(count + size) - misfit
 
 
 @kernel

@@ -15,7 +15,7 @@ from fasthmm._data.dataset import row_slices
 from fasthmm._engine import Window
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import inline, kernel
-from fasthmm._simd.vectors import load, splat, store
+from fasthmm._simd.vectors import load, maximum, minimum, splat, store
 from fasthmm._typing import Array
 from fasthmm.emissions._by_column import LEAST_WEIGHT
 from fasthmm.emissions._keys import remembered
@@ -128,11 +128,12 @@ class Expansion:
     for all rows. So the step gains at least g·δ - δᵀHδ (exp(m) - 1 - m) / m², which is `curved`.
     """
 
-    __slots__ = ("basis", "coefficients", "curved", "gradient", "information")
+    __slots__ = ("basis", "coefficients", "curved", "gradient", "information", "table")
 
-    def __init__(self, coefficients: Array, basis: Basis, *, curved: bool) -> None:
-        self.coefficients, self.basis, self.curved = coefficients, basis, curved
-        n_pairs, size = coefficients[:, :, 0].size, basis.loadings.shape[1]
+    def __init__(self, coefficients: Array, design: Design, *, curved: bool) -> None:
+        self.coefficients, self.curved = coefficients, curved
+        self.basis, self.table = design.basis, design.table
+        n_pairs, size = coefficients[:, :, 0].size, self.basis.loadings.shape[1]
         self.gradient = recordable.zeros((n_pairs, size))
         self.information = recordable.zeros((n_pairs, size * (size + 1) // 2))  # Lower triangles.
 
@@ -155,12 +156,19 @@ class Expansion:
         window.add_outer_products(scores, regressors, self.gradient)
         window.add_outer_products(information, products, self.information)
 
-    def best(self, *, damped: bool = True) -> Array:
-        """The coefficients after Newton's step, at the length that is sure to gain the most."""
+    def best(self, saturation: float | None = None) -> Array:
+        """The coefficients after Newton's step, or with a `saturation` after a safe part of it.
+
+        A row whose predictor is beyond ± `saturation` must have no information, or no weight.
+        """
         new, size = recordable.copy(self.coefficients), self.gradient.shape[1]
-        sums, scratch = (self.gradient, self.information), np.empty((size + 1, size))
         by_pair = new.reshape(len(self.gradient), -1)
-        _add_newton_steps(*sums, *self.basis[:2], self.curved and damped, scratch, by_pair)
+        steps, reaches = np.empty(by_pair.shape), np.empty(len(by_pair))
+        sums, scratch = (self.gradient, self.information), np.empty((size + 1, size))
+        _find_newton_steps(*sums, *self.basis[:2], scratch, steps, reaches)
+        if saturation is not None:
+            _shorten(self.table, saturation, by_pair, reaches, steps)
+        recordable.add(by_pair, steps)
         return new
 
     def change_to(self, coefficients: Array) -> Change:
@@ -195,16 +203,19 @@ def _expand(x: Array, centres: Array, whitener: Array, regressors: Array, produc
 
 
 @kernel
-def _add_newton_steps(
+def _find_newton_steps(
     gradient: Array,
     information: Array,
     centres: Array,
     whitener: Array,
-    damped: bool,
     lower: Array,
-    coefficients: Array,
+    steps: Array,
+    reaches: Array,
 ) -> None:
-    """By Cholesky's method, with g as the last row. What a state's rows leave open stays."""
+    """By Cholesky's method, with g as the last row. What a state's rows leave open stays.
+
+    `steps` are those of the coefficients, and `reaches` the bounds m on how far they move a row.
+    """
     size = gradient.shape[1]
     for pair in range(len(gradient)):
         for j in range(size):
@@ -224,17 +235,48 @@ def _add_newton_steps(
                 lower[size, j] -= lower[i, j] * lower[size, i]
             lower[size, j] *= lower[j, j]
             reach += 2 * lower[size, j] * lower[size, j]
-        if not 0 < reach < math.inf:
-            continue
-        length = math.log1p(math.sqrt(reach)) / math.sqrt(reach) if damped else 1.0
-        shift = length * lower[size, 0]
+        is_finite = reach < math.inf
+        shift, reaches[pair] = lower[size, 0], math.sqrt(reach) if is_finite else 0.0
         for c in range(len(centres)):
             slope = 0.0
             for i in range(1, size):
-                slope += length * lower[size, i] * whitener[i - 1, c]
-            coefficients[pair, c + 1] += slope
+                slope += lower[size, i] * whitener[i - 1, c]
+            steps[pair, c + 1] = slope if is_finite else 0.0
             shift -= slope * centres[c]
-        coefficients[pair, 0] += shift
+        steps[pair, 0] = shift if is_finite else 0.0
+
+
+@kernel
+def _shorten(
+    table: Array, saturation: float, coefficients: Array, reaches: Array, steps: Array
+) -> None:
+    """If no row's predictor moves by more than m, the share log(1 + m) / m gains most for sure.
+
+    A few far covariates make the bound m huge, and so would stall the fit. A long step therefore
+    looks at how far each row moves, and leaves out the rows that stay saturated.
+    """
+    n_slopes = steps.shape[1] - 1
+    for pair in range(len(steps)):
+        reach, share = reaches[pair], 1.0
+        longest = reach if reach < 1 else 0.0
+        for t in range(0 if reach < 1 else len(table)):
+            move, predictor = load(steps, pair, 0), load(coefficients, pair, 0)
+            for c in range(n_slopes):
+                move += load(table, t, c) * load(steps, pair, c + 1)
+                predictor += load(table, t, c) * load(coefficients, pair, c + 1)
+            if table.shape[1] > n_slopes:
+                predictor += load(table, t, n_slopes)
+            distance, room = math.fabs(move), math.fabs(predictor) - saturation
+            if room < 0:
+                longest = maximum(distance, longest)
+            elif move * predictor < 0 and room < share * distance:
+                share = minimum(maximum(room, math.log1p(distance)) / distance, share)
+        if longest > 0:
+            share = minimum(math.log1p(longest) / longest, share)
+        if reach > 0:
+            share = maximum(share, math.log1p(reach) / reach)
+        for c in range(n_slopes + 1):
+            steps[pair, c] *= share
 
 
 @inline

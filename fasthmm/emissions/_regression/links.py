@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fasthmm._data import Dataset
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._simd import recordable
 from fasthmm._simd.elementary import exp, log
-from fasthmm._simd.jit import kernel
+from fasthmm._simd.jit import inline, kernel
+from fasthmm._simd.rows import indices, take
 from fasthmm._simd.special import deviance, digamma_rest, log_peak
 from fasthmm._simd.vectors import (
     LANES,
@@ -34,7 +36,7 @@ from fasthmm.emissions._linear import Spread
 from fasthmm.emissions._regression.design import Change, Design, Expansion, predict
 from fasthmm.emissions._regression.response import Response
 from fasthmm.emissions._zeros import WithZeroMass
-from fasthmm.emissions.negative_binomial import LEAST_DISPERSION, log_probability
+from fasthmm.emissions.negative_binomial import LEAST_DISPERSION, binomial_misfit
 
 # The log-density, and its first and minus second derivative by the predictor.
 _DENSITY, _SCORE, _INFORMATION, _OWN = range(4)
@@ -43,7 +45,7 @@ _DENSITY, _SCORE, _INFORMATION, _OWN = range(4)
 _ROWS, _ZEROS, _DIVERGENCE = 0, 1, _OWN
 _SLOPE, _CURVATURE, _SQUARE, _CUBE = range(_OWN, _OWN + 4)
 _LARGEST_LOG = 600.0
-_LARGEST_DISPERSION = 1e12
+_LARGEST_DISPERSION, _LARGEST_TABLE = 1e12, 2**18
 _LARGEST_CURVED_SIZE = 1e8  # Above it, the observed information has fewer digits than the expected.
 
 
@@ -51,6 +53,7 @@ class Linked(Response):
     """The log link. `kernel` takes what `_LinkedLikelihoods.terms` gives it."""
 
     standard, n_terms, cost = 1.0, _OWN, 1.5
+    saturation = 60.0  # No count is near exp(60), and a mean of exp(-60) tells nothing.
     kernel: Any
 
     def link(self, means: Array) -> Array:
@@ -69,6 +72,9 @@ class Linked(Response):
         """The `(K, D)` parameter that `kernel` needs beside the predictors, if any."""
         return getattr(family, self.name)
 
+    def constants(self, family: Any, data: Dataset) -> tuple[Array, ...]:
+        return (self.spreads(family),)
+
     def likelihoods(self, family: Any, coefficients: Array, design: Design) -> Likelihoods:
         return _LinkedLikelihoods(self, family, coefficients, design)
 
@@ -79,7 +85,7 @@ class Linked(Response):
         self, family: Any, coefficients: Array, sums: Statistics, free: Set[str]
     ) -> tuple[Any, Array]:
         if "coefficients" in free:
-            coefficients = sums["expansion"].best(damped="rough" not in sums)
+            coefficients = sums["expansion"].best(None if "rough" in sums else self.saturation)
         if "rough" in sums:
             return family, coefficients
         family = self.with_best_spreads(family, coefficients, sums, free)
@@ -124,7 +130,10 @@ class _Rows(NamedTuple):
 class _LinkedLikelihoods(Likelihoods):
     def __init__(self, response: Linked, family: Any, coefficients: Array, design: Design) -> None:
         self.response, self.coefficients, self.design = response, coefficients, design
-        self.spreads = response.spreads(family)
+        self.spreads, self.constants = (
+            response.spreads(family),
+            response.constants(family, design.data),
+        )
         self.zero_mass = family.zero_mass if _has_zeros(family) else None
         n_pairs, n_sums = self.spreads.size, design.n_products + design.n_slopes + 1
         self.width = 3 * design.data.n_columns + design.table.shape[1] + n_sums
@@ -141,7 +150,7 @@ class _LinkedLikelihoods(Likelihoods):
         """The densities alone, or all terms. Those need densities only for a mass at zero."""
         terms = window.take(n_terms, *predictors.shape[:2], LANES)
         wanted = n_terms == 1 or self.zero_mass is not None
-        self.response.kernel(*observed[:2], self.spreads, predictors, wanted, terms)
+        self.response.kernel(*observed[:2], *self.constants, predictors, wanted, terms)
         return terms
 
     def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
@@ -151,7 +160,7 @@ class _LinkedLikelihoods(Likelihoods):
 
     def new_statistics(self) -> Statistics:
         return {
-            "expansion": Expansion(self.coefficients, self.design.basis, curved=True),
+            "expansion": Expansion(self.coefficients, self.design, curved=True),
             "totals": recordable.zeros((self.response.n_terms, *self.spreads.shape)),
             "spreads": _Constant(self.spreads),
         }
@@ -350,10 +359,17 @@ def _gamma_terms(
                 store(terms, divergence, _DIVERGENCE, t, pair)
 
 
+@kernel
+def _raise_to_zero(values: Array) -> None:
+    for i in range(len(values)):
+        values[i] = maximum(values[i], 0.0)
+
+
 class GammaResponse(Linked):
     """The family is that of value / mean, so its `sds` are coefficients of variation."""
 
     name, n_terms, kernel = "means", _OWN + 1, staticmethod(_gamma_terms)
+    saturation = 800.0  # Any float may be a value.
 
     def rough_predictors(self, values: Array) -> Array:
         return np.log(np.where(values > 0, values, np.nan))
@@ -383,7 +399,10 @@ class GammaResponse(Linked):
     def with_best_spreads(
         self, family: Any, coefficients: Array, sums: Statistics, free: Set[str]
     ) -> Any:
-        plain = self._plain_sums(sums["expansion"].change_to(coefficients), sums["totals"])
+        change = sums["expansion"].change_to(coefficients)
+        if "coefficients" in free:  # Their step loses nothing, even where the bound cannot tell.
+            _raise_to_zero(change.gains)
+        plain = self._plain_sums(change, sums["totals"])
         return family.replace(sds=family.replace(zero_mass=False).m_step(plain, free & {"sds"}).sds)
 
     def q_of_change(
@@ -394,11 +413,29 @@ class GammaResponse(Linked):
         return value, gradient | {"coefficients": family.shapes().reshape(-1, 1) * change.slopes}
 
 
+@inline
+def _saturated(count: Any, size: float) -> tuple[Any, Any]:
+    """The log of the trials, and what the log-probability has of them beside the misfit."""
+    log_trials = log(size + count)
+    return log_trials, -log_trials - log_peak(size + count)
+
+
+@kernel
+def _tabulate(dispersions: Array, table: Array) -> None:
+    """For each count, and each state and column, `_saturated` and two of `digamma_rest`."""
+    for pair in range(dispersions.size):
+        size = 1 / maximum(dispersions[divmod(pair, dispersions.shape[1])], LEAST_DISPERSION)
+        for count in range(len(table)):
+            table[count, 4 * pair], table[count, 4 * pair + 1] = _saturated(1.0 * count, size)
+            table[count, 4 * pair + 2], table[count, 4 * pair + 3], _ = digamma_rest(size + count)
+
+
 @kernel
 def _negative_binomial_terms(
     values: Array,
     features: Array,
     dispersions: Array,
+    table: Array,
     predictors: Array,
     densities: bool,
     terms: Array,
@@ -415,19 +452,28 @@ def _negative_binomial_terms(
             count, predictor = load(values, t, d), minimum(load(predictors, t, pair), _LARGEST_LOG)
             mean = exp(predictor)
             inverse = 1.0 / (size + mean)
-            success = size * inverse
+            success, rows = size * inverse, indices(minimum(maximum(count, 0.0), 1.0 * len(table)))
             if densities:
+                if len(table):
+                    log_trials, base = take(table, rows, 4 * pair), take(table, rows, 4 * pair + 1)
+                else:
+                    log_trials, base = _saturated(count, size)
                 log_sum = log(size + mean)
-                logs = load(features, t, d), predictor - log_sum, log_sum
-                density = constant + log_probability(count, mean, size, success, *logs)
-                store(terms, load(features, t, width + d) + density, _DENSITY, t, pair)
+                logs = load(features, t, d), log_trials, predictor - log_sum, log_sum
+                misfit = binomial_misfit(count, size, (count - mean) * success, *logs)
+                density = load(features, t, width + d) + (constant + base - misfit)
+                store(terms, density, _DENSITY, t, pair)
             if len(terms) == 1:
                 continue
             trials, excess, reach = size + count, (count - mean) * inverse, mean * success
             store(terms, size * excess, _SCORE, t, pair)
             store(terms, trials * inverse * reach, _INFORMATION, t, pair)
             # Minus the first two derivatives by the size. Their leading terms have cancelled.
-            own, own_slope, per_trial = digamma_rest(trials)
+            if len(table):
+                own, own_slope = take(table, rows, 4 * pair + 2), take(table, rows, 4 * pair + 3)
+                per_trial = 1.0 / trials
+            else:
+                own, own_slope, per_trial = digamma_rest(trials)
             half = 0.5 * count * dispersion * per_trial
             first = deviance(1.0, excess, log(trials * inverse)) - half
             first += where(count > 0.0, own - rest, 0.0)
@@ -465,6 +511,13 @@ class NegativeBinomialResponse(Linked):
 
     def spreads(self, family: Any) -> Array:
         return family.dispersions
+
+    def constants(self, family: Any, data: Dataset) -> tuple[Array, ...]:
+        """With a table of what depends on the count alone, which is empty unless it pays."""
+        n_counts, width = int(max(data.high, 0)) + 1, 4 * family.dispersions.size
+        pays = n_counts <= min(data.n_rows // LANES, _LARGEST_TABLE // width)
+        _tabulate(family.dispersions, table := np.empty((n_counts * pays, width)))
+        return family.dispersions, table
 
     def _step(self, sums: Statistics) -> Array:
         old = sums["spreads"].value

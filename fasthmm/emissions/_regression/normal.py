@@ -154,7 +154,7 @@ class _ResidualLikelihoods(NormalLikelihoods):
     def new_statistics(self) -> Statistics:
         n_states, size = self.means.shape
         return {
-            "expansion": Expansion(self.coefficients, self.design.basis, curved=False),
+            "expansion": Expansion(self.coefficients, self.design, curved=False),
             "scatter": recordable.zeros((n_states, size, size if self.full else 1)),
         }
 
