@@ -1155,7 +1155,7 @@ class BaseHMM(BaseEstimator):
         given = checks.as_floats(given, "startprob_")
         if (left := self._last_fit.tied_start) is not None and np.array_equal(given, left):
             return
-        if model.values()["transmat"] is not None:
+        if model.values().get("transmat") is not None:
             tied = model.start_weights()
             if given.shape == tied.shape and np.allclose(given, tied, rtol=0, atol=1e-8):
                 return

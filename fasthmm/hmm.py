@@ -37,8 +37,6 @@ __all__ = [
 ]
 
 COVARIANCE_TYPES = frozenset(COMPACT_SHAPES)
-_NOT_STATIONARY = "covariates cannot go with stationary=True, which needs one transition matrix"
-
 _CODING = ("covariate_names_", "covariate_levels_")
 # Attributes of an `HMM` that stand for those of its `transitions_`.
 _TRANSITION_ATTRIBUTES = {
@@ -267,15 +265,7 @@ class HMM(BaseHMM):
     ) -> Covariates | None:
         coding = Coding(*(getattr(self, name, None) for name in _CODING))
         may_choose = learn and self.transitions is None
-        table = read_covariates(model, covariates, rows, coding, learn, may_choose, after)
-        if self.stationary and transition_inputs(table) is not None:
-            raise ValueError(_NOT_STATIONARY)
-        return table
-
-    def _plain_model(self) -> Model:
-        if self.stationary and getattr(self, "transition_coefs_", None) is not None:
-            raise ValueError(f"transition_coefs_ is set, but {_NOT_STATIONARY}")
-        return super()._plain_model()
+        return read_covariates(model, covariates, rows, coding, learn, may_choose, after)
 
     def _named(self, model: Model | Part, setting: str) -> Set[str]:
         names, family = super()._named(model, setting), getattr(model, "emission", model)
@@ -306,9 +296,9 @@ class HMM(BaseHMM):
         given, current = _copy_of(self.transitions), model.transitions
         own = {name: None for name, x in given.values().items() if x is current.values().get(name)}
         blank = family.with_values(dict.fromkeys(family.values()))
-        start = self._blanked(Model(model.n_states, model.start, current.with_values(own), blank))[
-            1
-        ]
+        start = self._blanked(
+            model.with_parts([model.start, current.with_values(own), blank])
+        ).start
         if self.transitions is None:  # Without coefficients to keep, the fit's data decides.
             given = by_default(
                 given, "t" not in self.init_params and current.refers_to_covariates()

@@ -212,10 +212,6 @@ def test_bad_covariates_are_refused(covariates, message):
 
 def test_settings_that_do_not_go_with_covariates():
     X, _, Z = simulate(driven(), 20)
-    with pytest.raises(ValueError, match="cannot go with stationary=True"):
-        fasthmm.HMM(3, Categorical(), stationary=True).fit(X, covariates=Z)
-    with pytest.raises(ValueError, match="cannot go with stationary=True"):
-        driven(stationary=True).score(X)
     with pytest.raises(ValueError, match="transmat_prior must be 1 or more"):
         driven(transmat_prior=0.5).fit(X, covariates=Z)
     model = driven()

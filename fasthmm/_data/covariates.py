@@ -96,6 +96,7 @@ class CovariateReader:
     family_keys, transition_keys : The columns that are named. None stands for all the others.
     learn : Whether a categorical column that `coding` lacks takes its levels from the data.
     after : The covariates of earlier rows, which these continue.
+    stationary : Whether a sequence's first row has a use for the matrix into it.
     """
 
     def __init__(
@@ -108,9 +109,12 @@ class CovariateReader:
         *,
         learn: bool = False,
         after: Covariates | None = None,
+        stationary: bool = False,
     ) -> None:
-        self._data, bounds = (rows, rows.bounds) if isinstance(rows, Dataset) else (None, rows)
+        self._data = rows if isinstance(rows, Dataset) else None
+        bounds = rows.bounds if isinstance(rows, Dataset) else rows
         self._learn, self._family_keys, self._is_held = learn, family_keys, bounds is None
+        self._stationary = stationary
         self._before = None if after is None else after.last
         self._levels, self._last = dict(coding.levels or {}), dict[Any, Any]()
         names = None if coding.names is None else tuple(coding.names)
@@ -142,14 +146,16 @@ class CovariateReader:
         blocks, places, width = [self.numbers((key,), "all") for key in keys], {}, 0
         for key, block in zip(keys, blocks, strict=True):
             places[key] = range(width, width := width + len(block.names))
-        families = _side_by_side(blocks) if blocks else (None, ())
-        transitions = read_transitions(self) or (None, ())
+        values, names = _side_by_side(blocks) if blocks else (None, ())
+        inputs, input_names = read_transitions(self) or (None, ())
         coding = Coding(self._known, self._levels)
-        return Covariates(*transitions, *families, places, coding, self._last)
+        return Covariates(inputs, input_names, values, names, places, coding, self._last)
 
     def numbers(self, keys: Sequence[Key], rows: Rows) -> Columns:
         """A copy of some columns. A row that no transition leads into gets the others' mean."""
-        blocks = [self._coded(key, "all" if self._is_held else rows) for key in keys]
+        if self._is_held or (self._stationary and rows == "arrivals"):
+            rows = "all"
+        blocks = [self._coded(key, rows) for key in keys]
         return _side_by_side(blocks) if blocks else Columns(np.empty((self.bounds[-1], 0)), ())
 
     def gaps(self, key: Key) -> tuple[Array, bool]:
@@ -216,7 +222,7 @@ class CovariateReader:
         if rows != "all":
             used[self.first_rows if rows == "arrivals" else self.bounds[1:] - 1] = False
         if column.categories is None and key not in self._levels:
-            values, names = column.values.astype(float)[:, None], (str(key),)
+            values, names = Columns(column.values.astype(float)[:, None], (str(key),))
         else:
             values, names = self._indicators(key, column, used)
         what = "finite numbers" + (" after a sequence's first row" if rows == "arrivals" else "")

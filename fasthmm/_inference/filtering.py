@@ -18,6 +18,7 @@ from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.sweep import sweep
 from fasthmm._kernels import forward
 from fasthmm._kernels.likelihoods import NO_SHIFTS
+from fasthmm._model.first_rows import Started
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._simd.jit import kernel
@@ -135,6 +136,8 @@ class ChunkedFilter:
     def log_densities(self, begin: int, end: int) -> Array:
         """log p(row | state) for the rows `begin:end`."""
         _, _, likelihoods, bounds, _, _ = self.whole
+        if isinstance(likelihoods, Started):
+            likelihoods = likelihoods.likelihoods
         return engine.log_densities(likelihoods, self.model.n_states, bounds, begin, end)
 
     def log_predictions(self, chunk: Chunk, carried: Array | None) -> Array:
@@ -142,7 +145,14 @@ class ChunkedFilter:
         problem = self.problem(chunk, carried)
         table, log_likelihood = log_predictions(problem)
         self.require_possible(log_likelihood)
+        self.add_starts(table[int(carried is not None) :], chunk.begin + (carried is not None))
         return table
+
+    def add_starts(self, log_predictions: Array, begin: int) -> None:
+        """Complete the engine's predictions from row `begin` on, if sequences differ in start."""
+        if isinstance(started := self.whole.likelihoods, Started):
+            rows, sequences = started.find(begin + np.arange(len(log_predictions)))
+            log_predictions[rows] = started.log_starts[sequences]
 
     def log_filtered(self, chunk: Chunk, carried: Array | None) -> Array:
         """log p(state | the rows so far), up to a constant in each row."""

@@ -154,6 +154,7 @@ def _forecast_states(chunked: ChunkedFilter, steps: int, future: Covariates | No
         np.empty((steps + 1, chunked.model.n_states)),
         TransitionEdges(chunked.model, transition_inputs(future)),
     )
+    chunked.add_starts(log_predicted[None], chunked.observed.n_rows - 1)
     states[0] = np.exp(chunked.log_filtered_at(chunked.observed.n_rows - 1, log_predicted))
     for begin, end in transitions.stretches(0, steps):
         _propagate(*transitions.into(begin, end), states[begin : end + 1])

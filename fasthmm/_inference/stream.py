@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
-from fasthmm._data.covariates import Covariates
+from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
 from fasthmm._inference.edges import EdgeList, edges_of
 from fasthmm._inference.filtering import Chunk, ChunkedFilter, by_state, filter_to_end
@@ -213,6 +213,10 @@ class Stream:
             data = Dataset(values, np.array([0, len(values)]), data.schema, data.origin)
             if covariates is not None:  # Those of the history are never used.
                 covariates = covariates[np.arange(-len(self._history), n_new).clip(0)]
+        if after is None and (inputs := transition_inputs(covariates)) is not None:
+            first = min(self._n_stateless, data.n_rows - 1)
+            model = self._model = self._visible.given_first_row(inputs[first:]).expanded()
+            self._belief[PROBABILITIES] = model.start_weights()
         filtered, densities = np.empty((data.n_rows, self._n_states)), None
         filtered[:n_lags] = self._by_state(model.start_weights())
         if data.n_rows > self._n_stateless:

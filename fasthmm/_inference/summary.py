@@ -62,7 +62,8 @@ def describe_transitions(
             )
     else:
         yield "Transitions depend on covariates, and so do dwell times and stationary shares."
-        yield _table("States", ["start"], model.start_weights()[:, None])
+        if not model.start.follows_transitions:
+            yield _table("States", ["start"], model.start_weights()[:, None])
     names = model.transitions.terms or model.transitions.covariate_keys() or covariates
     if names is None or len(names) != coefs.shape[2] - 1:
         names = range(coefs.shape[2] - 1)

@@ -107,6 +107,10 @@ class Transitions(Part):
         """The distribution that a stationary chain starts from."""
         raise NotImplementedError
 
+    def equilibria(self, covariates: Array) -> Array:
+        """The stationary distribution of each row's matrix."""
+        raise ValueError(f"stationary=True does not suit {type(self).__name__} transitions")
+
     def long_run_shares(
         self, startprob: Array | None, unseen: Array | None, covariates: Array | None
     ) -> Array:
@@ -132,6 +136,8 @@ class Transitions(Part):
 class Start(Part):
     """p(first state). Its statistics are the expected number of sequences that begin in each."""
 
+    follows_transitions = False
+
     def filled(self, n_states: int) -> Self:
         """A copy that is uniform where it was unset."""
         return self
@@ -143,6 +149,14 @@ class Start(Part):
     def weights(self, transitions: Transitions) -> Array:
         """What the forward recursion begins with."""
         raise NotImplementedError
+
+    def by_sequence(self, transitions: Transitions, covariates: Array) -> Array:
+        """If it `follows_transitions` that vary: `weights` for each of some first rows."""
+        raise NotImplementedError
+
+    def given_first_row(self, transitions: Transitions, covariates: Array | None) -> "Start":
+        """The start of a sequence that begins with these rows of the transitions' covariates."""
+        return self
 
     def attributes_with(self, transitions: Transitions) -> dict[str, Any]:
         """`attributes`, and those that follow from the transitions."""

@@ -54,6 +54,14 @@ class HistoryStart(Start):
 
     visible: Start
 
+    @property
+    def follows_transitions(self) -> bool:  # type: ignore[override]
+        return self.visible.follows_transitions
+
+    def by_sequence(self, transitions: Any, covariates: Array) -> Array:
+        starts = self.visible.by_sequence(transitions.visible, covariates)
+        return starts.repeat(transitions.n_substates, axis=1) / transitions.n_substates
+
     def weights(self, transitions: Any) -> Array:
         count, visible = transitions.n_substates, self.visible.weights(transitions.visible)
         weights = recordable.rearranged(visible, lambda each: each.repeat(count))

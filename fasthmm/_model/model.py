@@ -150,6 +150,11 @@ class Model(NamedTuple):
         """p(first state), or what takes its place in a variational E-step."""
         return self.start.weights(self.transitions)
 
+    def given_first_row(self, covariates: Array | None) -> "Model":
+        """The model of one sequence, whose transitions have these `covariates` from its start."""
+        start = self.start.given_first_row(self.transitions, covariates)
+        return self if start is self.start else self._replace(start=start)
+
     def long_run_shares(self, unseen: Array | None, covariates: Array | None = None) -> Array:
         """The stationary distribution. `unseen` marks the transitions that a fit never saw."""
         return self.start.long_run_shares(self.transitions, unseen, covariates)
@@ -163,8 +168,9 @@ class Model(NamedTuple):
     ) -> Array:
         """A path of at least one step, from the state `first` if that is given."""
         path = np.zeros(n_rows, np.int64)
-        path[0] = discrete.draw(self.start_weights(), path[:1], rng)[0] if first is None else first
-        self.transitions.walk(transition_inputs(covariates), rng.random(n_rows), path)
+        start = self.given_first_row(inputs := transition_inputs(covariates)).start_weights()
+        path[0] = discrete.draw(start, path[:1], rng)[0] if first is None else first
+        self.transitions.walk(inputs, rng.random(n_rows), path)
         return path
 
 

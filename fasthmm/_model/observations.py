@@ -16,6 +16,7 @@ from fasthmm._data.dataset import row_slices
 from fasthmm._engine.problem import UNWEIGHTED
 from fasthmm._kernels.forward import weighted_sum
 from fasthmm._model.emission import Emission
+from fasthmm._model.first_rows import FIRST_STATES, Started
 from fasthmm._model.labels import Labelled
 from fasthmm._model.model import Model, Sums
 from fasthmm._simd import recordable
@@ -126,12 +127,18 @@ class Observations:
         likelihoods = model.emission.likelihoods(self.data)
         if self.labels is not None:
             likelihoods = Labelled(likelihoods, self.labels, model.transitions.n_substates)
-        chain = model.transitions.chain(self.transition_inputs)
+        chain = model.transitions.chain(inputs := self.transition_inputs)
+        bounds, weights = self.engine_sequences()
         if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
             start = np.full(model.n_states, 1 / model.n_states)
+        elif inputs is not None and model.start.follows_transitions:
+            # Rows that are conditioned on show the start of their sequence.
+            inputs = inputs[self.by_sequence(bounds[:-1])].repeat(self.n_lags + 1, axis=0)
+            starts = model.start.by_sequence(model.transitions, inputs)
+            likelihoods = Started(likelihoods, bounds[:-1], starts, inputs)
+            start = np.ones(model.n_states)
         else:
             start = model.start_weights()
-        bounds, weights = self.engine_sequences()
         return engine.Problem(start, chain, likelihoods, bounds, weights, self.n_jobs)
 
     def engine_sequences(self) -> tuple[Array, Array]:
@@ -168,6 +175,8 @@ class Observations:
         problem = self.problem(model)
         log_likelihood, starts, transitions, emission = engine.expect(problem)
         total = self.total(self.possible(problem, log_likelihood))
+        if FIRST_STATES in emission:
+            transitions[FIRST_STATES] = emission.pop(FIRST_STATES)
         return Sums(total, starts, transitions, emission)
 
     def map(self, work: Callable[[Observations], Result]) -> list[tuple[int, Result]]:

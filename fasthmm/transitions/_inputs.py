@@ -42,7 +42,16 @@ def read_covariates(
         is_kept = family_keys and any(value is not None for value in emission.values().values())
         coding = Coding(None, coding.levels if is_kept else None)
     own = None if takes_unnamed else keys
-    reader = CovariateReader(covariates, rows, coding, family_keys, own, learn=learn, after=after)
+    reader = CovariateReader(
+        covariates,
+        rows,
+        coding,
+        family_keys,
+        own,
+        learn=learn,
+        after=after,
+        stationary=model.start.follows_transitions,
+    )
     if may_choose and reader.unnamed():
         transitions = by_default(transitions, True)
     return reader.table(transitions.read)

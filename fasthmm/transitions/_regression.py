@@ -90,6 +90,12 @@ class Basis(NamedTuple):
         """Which coordinates the covariates span."""
         return np.asarray(self.whiten.any(axis=0))
 
+    def plain_gradient(self, gradient: Array) -> Array:
+        """Turn a gradient by the whitened coefficients into one by the user's, in place."""
+        slopes = np.einsum("ijz,cz->ijc", gradient[..., 1:], self.restore)
+        gradient[..., 1:] = slopes + gradient[..., :1] * self.centre
+        return gradient
+
     def whitened(self, coefs: Array) -> Array:
         """The coefficients that give the same logits from z."""
         _whiten_coefs(self.centre, self.restore, coefs, out := np.empty(coefs.shape))
@@ -348,9 +354,7 @@ class Regression:
     def q_function(self) -> tuple[float, Array]:
         """Q and its gradient at `coefs`, which need not be those of the E-step."""
         value, gradient = self._evaluate(self.origin)
-        slopes = np.einsum("ijz,cz->ijc", gradient[..., 1:], self.basis.restore)
-        gradient[..., 1:] = slopes + gradient[..., :1] * self.basis.centre
-        return value, gradient
+        return value, self.basis.plain_gradient(gradient)
 
     def _curvatures(self) -> Array:
         """The `(K, K, terms, terms)` information within each transition's own coefficients."""

@@ -169,7 +169,7 @@ class ContinuousTime(Transitions):
         """With zeros on the diagonal of `rates`, which is no parameter."""
         values, rates = super().values(), self.rates
         if type(rates) is np.ndarray and rates.ndim == 2 and np.count_nonzero(rates.diagonal()):
-            values[RATES.name] = np.where(np.eye(*rates.shape, dtype=bool), 0, rates)
+            values[RATES.name] = np.where(np.eye(*rates.shape) > 0, 0, rates)
         return values
 
     def covariate_keys(self) -> tuple[str | int, ...]:
@@ -240,7 +240,9 @@ class ContinuousTime(Transitions):
         if new.rate_slopes is not None:
             new.rate_slopes = SLOPES.checked(new.rate_slopes, n_states)
             meaning = "(n_components, n_components, covariates)"
-            checks.require_shape(new.rate_slopes, SLOPES.name, (*shape, len(new.baseline)), meaning)
+            checks.require_shape(
+                new.rate_slopes, SLOPES.name, (*shape, np.size(new.baseline)), meaning
+            )
         return new
 
     def _structure(self, n_states: int) -> tuple[Array, Array]:
@@ -317,8 +319,7 @@ class ContinuousTime(Transitions):
     def fitted(self) -> Self:
         new = super().fitted()
         np.fill_diagonal(new.rates, 0 - new.rates.sum(axis=1))
-        new.allowed, new.exact, new.on = map(copy.deepcopy, (self.allowed, self.exact, self.on))
-        return new
+        return copy.deepcopy(new)  # Or an edit of `allowed` would reach the fitted model too.
 
     def states_are_alike(self) -> bool:
         return int(self._possible.sum()) == self._possible.size - len(self._possible)
@@ -392,6 +393,9 @@ class ContinuousTime(Transitions):
     def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
         self.require_probabilities("sampling")
         _by_row.walk(self.matrices, len(self.rates), self._required(covariates), uniforms, path)
+
+    def equilibrium(self) -> Array:
+        raise ValueError("stationary=True does not suit ContinuousTime: fit or set startprob_")
 
     def long_run_shares(
         self, startprob: Array | None, unseen: Array | None, covariates: Array | None

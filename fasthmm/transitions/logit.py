@@ -1,6 +1,6 @@
 """Transitions that depend on covariates through a multinomial logit."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -15,18 +15,22 @@ from fasthmm._data.covariates import (
     read_keys,
     transition_inputs,
 )
+from fasthmm._data.dataset import row_slices
 from fasthmm._engine import Statistics
 from fasthmm._model.chain import Transitions
+from fasthmm._model.first_rows import FIRST_STATES
 from fasthmm._model.part import Parameter
 from fasthmm._simd import recordable
 from fasthmm._typing import Array, ArrayLike
 from fasthmm.transitions import _by_row
+from fasthmm.transitions._equilibria import Equilibria
 from fasthmm.transitions._regression import Basis, LogitChain, Regression, fill_matrices
-from fasthmm.transitions._stationary import stationary_distribution
+from fasthmm.transitions._stationary import closed_classes, stationary_distribution, without_zeros
 from fasthmm.transitions.constant import TRANSMAT, Constant
 
 COEFS = Parameter("transition_coefs", "t", "real", (0, 1))
 MOST_STATES = 256  # Every step has a dense matrix of its own.
+_MOST_HALVINGS, _ROUNDING = 30, 1e-14
 _NEGLIGIBLE = 1e-4  # The most that the chance of an unseen transition may be at other covariates.
 
 
@@ -264,10 +268,66 @@ class Logit(Constant):
         covariates = self._required(covariates)
         return LogitChain(self._barred(), covariates, getattr(self, "_basis", None))
 
+    def equilibrium(self) -> Array:
+        """At the mean covariates of the fit."""
+        is_fitting = hasattr(self, "_basis")
+        return stationary_distribution(
+            self.attributes()["transmat"] if is_fitting else self.transmat
+        )
+
+    def equilibria(self, covariates: Array) -> Array:
+        if (
+            not (possible := self._possible()).all()
+            and closed_classes(without_zeros(1.0 * possible)).any()
+        ):
+            raise ValueError(
+                "with covariates and stationary=True every state must lead to every other, but the "
+                "zeros of transmat_ rule that out"
+            )
+        return np.concatenate([each.shares for _, each in self._equilibria(covariates)])
+
+    def _equilibria(self, covariates: Array) -> Iterator[tuple[slice, Equilibria]]:
+        for rows in row_slices(len(covariates), len(self.transition_coefs) ** 2):
+            yield rows, Equilibria(self.matrices(covariates[rows]))
+
+    def _start_term(self, statistics: Statistics) -> tuple[float, Array]:
+        """What stationary starts add to Q, and its gradient in the basis's terms."""
+        value, gradient = 0.0, np.zeros(self.transition_coefs.shape)
+        if FIRST_STATES not in statistics or not (blocks := statistics[FIRST_STATES].blocks):
+            return value, gradient
+        covariates, weights = map(np.concatenate, zip(*blocks, strict=True))
+        weights = weights.reshape(len(weights), len(gradient), -1).sum(axis=2)  # Over substates.
+        whitened = np.einsum("sc,cz->sz", covariates - self._basis.centre, self._basis.whiten)
+        terms = np.column_stack([np.ones(len(whitened)), whitened])
+        for rows, equilibria in self._equilibria(covariates):
+            own, by_logit = equilibria.q_function(weights[rows])
+            value, gradient = (
+                value + own,
+                gradient + np.einsum("sij,sz->ijz", by_logit, terms[rows]),
+            )
+        return value, gradient
+
+    def _stationary_step(self, statistics: Statistics) -> Self:
+        """Newton's step with the start's term taken as linear, and halved until Q gains."""
+        value, gradient = self._start_term(statistics)
+        value += self._regression(statistics).q_function()[0]
+        moments = statistics["moments"] + np.concatenate([gradient, gradient], axis=1)
+        coefs = self.transition_coefs.copy()
+        regression = self._regression(statistics | {"moments": moments})
+        regression.step(_references(self._possible()), coefs)
+        for _ in range(_MOST_HALVINGS):
+            new = self.replace(transition_coefs=coefs, separated=None, _last_step=None)
+            if new.q_function(statistics)[0] >= value - _ROUNDING * abs(value):
+                return new
+            coefs = (coefs + self.transition_coefs) / 2
+        return self
+
     def m_step(self, statistics: Statistics, free: Set[str]) -> Self:
         """One Newton step. The `statistics` must come from an E-step at these coefficients."""
         if COEFS.name not in free:
             return self
+        if FIRST_STATES in statistics:
+            return self._stationary_step(statistics)
         regression, coefs = self._regression(statistics), recordable.copy(self.transition_coefs)
         is_short = regression.step(_references(self._possible()), coefs)
         regression.blocks = []  # They grow with the data.
@@ -276,6 +336,9 @@ class Logit(Constant):
 
     def q_function(self, statistics: Statistics) -> tuple[float, dict[str, Array]]:
         value, gradient = self._regression(statistics).q_function()
+        if FIRST_STATES in statistics:
+            more, whitened = self._start_term(statistics)
+            value, gradient = value + more, gradient + self._basis.plain_gradient(whitened)
         return value, {TRANSMAT.name: np.zeros(self._stored()[0].shape), COEFS.name: gradient}
 
     def counts(self, statistics: Statistics) -> Array:

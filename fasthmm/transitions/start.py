@@ -95,7 +95,7 @@ class StationaryStart(_WithPrior):
 
     startprob_prior: Any = 1.0
 
-    closed_form, is_recordable = False, True
+    closed_form, is_recordable, follows_transitions = False, True, True
     _prior: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -103,6 +103,16 @@ class StationaryStart(_WithPrior):
 
     def weights(self, transitions: Transitions) -> Array:
         return transitions.equilibrium()
+
+    def by_sequence(self, transitions: Transitions, covariates: Array) -> Array:
+        if np.any(np.not_equal(self.startprob_prior, 1)):
+            raise ValueError("startprob_prior does not apply where covariates decide the start")
+        return transitions.equilibria(covariates)
+
+    def given_first_row(self, transitions: Transitions, covariates: Array | None) -> Start:
+        if covariates is None:
+            return self
+        return FreeStart(self.by_sequence(transitions, covariates[:1])[0])
 
     def attributes_with(self, transitions: Transitions) -> dict[str, Any]:
         return {"startprob": transitions.equilibrium()}
@@ -120,4 +130,6 @@ class StationaryStart(_WithPrior):
         self, transitions: Transitions, unseen: Array | None, covariates: Array | None
     ) -> Array:
         """Unseen transitions count too, since the first rows have decided their ratios."""
+        if covariates is not None:
+            return transitions.equilibria(covariates)[0]
         return transitions.equilibrium().copy()
