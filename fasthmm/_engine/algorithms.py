@@ -1,6 +1,7 @@
 """What the engine computes: log-likelihoods, filters, Viterbi paths, posteriors and the E-step.
 
 Each function runs a `Job`, which collects its results from the windows as `sweep` fills them.
+A semi-Markov chain has the same functions in `stays`.
 """
 
 import math
@@ -10,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fasthmm._engine import stays
 from fasthmm._engine.job import Job, PartialResult
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.problem import UNWEIGHTED, Problem, Statistics, add_statistics
+from fasthmm._engine.stays import StayChain
 from fasthmm._engine.sweep import sweep
 from fasthmm._engine.tables import PossibleStates
 from fasthmm._engine.window import Window
@@ -30,7 +33,7 @@ _ANY = -1  # In place of a state.
 
 def score(problem: Problem) -> Array:
     """The log-likelihood of each sequence."""
-    return sweep(Job(problem))
+    return stays.score(problem) if type(problem.chain) is StayChain else sweep(Job(problem))
 
 
 def _by_state(problem: Problem, window: Window, probabilities: Array) -> Array:
@@ -52,6 +55,8 @@ def filter_states(
     `filtered` is p(stateₜ | observations up to t). `predictions` are the `(T, K)` and `(T, 1)`
     results of `kernels.forward.log_predictions`, in which K counts all substates.
     """
+    if type(problem.chain) is StayChain:
+        return stays.filter_states(problem, filtered, predictions)
     job = Filtering(problem, filtered, predictions)
     log_likelihood, so_far = sweep(job), job.problem.likelihoods
     if not isinstance(so_far, PossibleStates):
@@ -99,6 +104,8 @@ class Filtering(Job):
 
 def decode(problem: Problem, path: Array) -> Array:
     """Fill in the likeliest path, and return its joint log-probability for each sequence."""
+    if type(problem.chain) is StayChain:
+        return stays.decode(problem, path)
     if problem.chain.n_substates > 1:
         problem = problem.with_single_start()
     return sweep(_Decoding(problem, path))
@@ -162,6 +169,8 @@ def smooth(problem: Problem, posteriors: Array | None = None, path: Array | None
     """Fill in γ, or its likeliest state at each step, and return the log-likelihoods."""
     if len(problem.weights):
         problem = problem._replace(weights=UNWEIGHTED)
+    if type(problem.chain) is StayChain:
+        return stays.smooth(problem, posteriors, path)
     return sweep(_Smoothing(problem, posteriors, path))
 
 
@@ -172,6 +181,8 @@ def expect(
 
     `pairwise` is `(T, edges)` and needs a chain that is not dense.
     """
+    if type(problem.chain) is StayChain:
+        return Expectations(*stays.expect(problem, posteriors))
     weighted = len(problem.weights) > 0
     if weighted:  # The kernels have room for weights up to one.
         heaviest = problem.weights.max() or 1.0
@@ -271,7 +282,11 @@ def require_possible(problem: Problem, log_likelihood: Array, bounds: Array) -> 
     if first_outside(log_likelihood, -math.inf, math.inf) < 0:
         return
     job = _Locating(problem)
-    sweep(job)
+    if type(problem.chain) is StayChain:
+        for rows, _, _, evidence in stays.filtered_rows(problem):
+            job.rows += (rows.start + np.flatnonzero(evidence == -math.inf)[:1]).tolist()
+    else:
+        sweep(job)
     if not job.rows:
         raise ImpossibleSequence("the log-likelihood is below the range of float64")
     row = min(job.rows)

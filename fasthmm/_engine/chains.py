@@ -149,13 +149,13 @@ class ConstantChain(Chain):
                 values if semiring is SCALED else as_numbers(semiring, values)
             )
         if semiring not in self.dense_semirings:
-            return self._edge_form(semiring)
+            return self.edge_form(semiring)
         shape = (2, self.n_states, -(-self.n_states // LANES) * LANES)
         matrices = aligned_empty(2 * shape[1] * shape[2]).reshape(shape)
         pack_dense(semiring, self.transmat, matrices)
         return matrices
 
-    def _edge_form(self, semiring: Semiring) -> Edges:
+    def edge_form(self, semiring: Semiring) -> Edges:
         if semiring not in self._listed:
             self._listed[semiring] = (*self._lists, as_numbers(semiring, self._edges[2]))
         return self._listed[semiring]
@@ -171,7 +171,7 @@ class ConstantChain(Chain):
         if semiring in self.dense_semirings:  # `finish` multiplies by the matrix.
             window.add_outer_products(alpha, weighted_beta, sums)
             return
-        edges = self._edge_form(semiring)
+        edges = self.edge_form(semiring)
         for steps in window.slices(self.cost(semiring), window.begin, window.end):
             add_transition_counts(semiring, edges, alpha, weighted_beta, gamma, *steps, sums)
 

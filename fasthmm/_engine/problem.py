@@ -16,11 +16,17 @@ from fasthmm._typing import Array
 Statistics = dict[str, Any]
 
 UNWEIGHTED = np.empty(0)
+LENGTHS = "lengths of stays"  # A statistic whose last axis is as long as its data needs.
 
 
 def add_statistics(total: Statistics, more: Statistics) -> Statistics:
     for name, value in more.items():
-        total[name] += value
+        if name == LENGTHS:
+            value, longer = sorted((value, total[name]), key=np.size)
+            total[name] = longer.copy()
+            total[name][..., : value.shape[-1]] += value
+        else:
+            total[name] += value
     return total
 
 

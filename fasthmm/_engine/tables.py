@@ -22,7 +22,7 @@ _WINDOW_ENTRIES = 2**17
 _NO_PATH, _NO_TABLE = np.empty(0, np.int64), np.empty((0, 0))
 
 
-def _windows(bounds: Array, begin: int, end: int, width: int, order: int = 1) -> Iterator[Window]:
+def windows(bounds: Array, begin: int, end: int, width: int, order: int = 1) -> Iterator[Window]:
     size = max(_WINDOW_ENTRIES // width, LANES)
     with Workspace.borrow() as workspace:
         for first in range(begin, end, size)[::order]:
@@ -36,7 +36,7 @@ def log_densities(
 ) -> Array:
     """log p(row | state) for the rows `begin:end`."""
     table = np.empty((end - begin, n_states))
-    for window in _windows(bounds, begin, end, n_states + likelihoods.width):
+    for window in windows(bounds, begin, end, n_states + likelihoods.width):
         lanes = window.buffer(n_states)
         likelihoods.log_density(window, likelihoods.read(window), lanes)
         layout.scatter(lanes, window.cuts - begin, table)
@@ -62,7 +62,7 @@ def weighted_statistics(
         path = np.array(responsibilities, np.int64)
     else:
         table = np.require(responsibilities, np.float64, "CW")
-    for window in _windows(bounds, 0, bounds.item(-1), 2 * n_states + likelihoods.width):
+    for window in windows(bounds, 0, bounds.item(-1), 2 * n_states + likelihoods.width):
         observed, weights = likelihoods.read(window), window.buffer(n_states)
         likelihoods.log_density(window, observed, weights)  # Mixtures keep a part of this work.
         assign_gamma(window.cuts, path, table, extra, row_weights, weights)
@@ -80,7 +80,7 @@ def scan_logs(
     start, chain, likelihoods, bounds, _, _ = problem
     carry = np.zeros(carry_shape(len(start)))
     width = len(start) + likelihoods.width + chain.width(MAX_PLUS) + chain.n_edges // 64
-    for window in _windows(bounds, 0, bounds.item(-1), width, -1 if backward else 1):
+    for window in windows(bounds, 0, bounds.item(-1), width, -1 if backward else 1):
         lattice, cuts = Lattice(problem, MAX_PLUS, window), window.cuts
         logs, table = lattice.emission, np.empty((cuts[-1] - cuts[0], len(start)))
         if zeros_only:

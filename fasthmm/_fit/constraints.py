@@ -130,6 +130,9 @@ class Constraints:
         emission = model.emission.keeping_rows(is_exact)
         return model._replace(emission=emission, constraints=replace(self, is_exact=is_exact))
 
+    def without(self, name: str) -> Self:
+        return replace(self, rules={key: rule for key, rule in self.rules.items() if key != name})
+
     def fixed_entries(self) -> dict[str, Array]:
         return {name: rule.fixed == rule.fixed for name, rule in self.rules.items()}
 

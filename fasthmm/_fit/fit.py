@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, cast
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from fasthmm._data import checks
 from fasthmm._engine import ImpossibleSequence
+from fasthmm._fit import semi_markov
 from fasthmm._fit.em import Run, Stop, em_step
 from fasthmm._fit.exact import require_shown
 from fasthmm._fit.monitor import ConvergenceMonitor, ProgressBar
@@ -20,6 +21,7 @@ from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 
 _ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
+_PLAIN_TOL = 1e-2  # Of the fit that starts a semi-Markov one.
 
 
 @dataclass
@@ -92,7 +94,22 @@ class Fit:
         self.monitor._solved = True
         self._bar.advance(objective)
 
+    def _fit_from_plain_model(self) -> None:
+        template, quiet = self.template, ConvergenceMonitor(_PLAIN_TOL, self.n_iter, False)
+        plain, free = semi_markov.plain_model(template, self.free)
+        fitted = replace(self, template=plain, free=free, monitor=quiet).run()
+        self.best = start = semi_markov.best_start(
+            template, fitted, self.source, self.free, self.n_iter
+        )
+        self._finish(self._run(start, accelerated=True))
+        is_labelled = self.source.labels is not None and self.source.labels.max() >= 0
+        if not (is_labelled or template.emission.values().keys().isdisjoint(template.unset())):
+            self.best = in_order(cast(Model, self.best), template)
+
     def _fit_from_scratch(self) -> None:
+        if self.template.transitions.has_durations:
+            self._fit_from_plain_model()
+            return
         rng = checks.read_random_state(self.random_state)
         search = Search(
             self.template, self.source, self.free, self.n_iter, self.n_init, rng, self._watch

@@ -9,6 +9,7 @@ import numpy as np
 
 from fasthmm._data import Dataset, Schema, checks
 from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._hmmlearn import tables
 from fasthmm._hmmlearn.tables import Replaced
 from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter
@@ -65,6 +66,7 @@ class Overridden(Emission):
 
     def __post_init__(self) -> None:
         refuse_regression(self.family)
+        tables.refuse_state_lags(self.family)
         self.discrete, self.n_lags = self.family.discrete, self.family.n_lags
         self.takes_labels = self.family.takes_labels
 

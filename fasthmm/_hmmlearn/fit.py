@@ -13,7 +13,7 @@ from fasthmm._fit.fit import Fit
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._hmmlearn.emission import Opaque, rows_for_hooks
 from fasthmm._hmmlearn.steps import Steps
-from fasthmm._model.chain import Start
+from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._model.part import Parameter
@@ -70,12 +70,9 @@ class _Placeholder(Opaque):
         return self
 
 
-class _Still(Start):
+class _Still(Start, Transitions):  # type: ignore[misc]
     def parameters(self) -> tuple[Parameter, ...]:
         return ()
-
-    def concluded(self, expect: Any, free: Set[str]) -> Self:
-        return self
 
     def m_step(self, statistics: Any, free: Set[str]) -> Self:
         return self

@@ -57,6 +57,9 @@ class Steps:
     def new_statistics(self) -> Statistics:
         model = self.model or self.current()
         refuse_regression(model.emission)
+        tables.refuse_state_lags(model.emission)
+        if model.transitions.has_durations:
+            raise ValueError("hooks that take part in a fit do not serve semi-Markov transitions")
         self.own = model.emission.likelihoods(_blank_row(model)).new_statistics()
         self.named = model.emission.named_statistics(self.own)
         size = model.n_states

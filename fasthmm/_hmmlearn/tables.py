@@ -30,10 +30,17 @@ class Replaced(engine.Table):
         self.likelihoods.accumulate(window, own, weights, sums)
 
 
+def refuse_state_lags(family: Emission) -> None:
+    if family.n_state_lags:
+        raise ValueError("hooks see one density for each state, but form='mean' has no such table")
+
+
 def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
+    refuse_state_lags(family)
     return engine.log_densities(family.likelihoods(data), n_states, data.bounds, 0, data.n_rows)
 
 
 def weighted_sums(family: Emission, data: Dataset, posteriors: Array) -> Statistics:
+    refuse_state_lags(family)
     none = np.zeros(posteriors.shape[1])
     return engine.weighted_statistics(family.likelihoods(data), data.bounds, posteriors, none)

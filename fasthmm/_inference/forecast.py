@@ -8,6 +8,7 @@ import numpy as np
 
 from fasthmm._data import checks
 from fasthmm._data.covariates import Covariates, transition_inputs
+from fasthmm._inference import semi_markov
 from fasthmm._inference.edges import TransitionEdges
 from fasthmm._inference.filtering import (
     CONTINUES,
@@ -96,15 +97,19 @@ def forecast(
     rng: Any,
 ) -> Forecast:
     """Propagate the last filtered distribution, and mix the states' emissions by the result."""
-    data, states = chunked.observed.data, _forecast_states(chunked, steps, future)
+    data = chunked.observed.data
     mean = np.full((steps, data.n_columns), np.nan)
     quantiles = np.full((steps, len(levels), data.n_columns), np.nan)
     has_mean = has_quantiles = False
     paths = np.empty(
         (n_simulations if chunked.model.emission.n_lags and steps > 1 else 0, steps), np.int64
     )
-    if len(paths):
-        _simulate_states(chunked, states, future, rng, paths)
+    if chunked.model.transitions.has_durations:
+        states = semi_markov.forecast_states(chunked, steps, paths, rng)
+    else:
+        states = _forecast_states(chunked, steps, future)
+        if len(paths):
+            _simulate_states(chunked, states, future, rng, paths)
     reason = "symbols have no order"
     for emission, own, _ in chunked.model.emission.column_groups(data):
         family, exact = emission, slice(None)

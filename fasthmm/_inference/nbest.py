@@ -9,10 +9,11 @@ import math
 import numpy as np
 
 from fasthmm._data.checks import require_result_fits
-from fasthmm._engine import Problem
+from fasthmm._engine import Problem, score
 from fasthmm._engine.job import Job, PartialResult
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.sweep import sweep
+from fasthmm._inference import semi_markov
 from fasthmm._inference.edges import TransitionEdges
 from fasthmm._inference.filtering import CONDITIONED_ON, CONTINUES, Chunk, ChunkedFilter
 from fasthmm._kernels.semirings import MAX_PLUS
@@ -35,6 +36,8 @@ class _Viterbi(Job):
 
 def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
     """log p(x, path) and the `(n, T)` paths, best first; fewer if fewer are possible."""
+    if chunked.model.transitions.has_durations:
+        return _best_paths_of_stays(chunked, n)
     n_rows, n_states = chunked.observed.n_rows, chunked.model.n_states
     asked, n = n, min(n, chunked.n_visible ** min(n_rows, 64))
     # The beam's own arrays are about as large as eight more rows.
@@ -73,6 +76,19 @@ def best_paths(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
     for begin, end in transitions.stretches(0, n_rows, n):
         _backtrack(parents, begin, end, slots, states[0], paths)
     return log_probs, chunked.visible(paths if len(slots) == n else paths[: len(slots)].copy())
+
+
+def _best_paths_of_stays(chunked: ChunkedFilter, n: int) -> tuple[Array, Array]:
+    """Allow for longer stays until none that is left out could be on one of the paths."""
+    chunked.observed.possible(chunked.whole, score(chunked.whole))
+    margin = 16.0
+    while True:
+        aged, has_all = semi_markov.for_best_paths(chunked, margin)
+        log_probs, paths = best_paths(aged, n)
+        gap = log_probs[0] - log_probs[-1] if len(paths) == n else math.inf
+        if has_all or gap <= margin:
+            return log_probs, paths
+        margin = gap
 
 
 @inline

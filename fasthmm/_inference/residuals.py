@@ -8,7 +8,9 @@ import numpy as np
 
 from fasthmm._data import Dataset
 from fasthmm._data.dataset import row_slices
+from fasthmm._engine import score, stays
 from fasthmm._engine.threads import Poll, run_tasks
+from fasthmm._inference import semi_markov
 from fasthmm._inference.arrays import Arguments
 from fasthmm._inference.filtering import ChunkedFilter, bounds_within, log_predictions
 from fasthmm._model.emission import Emission
@@ -45,7 +47,11 @@ def pseudo_residuals(chunked: ChunkedFilter, kind: str) -> Array:
             piece = _piece(columns, max(begin - family.n_lags, 0), end)
             residuals[begin:end, own] = normal_scores(family, piece, log_weights)
 
-    for first, table in _given_earlier(chunked) if kind == "forecast" else _given_others(chunked):
+    if chunked.model.transitions.has_durations:
+        tables = _of_stays(chunked, kind)
+    else:
+        tables = _given_earlier(chunked) if kind == "forecast" else _given_others(chunked)
+    for first, table in tables:
         slices = list(row_slices(len(table), table.shape[1] * data.n_columns))
         run_tasks(partial(fill, first, table, slices), len(slices), chunked.whole.n_jobs)
     residuals[data.bounds[:-1, None] + np.arange(n_lags)] = np.nan
@@ -89,6 +95,19 @@ def _given_others(chunked: ChunkedFilter) -> Iterator[tuple[int, Array]]:
         shared = log_beta[0].copy()
         table += log_beta
         yield chunk.begin + chunk.resumes, table[int(chunk.resumes) :]
+
+
+def _of_stays(chunked: ChunkedFilter, kind: str) -> Iterator[tuple[int, Array]]:
+    """Like `_given_earlier` or `_given_others`, for a semi-Markov model."""
+    from scipy.special import logsumexp
+
+    chunked.observed.possible(chunked.whole, score(chunked.whole))
+    if kind == "forecast":
+        yield from stays.log_predictions(chunked.whole)
+        return
+    aged = semi_markov.for_all_but_one_row(chunked)
+    for first, table in _given_others(aged):
+        yield first, logsumexp(table.reshape(len(table), aged.n_visible, -1), axis=2)
 
 
 def normal_scores(family: Emission, data: Dataset, log_weights: Array) -> Array:

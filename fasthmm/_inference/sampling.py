@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fasthmm._data.checks import require_result_fits
+from fasthmm._engine import stays
 from fasthmm._inference.edges import TransitionEdges
 from fasthmm._inference.filtering import CONTINUES, Chunk, ChunkedFilter
 from fasthmm._simd.jit import kernel
@@ -16,8 +17,11 @@ def sample_paths(chunked: ChunkedFilter, n_paths: int, rng: np.random.Generator)
     """`(n_paths, T)` independent draws from p(path | x)."""
     n_rows = chunked.observed.n_rows
     require_result_fits(n_paths, n_rows, f"n_paths={n_paths:,} paths of {n_rows:,} rows")
-    transitions = TransitionEdges(chunked.model, chunked.observed.transition_inputs, in_logs=True)
     paths = np.empty((n_paths, n_rows), np.int64)
+    if chunked.model.transitions.has_durations:
+        chunked.observed.possible(chunked.whole, stays.draw_paths(chunked.whole, rng, paths))
+        return paths
+    transitions = TransitionEdges(chunked.model, chunked.observed.transition_inputs, in_logs=True)
     for chunk, table in chunked.backward(chunked.log_filtered):
         draw_chunk(transitions, chunk, table, chunked.roles(chunk), rng, paths)
     return chunked.visible(paths)

@@ -1,5 +1,6 @@
 """Filtering and fixed-lag smoothing of observations as they arrive."""
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sized
@@ -14,6 +15,7 @@ from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
 from fasthmm._inference.edges import EdgeList, edges_of
 from fasthmm._inference.filtering import Chunk, ChunkedFilter, by_state, filter_to_end
+from fasthmm._inference.semi_markov import StayFilter
 from fasthmm._inference.single_rows import FastPath, choose_fast_path
 from fasthmm._kernels.forward import condition, predict
 from fasthmm._kernels.semirings import LOG, SAFE_MINIMUM, SCALED, one, to_log
@@ -77,6 +79,8 @@ class Stream:
         self._history: Array | None = None  # The last `n_lags` rows.
         # For each of the last rows: its log filter, its log-densities and its covariates.
         self._recent: deque[tuple[Array, Array, Any]] = deque(maxlen=lag + 1)
+        # A semi-Markov model keeps its stays in place of those rows and of the logs.
+        self._stays = StayFilter(model, lag) if model.transitions.has_durations else None
         self._forget_fast_path()
 
     def _forget_fast_path(self) -> None:
@@ -90,6 +94,7 @@ class Stream:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _belief=state["_belief"].copy(), _recent=state["_recent"].copy())
+        self._stays = copy.copy(self._stays)
         self._forget_fast_path()
 
     @property
@@ -106,6 +111,8 @@ class Stream:
     @property
     def recent(self) -> Array:
         """p(state | all observations so far) for up to `lag + 1` last steps, oldest first."""
+        if self._stays is not None and len(self._stays.densities):
+            return self._stays.smoothed()
         if len(self._recent) < 2:
             return np.tile(self.probabilities, (int(self._has_begun()), 1))
         log_filtered, densities, covariates = zip(*self._recent, strict=True)
@@ -228,9 +235,16 @@ class Stream:
         self.n_steps += n_new
         return filtered[-n_new:], densities
 
-    def _filter(self, chunked: ChunkedFilter, filtered: Array, n_old: int) -> Array:
+    def _filter(self, chunked: ChunkedFilter, filtered: Array, n_old: int) -> Array | None:
         """The first row takes a single step, whose logs the engine carries on through the rest."""
         first, end = max(self._n_stateless, n_old), len(filtered)
+        if self._stays is not None:
+            filtered[first:], by_row = self._stays.take_in(chunked.log_densities(first, end))
+            if by_row.min() == -math.inf:
+                raise self._impossible(first + int(by_row.argmin()) - n_old)
+            self._probabilities[:] = filtered[-1]
+            self.log_likelihood += float(by_row.sum())
+            return None
         covariates = chunked.observed.transition_inputs
         belief, densities = self._belief.copy(), chunked.log_densities(first, first + 1)
         if self._has_begun():

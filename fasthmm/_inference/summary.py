@@ -12,6 +12,7 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array
+from fasthmm.transitions import SemiMarkov
 
 _MOST_STATES, _MOST_COLUMNS, _MOST_LIKELY, _LONGEST_NAME = 20, 8, 5, 20
 
@@ -80,6 +81,9 @@ def _describe_chain(model: Model, unseen: Array | None) -> Iterator[str]:
     n_states, staying = len(start), matrix.diagonal()
     with np.errstate(divide="ignore"):
         dwell = 1 / np.maximum(1 - staying, 0)
+    if isinstance(model.transitions, SemiMarkov):
+        dwell = model.transitions.mean_durations()
+        yield from _describe_durations(model.transitions)
     columns = np.column_stack([start, dwell, model.long_run_shares(unseen)])
     yield _table("States", ["start", "expected dwell", "stationary share"], columns)
     rows = matrix[:_MOST_STATES]
@@ -88,6 +92,17 @@ def _describe_chain(model: Model, unseen: Array | None) -> Iterator[str]:
         yield _table("Transitions", (f"to {state}" for state in range(n_states)), rows)
     else:
         yield _likeliest("Likeliest next states", rows, n_states, range(n_states))
+
+
+def _describe_durations(part: SemiMarkov) -> Iterator[str]:
+    family, limit = part.durations, part.max_duration
+    title = f"Durations: 1 + {type(family).__name__}" + (f", up to {limit:,} rows" if limit else "")
+    if (table := family.symbol_probabilities()) is None:
+        values = family.values()
+        yield _table(title, values, np.hstack(list(values.values())))
+    else:
+        table = part.duration_probabilities(size := table.shape[1])
+        yield _likeliest(f"{title}: likeliest lengths", table, len(table), range(1, size + 1))
 
 
 def describe_emission(emission: Emission, schema: Schema) -> Iterator[str]:

@@ -28,6 +28,7 @@ class Transitions(Part):
     # Its methods take `covariates` as `read` made them, or None if it is the same for all rows.
 
     n_substates = 1  # Of an expanded chain: its states for each that users see.
+    has_durations = False  # Whether the next state also depends on how long the stay has lasted.
     takes_unnamed = False  # Whether it reads all the covariates that no family names.
     terms: tuple[str, ...] | None = None  # The names of the coded covariates in its last fit.
 
@@ -82,6 +83,10 @@ class Transitions(Part):
     def tables(self, start: Array) -> Iterable[tuple[str, Sequence[str], Array]] | None:
         """For a summary, unless `transmat` tells all: titles, columns, and a row for each state."""
         return None
+
+    def midway(self) -> Self:
+        """The same model for sequences that began before their first rows, if that differs."""
+        return self
 
     def filled(self, transmat: Array | None) -> Self:
         """A copy whose unset parameters start from the probabilities `transmat`."""

@@ -35,6 +35,7 @@ class Restriction(Protocol):
     def applied(self, model: "Model") -> "Model": ...
     def m_step(self, model: "Model", sums: Sums, free: Set[str]) -> "Model": ...
     def count_free(self, model: "Model", free: Set[str]) -> dict[str, int]: ...
+    def without(self, name: str) -> "Restriction": ...
     def fixed_entries(self) -> dict[str, Array]: ...
     def states_are_alike(self) -> bool: ...
 
@@ -88,6 +89,8 @@ class Model(NamedTuple):
         return self.with_parts([part.structured(self.n_states) for part in self.parts])
 
     def checked(self) -> "Model":
+        if self.transitions.has_durations and self.emission.n_state_lags:
+            raise ValueError("form='mean' does not go with semi-Markov transitions")
         return self.with_parts([part.checked(self.n_states) for part in self.parts])
 
     def prepare(self, data: Dataset, covariates: Covariates | None) -> "Model":
@@ -170,7 +173,9 @@ class Model(NamedTuple):
         path = np.zeros(n_rows, np.int64)
         start = self.given_first_row(inputs := transition_inputs(covariates)).start_weights()
         path[0] = discrete.draw(start, path[:1], rng)[0] if first is None else first
-        self.transitions.walk(inputs, rng.random(n_rows), path)
+        transitions = self.transitions
+        transitions = transitions.midway() if self.start.follows_transitions else transitions
+        transitions.walk(inputs, rng.random(n_rows), path)
         return path
 
 

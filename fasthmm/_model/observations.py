@@ -127,9 +127,12 @@ class Observations:
         likelihoods = model.emission.likelihoods(self.data)
         if self.labels is not None:
             likelihoods = Labelled(likelihoods, self.labels, model.transitions.n_substates)
-        chain = model.transitions.chain(inputs := self.transition_inputs)
+        transitions, is_piece = model.transitions, self.spans is not None and self.spans[0].any()
+        if is_piece or model.start.follows_transitions:
+            transitions = transitions.midway()
+        chain = transitions.chain(inputs := self.transition_inputs)
         bounds, weights = self.engine_sequences()
-        if self.spans is not None and self.spans[0].any():  # A piece may begin in any state.
+        if is_piece:  # A piece may begin in any state.
             start = np.full(model.n_states, 1 / model.n_states)
         elif inputs is not None and model.start.follows_transitions:
             # Rows that are conditioned on show the start of their sequence.

@@ -200,6 +200,21 @@ def test_the_likelihood_of_gnp_at_hamiltons_estimates():
     assert_allclose(model.score(gnp()), -181.263394, atol=1e-6)
 
 
+def test_the_default_fit_of_gnp_and_its_standard_errors():
+    tied = {"coefficients": True, "covars": True}
+    model = HMM(2, Autoregressive(4, form="mean"), stationary=True, tied=tied, random_state=0)
+    with pytest.warns(fasthmm.base.SpareStateWarning):  # Two states gain less than AIC asks.
+        model.fit(gnp())
+    assert_allclose(model.score(gnp()), -181.263394, atol=1e-3)  # `tol` stops it.
+    model.set_params(init_params="", tol=1e-10).fit(gnp())
+    assert_allclose(model.score(gnp()), -181.263394, atol=1e-6)
+    assert_allclose(model.emission_.means.ravel(), [-0.358803, 1.163522], atol=1e-4)
+    errors = model.uncertainty(gnp()).standard_errors
+    assert_allclose(errors["means"].ravel(), [0.264539, 0.074516], rtol=0.01)
+    assert_allclose(errors["covars"].ravel(), 0.102643, rtol=0.01)
+    assert_allclose(errors["transmat"][:, 0], [0.096522, 0.037736], rtol=0.01)
+
+
 @pytest.mark.parametrize(
     ("family", "message"),
     [

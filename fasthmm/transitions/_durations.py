@@ -1,0 +1,176 @@
+"""The distribution of a stay's length as a table, and its M-step under censoring.
+
+Here n is a stay's length less one, and tables have a row for each state. p(n) is the probability,
+S(n) the sum of p from n on, and G(n) the sum of S from n on, so that G(0) is the mean length. These
+are the orders 0 to 2 of `_kernels.stays`. A Poisson is a negative binomial without dispersion.
+"""
+
+import math
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+
+from fasthmm._typing import Array
+
+LONGEST = 2**24  # Of a table.
+_NEGLIGIBLE = 40.0  # Minus the log of the share of a sum that may be left out.
+_MOST_GROWTH = 4.0  # Of a mean or a dispersion in one step.
+_HEAVIEST = 1000.0  # A fit keeps mean · dispersion below this, or 8 times the longest stay.
+
+
+class Lengths:
+    """log p as far as it matters to the first `size` entries of S and G."""
+
+    def __init__(self, family: Any, limit: int | None, size: int) -> None:
+        self.family, self.size = family, size
+        with np.errstate(divide="ignore"):
+            if self.is_table:
+                logs = np.log(family.emissionprob[:, :limit])
+            else:
+                logs = _count_logs(*moments(family), limit, size)
+        if logs.shape[1] <= size:
+            logs = np.pad(logs, ((0, 0), (0, size + 1 - logs.shape[1])), constant_values=-np.inf)
+        self.logs = logs - _log_sum(logs)
+
+    @property
+    def is_table(self) -> bool:
+        return hasattr(self.family, "emissionprob")
+
+    def log_tables(self) -> Array:
+        """The logs of p, S and G."""
+        tables, tail = np.empty((3, len(self.logs), self.size + 1)), self.logs[:, self.size :]
+        tables[0] = self.logs[:, : self.size + 1]
+        for order, logs in enumerate((tail, tail + np.log(np.arange(1, tail.shape[1] + 1))), 1):
+            tables[order] = tables[order - 1]
+            tables[order, :, -1:] = _log_sum(logs)
+            tables[order] = np.logaddexp.accumulate(tables[order, :, ::-1], axis=1)[:, ::-1]
+        return tables[..., :-1]
+
+    def completed(self, counts: Array, log_tables: Array) -> Array:
+        """The `[order, k, n]` counts, with each censored stay shared among its possible lengths."""
+        with np.errstate(divide="ignore"):
+            once, twice = np.log(counts[1:]) - np.where(log_tables[1:] > -np.inf, log_tables[1:], 0)
+        twice = np.logaddexp.accumulate(twice, axis=1)
+        factors = np.logaddexp.accumulate(np.logaddexp(once, twice), axis=1)
+        head, tail = self.logs[:, : self.size], self.logs[:, self.size :]
+        beyond = np.arange(1, tail.shape[1] + 1) * np.exp(tail + twice[:, -1:])
+        return np.hstack(
+            [counts[0] + np.exp(head + factors), np.exp(tail + factors[:, -1:]) + beyond]
+        )
+
+    def by_length(self) -> Array:
+        """The chance that a given row lies in a stay of each length."""
+        shares = np.exp(self.logs) * np.arange(1, self.logs.shape[1] + 1)
+        return shares / shares.sum(axis=1, keepdims=True)
+
+    def scores(self) -> Array:
+        """The derivatives of log p by the mean and by the dispersion."""
+        (means, dispersions), n = moments(self.family), np.arange(self.logs.shape[1])
+        means, terms = np.maximum(means, 1e-100), n / (1 + dispersions * n)
+        by_mean = n / (1 + dispersions * means)
+        scores = np.array([by_mean / means, terms.cumsum(axis=1) - terms - by_mean * means])
+        return scores - np.einsum("ikn,kn->ik", scores, np.exp(self.logs))[..., None]
+
+    def gradient(self, weights: Array) -> dict[str, Array]:
+        """Of Σ `weights` log p, by the family's parameters."""
+        if not self.is_table:
+            slopes = np.einsum("ikn,kn->ik", self.scores(), weights)[..., None]
+            return dict(zip(self.family.values(), slopes, strict=False))
+        table = self.family.emissionprob
+        excess = weights - weights.sum(axis=1, keepdims=True) * np.exp(self.logs)
+        return {"emissionprob": _with_width(excess, table.shape[1]) / np.where(table > 0, table, 1)}
+
+    def proposal(self, weights: Array, free: Set[str]) -> dict[str, Array]:
+        """New parameters in a direction in which Σ `weights` log p rises, by Fisher's scoring."""
+        probabilities = np.exp(self.logs)
+        if self.is_table:
+            table = self.family.emissionprob
+            return {"emissionprob": rebalanced(table, _with_width(weights, table.shape[1]))}
+        names, scores = [*self.family.values(), ""], self.scores()
+        slopes = np.einsum("ikn,kn->ik", scores, weights)
+        n_stays = np.maximum(weights, 0).sum(axis=1)
+        information = np.einsum("ikn,jkn->ijk", scores * probabilities, scores) * n_stays
+        means, dispersions = (each[:, 0] for each in moments(self.family))
+        inverse = (names[0] in free) / (information[0, 0] + 1e-300)
+        rest = information[1, 1] * (1 + 1e-9) - information[0, 1] ** 2 * inverse
+        step = (slopes[1] - information[0, 1] * inverse * slopes[0]) / np.maximum(rest, 1e-100)
+        heaviest = max(_HEAVIEST, 8 * self.size) / np.maximum(means, 1)
+        most = np.maximum(np.minimum(_MOST_GROWTH * dispersions + 1, heaviest), dispersions)
+        step = np.clip(step, -dispersions, most - dispersions) * (names[1] in free)
+        moved = means + (slopes[0] - information[0, 1] * step) * inverse
+        moved = moved.clip(means / _MOST_GROWTH, _MOST_GROWTH * means + 1)
+        return dict(zip(names[:-1], (moved[:, None], (dispersions + step)[:, None]), strict=False))
+
+
+def rebalanced(probabilities: Array, weights: Array) -> Array:
+    """Distributions in proportion to `weights`, after the least shift that makes those positive.
+
+    They lie in a direction in which Σ `weights` log `probabilities` rises. Zeros stay zero.
+    """
+    ratios = np.divide(weights, probabilities, out=np.zeros_like(weights), where=probabilities > 0)
+    shift = 2 * np.maximum(-ratios.min(axis=1, keepdims=True), 0)
+    new = (ratios + shift) * probabilities
+    totals = new.sum(axis=1, keepdims=True)
+    return np.divide(new, totals, out=probabilities.copy(), where=totals > 1e-100)
+
+
+def moments(family: Any) -> tuple[Array, Array]:
+    """The `(K, 1)` means and dispersions of a Poisson or a negative binomial."""
+    if hasattr(family, "lambdas"):
+        return family.lambdas, np.zeros(family.lambdas.shape)
+    return family.means, family.dispersions
+
+
+def reach(means: Array, dispersions: Array, limit: int | None, size: int) -> int:
+    """The length of a table that leaves out nothing of S and G below `size`."""
+    if limit is not None and limit <= max(size, 1024):
+        return limit
+    spread = means * dispersions
+    bulk = max(size, float((means + 3 * np.sqrt(means * (1 + spread))).max())) + 1
+    # From there on p falls at least by this ratio, which is monotone in n and ends at the second.
+    ratio = np.maximum((means + spread * bulk) / (bulk + 1), spread) / (1 + spread)
+    fall = -math.log(min(max(float(ratio.max()), 1e-10), 1 - 1e-15))
+    needed = min(bulk + (_NEGLIGIBLE - 2 * math.log(min(fall, 1))) / fall + 1, limit or math.inf)
+    if not needed <= LONGEST + 2 * size:
+        raise ValueError(
+            f"durations allows stays of over {LONGEST:,} rows, which is the limit. Give shorter "
+            "ones, or a max_duration"
+        )
+    return int(needed)
+
+
+def log_gains(family: Any, limit: int | None) -> Array:
+    """By state, a bound on how far p(older + n) / p(younger + n) can rise with n, in logs.
+
+    The bound holds for S in place of the first p too.
+    """
+    if hasattr(family, "emissionprob"):
+        table = family.emissionprob[:, :limit]
+        with np.errstate(divide="ignore"):
+            return 2 * (np.log(table.max(axis=1)) - np.log(table.min(axis=1))) + np.log(table.size)
+    # Up to a dispersion of one, p is log-concave. Past it, p(n) is geometric times a factor that
+    # falls from one, and stays above 1 / (n · dispersion).
+    dispersions = moments(family)[1][:, 0]
+    return np.where(dispersions > 1, np.log(np.maximum(dispersions, 1) * 2.0**32), 0.0)
+
+
+def _count_logs(means: Array, dispersions: Array, limit: int | None, size: int) -> Array:
+    """log p up to a constant, from the ratios of neighbours."""
+    n = np.arange(reach(means, dispersions, limit, size) - 1)
+    steps = np.log(means / (1 + dispersions * means) * (1 + dispersions * n) / (n + 1))
+    logs = np.zeros((len(means), len(n) + 1))
+    for own, row in zip(steps, logs, strict=True):  # Outward from the mode, to round least there.
+        mode = np.count_nonzero(own > 0)
+        row[mode + 1 :], row[:mode] = own[mode:].cumsum(), -own[:mode][::-1].cumsum()[::-1]
+    return logs
+
+
+def _log_sum(logs: Array) -> Array:
+    top = np.maximum(logs.max(axis=1, keepdims=True), -1e300)
+    with np.errstate(divide="ignore", under="ignore"):
+        return top + np.log(np.exp(logs - top).sum(axis=1, keepdims=True))
+
+
+def _with_width(table: Array, width: int) -> Array:
+    return np.pad(table[:, :width], ((0, 0), (0, max(width - table.shape[1], 0))))
