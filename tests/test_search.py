@@ -104,7 +104,7 @@ def test_an_impossible_row_is_named_as_the_user_knows_it():
 @pytest.mark.parametrize("n_states", [2, 3, 4])
 def test_no_state_collapses_onto_tied_durations(n_states):
     X = np.loadtxt(DATA / "geyser.csv", delimiter=",", skiprows=1)[:, 1]
-    for seed in range(5):
+    for seed in range(15):
         assert GaussianHMM(n_states, random_state=seed).fit(X).covars_.min() > 1e-4
 
 

@@ -145,9 +145,12 @@ class Fit:
 
     def _finish_search(self, search: Search) -> None:
         is_large = search.starts.sample is not self.source
-        run = self._finish_winner(search.best_run(), is_large)
+        run = search.best_run()
+        winner = run.model
+        run = self._finish_winner(run, is_large)
         if rivals := search.without_ties(run.model):
             run = self._finish_winner(search.best_of(run, rivals), is_large)
+            rivals.append(winner)  # Its last steps may have been a slide onto ties.
         best = run.model
         for rival in rivals:
             best = rival if search.ties.overrules(rival, best, always_untied=True) else best

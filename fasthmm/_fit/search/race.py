@@ -27,6 +27,7 @@ class Race:
 
     leader: Run
     _em: EM | None = None
+    _is_on_ties = False  # Whether the leader has a state on a tied value.
 
     def __init__(
         self, source: Observations, ties: Ties, n_iter: int, watch: Callable[[Run, int, bool], None]
@@ -69,6 +70,7 @@ class Race:
         if not self.finished or self._takes_lead(run):
             self.leader = run
             audit = self.ties.audit(run.model)
+            self._is_on_ties = audit.holds_outcome
             self.ties.have_mattered |= audit.holds_outcome
             self._bar = -np.inf if audit.is_suspect else run.objective
         self.n_passes += run.n_passes
@@ -76,7 +78,8 @@ class Race:
         self.finished = sorted([*self.finished, run], key=lambda run: -run.objective)[:_MOST_KEPT]
 
     def count_agreeing(self) -> int:
-        return self._count_near(self.leader.objective)
+        """The runs that confirm the leader. That many have slid onto the same ties says nothing."""
+        return 1 if self._is_on_ties else self._count_near(self.leader.objective)
 
     def _count_near(self, objective: float) -> int:
         low, high = objective - _SAME * self.unit, objective + _SAME * self.unit

@@ -243,7 +243,7 @@ class Search:
 
     def without_ties(self, model: Model) -> list[Model]:
         """Models with the states of a fit to untied data, if ties may have decided the search."""
-        if not (self._may_move and self.ties.have_mattered):
+        if not (self._may_move and (self.ties.have_mattered or self.ties.hold(model))):
             return []
         if self.starts.sample is not self.source:
             n_rows = max(min(self._most_rows, LARGEST_TABLE // model.n_states) // 4, self._n_rows)

@@ -93,6 +93,11 @@ class Ties:
         self._audits = [found, *(each for each in self._audits[:2] if each is not found)]
         return found
 
+    def hold(self, model: Model) -> bool:
+        """Whether a state of `model` has collapsed onto an outcome."""
+        has_outcomes = any(column.is_outcome.any() for column in self.columns.values())
+        return has_outcomes and self.audit(model).holds_outcome
+
     def overrules(self, rival: Model, favourite: Model, *, always_untied: bool = False) -> bool:
         """Whether `favourite` owes its higher likelihood to precision that the data lacks."""
         theirs = self.audit(favourite)
