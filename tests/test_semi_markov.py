@@ -63,7 +63,8 @@ def ingredients(model, x):
         visits = np.linalg.matrix_power(SWITCHES, 500)[0]
         start = np.log(visits / (visits @ np.exp(tables[2][:, 0])))
     else:
-        start = np.log(model.startprob_)
+        with np.errstate(divide="ignore"):
+            start = np.log(model.startprob_)
     means, variances = (np.ravel(each) for each in model.emission.values().values())
     densities = stats.norm.logpdf(np.reshape(x, (-1, 1)), means, np.sqrt(variances))
     return start, np.nan_to_num(densities), np.array(tables)
@@ -282,6 +283,13 @@ def test_a_default_fit_rises_past_the_truth(durations, limit, stationary, tmp_pa
     model.partial_fit(X[:500]).save(tmp_path / "model.hmm")
     loaded = fasthmm.load(tmp_path / "model.hmm")
     assert loaded.partial_fit(X[:90]).score(X) == model.partial_fit(X[:90]).score(X)
+
+
+def test_a_default_fit_of_more_rows_than_the_search_samples():
+    truth = make(Poisson([5, 30, 12]))
+    X, _ = truth.sample(40_000, random_state=0)
+    model = HMM(3, Gaussian(), transitions=SemiMarkov(Poisson()), random_state=0).fit(X)
+    assert 0 < model.score(X) - truth.score(X) < 25
 
 
 def test_the_cows_have_a_short_state_of_high_activity():

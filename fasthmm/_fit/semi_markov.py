@@ -37,7 +37,7 @@ def plain_model(template: Model, free: Set[str]) -> tuple[Model, Set[str]]:
     if constraints is not None:
         constraints = constraints.without("transmat")
     plain = Constant(matrix).prepare(n_states, None)
-    free = free - {"transmat"} if has_durations else free | {"transmat"}
+    free = free - part.values().keys() | (set() if has_durations else {"transmat"})
     return template._replace(transitions=plain, constraints=constraints), free
 
 
