@@ -23,7 +23,7 @@ from fasthmm.base import _N_ITER, _TOL, BaseHMM
 from fasthmm.emissions import Categorical, Gaussian, GaussianMixture, Multinomial, Poisson
 from fasthmm.emissions._normal.covariance_types import COMPACT_SHAPES, as_matrices
 from fasthmm.transitions import Constant
-from fasthmm.transitions._inputs import read_covariates
+from fasthmm.transitions._inputs import read_covariates, refuse_lack
 from fasthmm.transitions.logit import by_default
 
 __all__ = [
@@ -244,9 +244,16 @@ class HMM(BaseHMM):
         held = self.__dict__
         transitions = _copy_of(held.get("transitions_", self.transitions))
         if self.transitions is None:
-            has_coefs = getattr(self, "transition_coefs_", None) is not None
-            transitions = by_default(transitions, has_coefs)
-        return _with_assigned(transitions, held).under(self.transmat_prior, self._max_jump)
+            coefs = held.get("transition_coefs_", transitions.__dict__.get("transition_coefs"))
+            transitions = by_default(transitions, coefs is not None)
+        for name, field in _TRANSITION_ATTRIBUTES.items():  # Those assigned before any fit.
+            if name not in held:
+                continue
+            if hasattr(transitions, field):
+                setattr(transitions, field, held[name])
+            elif held[name] is not None and field not in ("rank", "separated"):
+                raise ValueError(f"{name} is set, but {type(transitions).__name__} has no {field}")
+        return transitions.under(self.transmat_prior, self._max_jump)
 
     def _prepared(self, model: Model, data: Dataset, covariates: Covariates | None) -> Model:
         if self.transitions is None and transition_inputs(covariates) is not None:
@@ -263,7 +270,10 @@ class HMM(BaseHMM):
         learn: bool = False,
         after: Covariates | None = None,
     ) -> Covariates | None:
-        coding = Coding(*(getattr(self, name, None) for name in _CODING))
+        if covariates is None:
+            refuse_lack(model, rows is not None)
+            return None
+        coding = Coding._make(map(self.__dict__.get, _CODING))
         may_choose = learn and self.transitions is None
         return read_covariates(model, covariates, rows, coding, learn, may_choose, after)
 
@@ -296,15 +306,12 @@ class HMM(BaseHMM):
         given, current = _copy_of(self.transitions), model.transitions
         own = {name: None for name, x in given.values().items() if x is current.values().get(name)}
         blank = family.with_values(dict.fromkeys(family.values()))
-        start = self._blanked(
-            model.with_parts([model.start, current.with_values(own), blank])
-        ).start
+        model = self._blanked(model.with_parts([model.start, current.with_values(own), blank]))
         if self.transitions is None:  # Without coefficients to keep, the fit's data decides.
-            given = by_default(
-                given, "t" not in self.init_params and current.refers_to_covariates()
-            )
+            is_kept = "t" not in self.init_params and hasattr(self, "transition_coefs_")
+            given = by_default(given, is_kept and self.transition_coefs_ is not None)
         transitions = self._starting_part(given, current).under(self.transmat_prior, self._max_jump)
-        return Model(model.n_states, start, transitions, family)
+        return Model(model.n_states, model.start, transitions, family)
 
     def _store(self, model: Model) -> None:
         for name in _TRANSITION_ATTRIBUTES:
@@ -329,17 +336,6 @@ def _copy_of(transitions: Any) -> Transitions:
     if not isinstance(transitions, Transitions):
         raise ValueError(f"transitions must be a model such as Logit(), but is {transitions!r}")
     return transitions.replace()
-
-
-def _with_assigned(transitions: Transitions, held: dict[str, Any]) -> Transitions:
-    """`transitions`, changed to have the attributes that were assigned to the estimator itself."""
-    for name in _TRANSITION_ATTRIBUTES.keys() & held.keys():
-        if not hasattr(transitions, field := _TRANSITION_ATTRIBUTES[name]):
-            if held[name] is None or field in ("rank", "separated"):
-                continue
-            raise ValueError(f"{name} is set, but {type(transitions).__name__} has no {field}")
-        setattr(transitions, field, held[name])
-    return transitions
 
 
 def _require_known_letters(letters: Any, setting: str, family: Emission) -> None:

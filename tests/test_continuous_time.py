@@ -261,6 +261,15 @@ def test_fit_many_and_refits_keep_the_structure():
         assert each.n_parameters() == 2 + 6 + 4
 
 
+def test_a_refit_may_change_the_transition_model_or_its_columns():
+    frame = visits(300)
+    X = known().sample(300, covariates=frame)[0]
+    model = default(ContinuousTime(on="a")).fit(X, covariates=frame).set_params(init_params="")
+    model.set_params(transitions__on="c").fit(X, covariates=frame.assign(c=frame.a / 2))
+    assert model.transitions_.terms == ("c",)
+    assert model.set_params(transitions=None).fit(X).transmat_.shape == (3, 3)
+
+
 def test_memory_holds_no_matrix_for_each_row():
     n_rows, n_states = 100_000, 12
     emission = Gaussian(np.arange(n_states)[:, None], np.ones((n_states, 1)))

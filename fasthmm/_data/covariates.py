@@ -1,7 +1,8 @@
 """The covariates that come with observations, as one checked table for all parts of a model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
@@ -12,7 +13,8 @@ from fasthmm._data.dataframes import frame_names, row_names
 from fasthmm._data.dataset import ColumnNames, Dataset, Origin
 from fasthmm._data.reading import read_layout
 from fasthmm._data.symbols import as_categories, label_array, preview, read_values
-from fasthmm._data.tables import Column, Table, as_table, column_names
+from fasthmm._data.tables import NUMBER_KINDS, Column, Table, as_table, column_names
+from fasthmm._kernels import checks
 from fasthmm._typing import Array
 
 Key = str | int  # A column's name or, failing that, its position.
@@ -37,7 +39,7 @@ class Columns(NamedTuple):
     names: tuple[str, ...]  # Such as "wind" and "site[north]".
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Covariates:
     """A row for each row of the data. `covariates[rows]` takes a slice or an array of rows."""
 
@@ -52,7 +54,8 @@ class Covariates:
 
     def __getitem__(self, rows: slice | Array) -> "Covariates":
         transitions, values = (x if x is None else x[rows] for x in (self.transitions, self.values))
-        return replace(self, transitions=transitions, values=values)
+        kept = self.names, self.places, self.coding, self.last
+        return Covariates(transitions, self.transition_names, values, *kept)
 
     def columns(self, keys: Sequence[Key]) -> Columns:
         """The columns of some of a family's `covariate_keys`: a view, if they lie side by side."""
@@ -116,27 +119,38 @@ class CovariateReader:
         self._learn, self._family_keys, self._is_held = learn, family_keys, bounds is None
         self._stationary = stationary
         self._before = None if after is None else after.last
-        self._levels, self._last = dict(coding.levels or {}), dict[Any, Any]()
+        self._levels = dict(coding.levels or {})
+        self._last: dict[Any, Any] = {}
         names = None if coding.names is None else tuple(coding.names)
         if transition_keys is not None and not self._is_held:
-            covariates, names = _named_only(covariates, names, family_keys + transition_keys)
+            keys = family_keys + transition_keys
+            if learn and all(isinstance(key, str) for key in keys) and frame_names(covariates):
+                names = None  # No parameter refers to a position in the last fit's frame.
+            covariates, names = _named_only(covariates, names, keys)
         table = _read_table(covariates, bounds)
         self.bounds = np.array([0, len(table)]) if bounds is None else bounds
         self.first_rows = self.bounds[: 0 if self._is_held or after is not None else -1]
         if table.may_start_with_index or _may_be_renamed(table.names, names):
             table = table.for_model(names, "covariates")
-        self._columns, self._names = table.columns(), table.names or names
+        self._table, self._width, self._names = table, table.shape[1], table.names or names
         if table.names is None and names is not None and table.shape[1] != len(names):
             raise ValueError(
                 f"covariates has {table.shape[1]} columns, but the model has {list(names)}"
             )
-        self._known = names or self._names
+        self._known, body = names or self._names, table.body
+        is_plain = isinstance(body, np.ndarray) and body.dtype.kind in NUMBER_KINDS
+        # All columns at once, if they are numbers in the model's order.
+        self._plain: Any = (
+            body if is_plain and self._names == self._known and not self._levels else None
+        )
 
     def unnamed(self) -> tuple[Key, ...]:
         """The columns that no family names."""
-        known = self._known or range(len(self._columns))
+        known = self._known or range(self._width)
         if len(set(known)) < len(known):
             raise ValueError(f"the columns of covariates must differ in name: {list(known)}")
+        if not self._family_keys:
+            return tuple(known)
         named = {_resolve(key, known) for key in self._family_keys}
         return tuple(key for key in known if key not in named)
 
@@ -152,11 +166,38 @@ class CovariateReader:
         return Covariates(inputs, input_names, values, names, places, coding, self._last)
 
     def numbers(self, keys: Sequence[Key], rows: Rows) -> Columns:
-        """A copy of some columns. A row that no transition leads into gets the others' mean."""
+        """A copy of some columns. In a fit, a row without a transition gets the others' mean."""
         if self._is_held or (self._stationary and rows == "arrivals"):
             rows = "all"
-        blocks = [self._coded(key, rows) for key in keys]
-        return _side_by_side(blocks) if blocks else Columns(np.empty((self.bounds[-1], 0)), ())
+        keys, firsts = tuple(keys), self.first_rows
+        if not keys:
+            return Columns(np.empty((self.bounds[-1], 0)), ())
+        unused = (
+            firsts[:0] if rows == "all" else firsts if rows == "arrivals" else self.bounds[1:] - 1
+        )
+        if self._plain is not None and keys == (self._known or tuple(range(self._width))):
+            values, names = Columns(self._plain.astype(float, order="C"), tuple(map(str, keys)))
+        else:
+            values, names = _side_by_side([self._coded(key, unused) for key in keys])
+        if rows == "departures":
+            self._last[keys] = values[-1:].copy()
+        values[unused] = 0.0
+        if checks.first_outside(values.ravel(), -math.inf, math.inf) >= 0:
+            what = "finite numbers" + " after a sequence's first row" * (rows == "arrivals")
+            for key in keys:
+                column = self._coded(key, unused).values[:, 0]
+                column[unused] = 0.0
+                self._require(np.isfinite(column), column, self._find(key)[0], what)
+        if rows == "departures":
+            before = values[:1] if self._before is None else self._before[keys]
+            if not np.isfinite(before).all():
+                raise ValueError(f"the covariates {list(keys)} lack a value in the row before")
+            values = np.concatenate([before, values[:-1]])
+        if self._learn and rows != "all" and 0 < len(firsts) < len(values):
+            for column in values.T:
+                others = np.delete(column, firsts)
+                column[firsts] = (others / len(others)).sum().clip(others.min(), others.max())
+        return Columns(values, names)
 
     def gaps(self, key: Key) -> tuple[Array, bool]:
         """The time since the row before, or 0, and whether it is in days between dates."""
@@ -196,12 +237,13 @@ class CovariateReader:
 
     def _find(self, key: Key) -> tuple[Key, Column]:
         """The column, and its name if it has one."""
-        key, own = _resolve(key, self._known or range(len(self._columns))), self._names
+        key, own = _resolve(key, self._known or range(self._width)), self._names
         if own is not None and own.count(key) != 1:
             raise ValueError(
                 f"covariates has the columns {list(own)}, but the model needs one called {key!r}"
             )
-        return key, self._columns[int(key) if own is None else own.index(key)]
+        body, at = self._table.body, int(key) if own is None else own.index(key)
+        return key, Column(body[:, at]) if isinstance(body, np.ndarray) else body[at]
 
     def _complaint(self, key: Key) -> Any:
         def complain(value: Any, row: int, what: str) -> ValueError:
@@ -216,26 +258,14 @@ class CovariateReader:
             value = str(values[row]) if values.dtype.kind in "mM" else values.item(row)
             raise self._complaint(key)(value, row, what)
 
-    def _coded(self, key: Key, rows: Rows) -> Columns:
+    def _coded(self, key: Key, unused: Array) -> Columns:
         key, raw = self._find(key)
-        column, used = read_values(raw, self._complaint(key)), np.ones(len(raw.values), bool)
-        if rows != "all":
-            used[self.first_rows if rows == "arrivals" else self.bounds[1:] - 1] = False
+        column = read_values(raw, self._complaint(key))
         if column.categories is None and key not in self._levels:
-            values, names = Columns(column.values.astype(float)[:, None], (str(key),))
-        else:
-            values, names = self._indicators(key, column, used)
-        what = "finite numbers" + (" after a sequence's first row" if rows == "arrivals" else "")
-        self._require(np.isfinite(values[:, 0]) | ~used, values[:, 0], key, what)
-        if rows == "departures":
-            first = values[:1] if self._before is None else self._before[key]
-            if self._before is not None and not np.isfinite(first).all():
-                raise ValueError(f"column {key!r} of covariates has no value in the row before")
-            self._last[key], values = values[-1:].copy(), np.concatenate([first, values[:-1]])
-        if rows != "all" and len(firsts := self.first_rows):
-            values[firsts] = 0.0
-            values[firsts] = (values / max(len(values) - len(firsts), 1)).sum(axis=0)
-        return Columns(values, names)
+            return Columns(column.values.astype(float)[:, None], (str(key),))
+        used = np.ones(len(column.values), bool)
+        used[unused] = False
+        return self._indicators(key, column, used)
 
     def _indicators(self, key: Key, column: Column, used: Array) -> Columns:
         """With NaN where an unused row has no level."""
@@ -315,7 +345,11 @@ def _named_only(
 def _read_table(covariates: Any, bounds: Array | None) -> Table:
     if bounds is None:
         return read_layout(covariates, False, "covariates")[0]
-    n_rows, lengths = int(bounds[-1]), np.diff(bounds)
+    n_rows = bounds.item(-1)
+    is_array = type(covariates) is np.ndarray and covariates.dtype.kind in NUMBER_KINDS
+    if is_array and covariates.ndim == 2 and len(covariates) == n_rows and covariates.size:
+        return Table(covariates)
+    lengths = bounds[1:] - bounds[:-1]
     by_sequence = isinstance(covariates, list | tuple) and len(covariates) == len(lengths) < n_rows
     if by_sequence and row_names(covariates) is not None:  # Columns have a value for every row.
         by_sequence = np.shape(covariates[0]) != (n_rows,)

@@ -9,6 +9,17 @@ from fasthmm._typing import Array
 from fasthmm.transitions.logit import by_default
 
 
+def refuse_lack(model: Model, has_rows: bool) -> None:
+    """Refuse a call without covariates, if `model` needs them. Named ones serve only for rows."""
+    if model.transitions.takes_unnamed:
+        has_coefs = model.transitions.refers_to_covariates()
+        reason = "this model has transition_coefs_" if has_coefs else "the transitions use them"
+        raise ValueError(f"covariates are required, since {reason}")
+    if has_rows and (keys := model.emission.covariate_keys() + model.transitions.covariate_keys()):
+        named = list(dict.fromkeys(keys))
+        raise ValueError(f"covariates are required, since this model depends on {named}")
+
+
 def read_covariates(
     model: Model,
     covariates: Any,
@@ -17,20 +28,13 @@ def read_covariates(
     learn: bool,
     may_choose: bool,
     after: Covariates | None,
-) -> Covariates | None:
+) -> Covariates:
     """What `model` uses of `covariates`, with most arguments as `CovariateReader` has them.
 
     With `may_choose`, constant transitions give way to a logit on the columns that no family names.
     """
     transitions, emission = model.transitions, model.emission
     family_keys, keys = emission.covariate_keys(), transitions.covariate_keys()
-    if covariates is None:
-        if transitions.refers_to_covariates() and transitions.takes_unnamed:
-            raise ValueError("covariates are required, since this model has transition_coefs_")
-        if transitions.takes_unnamed or (rows is not None and (family_keys or keys)):
-            named = list(dict.fromkeys(family_keys + keys)) or "them"
-            raise ValueError(f"covariates are required, since this model depends on {named}")
-        return None
     takes_unnamed = may_choose or transitions.takes_unnamed
     if not (takes_unnamed or keys or (family_keys and rows is not None)):
         raise ValueError(

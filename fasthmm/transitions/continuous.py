@@ -241,7 +241,7 @@ class ContinuousTime(Transitions):
             new.rate_slopes = SLOPES.checked(new.rate_slopes, n_states)
             meaning = "(n_components, n_components, covariates)"
             checks.require_shape(
-                new.rate_slopes, SLOPES.name, (*shape, np.size(new.baseline)), meaning
+                new.rate_slopes, SLOPES.name, (*shape, len(new._baseline)), meaning
             )
         return new
 

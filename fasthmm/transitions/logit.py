@@ -377,9 +377,8 @@ def by_default(transitions: Transitions, has_covariates: bool) -> Transitions:
     kind = Logit if has_covariates else Constant
     if type(transitions) is kind or not isinstance(transitions, Constant):
         return transitions
-    return kind(transmat=transitions.transmat).under(
-        transitions.transmat_prior, transitions.max_jump
-    )
+    new = kind(transmat=transitions.transmat)
+    return new.under(transitions.transmat_prior, transitions.max_jump)
 
 
 def _separated(unbounded: Array, estimated: Array) -> Array:
