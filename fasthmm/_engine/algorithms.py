@@ -165,13 +165,24 @@ class Expectations(NamedTuple):
     emission: Statistics  # What the emission family sums under γ.
 
 
-def smooth(problem: Problem, posteriors: Array | None = None, path: Array | None = None) -> Array:
-    """Fill in γ, or its likeliest state at each step, and return the log-likelihoods."""
+def smooth(
+    problem: Problem,
+    posteriors: Array | None = None,
+    path: Array | None = None,
+    *,
+    in_fit: bool = False,
+) -> Array:
+    """Fill in γ, or its likeliest state at each step, and return the log-likelihoods.
+
+    `in_fit` prefers the kernels that EM steps use, so that a first fit compiles no others.
+    """
     if len(problem.weights):
         problem = problem._replace(weights=UNWEIGHTED)
     if type(problem.chain) is StayChain:
         return stays.smooth(problem, posteriors, path)
-    return sweep(_Smoothing(problem, posteriors, path))
+    job = _Smoothing(problem, posteriors, path)
+    job.prefers_transfers = in_fit
+    return sweep(job)
 
 
 def expect(

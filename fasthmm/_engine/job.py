@@ -42,6 +42,7 @@ class Job:
     needs_lanes = False  # Whether it needs α at every row, of which a sequential scan keeps none.
     longest_burn_in_after = 0  # In steps, after a window's own rows.
     runs_backward = False  # Whether it needs β.
+    prefers_transfers = False  # To a sequential scan, in a single block.
     looks_ahead = True  # Whether later rows may rule a state out.
 
     semiring: Semiring  # That held, once the sweep is done.

@@ -27,7 +27,7 @@ from fasthmm._typing import Array
 _MOST_ROWS, _MOST_PRODUCTS, _MOST_PADDING = 16_384, 250_000, 1.6
 _MOST_RECORDED_BYTES, _MOST_RECORDED_PRODUCTS = 12 * 2**20, 8_000_000
 _MOST_SCANNED_ROWS = 2048  # Past this, a burn-in is quicker.
-_MOST_RECORDED_TRANSFERS = 8  # States.
+_MOST_TRANSFER_STATES = 8
 
 _FEW_SEQUENCES = 512  # Each task can have an entry for all of these.
 
@@ -54,7 +54,7 @@ def run_single_block(job: Job, semiring: Semiring) -> list[PartialResult] | None
             cut_between_sequences, bounds, cuts, whole_cuts, np.empty(1, np.int64)
         )
         is_cut = n_padded > _MOST_PADDING * n_rows
-    transfers = is_recorded and chain.n_states <= _MOST_RECORDED_TRANSFERS
+    transfers = (is_recorded or job.prefers_transfers) and chain.n_states <= _MOST_TRANSFER_STATES
     if not is_cut:
         cuts = whole_cuts
     elif transfers or n_rows <= _MOST_SCANNED_ROWS:

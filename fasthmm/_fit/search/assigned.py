@@ -15,7 +15,7 @@ _FEW_ROWS = 20
 def posteriors(model: Model, sample: Observations) -> Array:
     """γ as `(T, K)`, with zeros for an impossible sequence."""
     table = np.zeros((sample.n_rows, model.n_states))
-    if not np.isfinite(engine.smooth(sample.problem(model), table).sum()):
+    if not np.isfinite(engine.smooth(sample.problem(model), table, in_fit=True).sum()):
         np.nan_to_num(table, copy=False)
     return table
 
@@ -23,7 +23,7 @@ def posteriors(model: Model, sample: Observations) -> Array:
 def likeliest_states(model: Model, sample: Observations) -> Array:
     """The state with the largest γ at each row."""
     path = np.zeros(sample.n_rows, np.int64)
-    engine.smooth(sample.problem(model), None, path)
+    engine.smooth(sample.problem(model), None, path, in_fit=True)
     return path
 
 
