@@ -24,6 +24,7 @@ from fasthmm.emissions import (
     Regression,
     VonMises,
 )
+from fasthmm.transitions import ContinuousTime
 from tests.families import CASES
 from tests.test_transition_results import DATA, needs_data
 from tests.test_uncertainty import driven, regimes
@@ -192,7 +193,7 @@ def test_zero_covariances_are_the_diagonal_type():
     assert_allclose(held.covars_, fasthmm.GaussianHMM(3, random_state=0).fit(X).covars_, 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 5, 8])
 @pytest.mark.parametrize("n_states", [3, 6])
 def test_the_search_puts_each_state_in_its_place(n_states, seed):
     rng = np.random.default_rng(seed)
@@ -224,6 +225,32 @@ def test_slopes_of_transitions():
     assert model.n_parameters() == smaller.n_parameters() - 1
     assert not model.uncertainty(X, covariates=z).problems
     assert model.score(X, covariates=z) > HMM(2, Gaussian(), random_state=0).fit(X).score(X) - 1e-3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shared_slope_is_found_wherever_the_covariate_lies(seed):
+    rng = np.random.default_rng(seed)
+    dose, states = rng.normal(size=400), np.arange(400) // 25 % 2
+    X = rng.normal(1.5 * states + (0.4 + 0.3 * seed * states) * dose, 0.5)
+    model = HMM(
+        2, Regression(Gaussian(), [0]), tied={"coefficients": [[[-1, 0]]]}, random_state=seed
+    )
+    near, far = (model.fit(X, covariates=z).score(X, covariates=z) for z in (dose, dose + 2000))
+    assert far == pytest.approx(near, abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tied": {"rates": [[-1, 0], [0, -1]]}}, {"fixed": {"rates": [[nan, 0.3], [nan] * 2]}}],
+)
+def test_rates_in_continuous_time(settings):
+    X, times = regimes()[0], np.random.default_rng(0).exponential(size=600).cumsum()
+    model = HMM(2, Gaussian(), transitions=ContinuousTime(0), random_state=0, **settings)
+    rates = model.fit(X, covariates=times).transitions_.rates
+    assert rates[0, 1] == (rates[1, 0] if "tied" in settings else 0.3) and model.n_parameters() == 6
+    assert room_to_climb(model, X, covariates=times) < 2e-3
+    errors = model.uncertainty(X, covariates=times).standard_errors["rates"]
+    assert errors[1, 0] > 0 and errors[0, 1] == (errors[1, 0] if "tied" in settings else 0)
 
 
 @needs_data

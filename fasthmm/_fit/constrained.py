@@ -7,8 +7,9 @@ from typing import Any, Self, cast
 import numpy as np
 
 from fasthmm._data import checks
+from fasthmm._engine import ImpossibleSequence
 from fasthmm._fit.constraints import Constraints
-from fasthmm._fit.em import EM, Run
+from fasthmm._fit.em import EM, Run, em_step
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.monitor import ConvergenceMonitor
 from fasthmm._fit.order import is_symmetric, order_by_mean
@@ -20,7 +21,8 @@ from fasthmm._model.observations import Observations
 
 _EXAMPLE_ROWS, _SAMPLE_ROWS, _LARGE = 256, 8192, 2**15
 _MOST_PERMUTED = 4  # States, up to which every naming is tried.
-_MOST_NAMINGS, _MOST_RACED = 200, 4
+_RESTARTS = 8  # Otherwise, of a climb by swaps.
+_MOST_NAMINGS, _MOST_RACED = 500, 4
 _CLOSE = 1.0  # A gain from exact steps that shows that the quick ones may have misled the search.
 
 
@@ -63,13 +65,8 @@ class ConstrainedFit(Fit):
     def _fit_from_scratch(self) -> None:
         self.random_state = checks.read_random_state(self.random_state)
         source, is_large = self.source, self.source.n_rows > _LARGE
-        # A change of slope needs one of the intercept, which the quick M-step would not make.
-        has_slopes = any(
-            rule.parameter.domain == "real" and len(self._constraints.shapes[name]) > 2
-            for name, rule in self._constraints.rules.items()
-            if name in self.free
-        )
-        found, is_maximum = self._search(is_exact=has_slopes)
+        is_exact = self._quick_steps_lag()
+        found, is_maximum = self._search(is_exact=is_exact)
         if not is_maximum:
             found = found.constrained()
             self._settle(found.objective(source.expect(found)), found)
@@ -77,12 +74,33 @@ class ConstrainedFit(Fit):
         self._finish(run := self._run(found, accelerated=True), is_large)
         margin = _CLOSE * source.mean_weight * max(source.n_rows / _LARGE, 1)
         was_misled = run.n_steps and run.objective - run.history[0] > margin
-        if was_misled and not (has_slopes or source.all_labelled):
+        if was_misled and not (is_exact or source.all_labelled):
             rival = self._run(self._search(is_exact=True)[0], accelerated=True)
             rival.advance(1)
             self._finish_winner(rival if rival.objective > run.objective else run, is_large)
         if self._may_rename():
             self.best = self._in_order(cast(Model, self.best))
+
+    def _quick_steps_lag(self) -> bool:
+        """Whether one falls behind an exact step, or far behind the unconstrained start.
+
+        That happens where a slope is constrained and its intercept would have to make up for it.
+        """
+        constraints, rng = self._constraints, self.random_state
+        real = [name for name, rule in constraints.rules.items() if rule.parameter.domain == "real"]
+        if not any(len(constraints.shapes[name]) > 2 for name in real if name in self.free):
+            return False
+        sample = self.source.sample(_SAMPLE_ROWS, rng)
+        start = next(iter(Starts(self.plain.template, sample, rng)))
+        for _ in range(FIRST_STEPS):
+            start = em_step(start, sample, self.plain.free)[1]
+        steps = [em_step(constraints.on(start, each), sample, self.free) for each in (False, True)]
+        try:
+            quick, exact = (sample.expect(model).log_likelihood for _, model in steps)
+        except ImpossibleSequence:
+            return True
+        unit = _CLOSE * sample.mean_weight
+        return not (exact - quick < unit and steps[0][0] - quick < 10 * unit)
 
     def _may_rename(self) -> bool:
         """Whether nothing but the constraints tells the states apart."""
@@ -124,13 +142,14 @@ class ConstrainedFit(Fit):
                 runs[order].advance(min(FIRST_STEPS, self.n_iter))
             return runs[order].objective if order in runs else -np.inf
 
-        order, last = tuple(range(n_states)), None
-        if n_states <= _MOST_PERMUTED:
-            order = last = max(itertools.permutations(order), key=score)
-        while order != last:
-            last = order
-            for pair in itertools.combinations(range(n_states), 2):
-                order = max(order, _swapped(order, *pair), key=score)
+        for order in itertools.permutations(range(n_states)) if n_states <= _MOST_PERMUTED else ():
+            score(order)
+        for _ in range(_RESTARTS if n_states > _MOST_PERMUTED else 0):
+            order, last = tuple(rng.permutation(n_states).tolist()), None
+            while order != last and len(runs) < _MOST_NAMINGS:
+                last = order
+                for pair in itertools.combinations(range(n_states), 2):
+                    order = max(order, _swapped(order, *pair), key=score)
         ties = Ties(sample, self._constraints.on(neutral, is_exact).constrained(), self.free)
         race = Race(self.source, ties, self.n_iter, lambda *_: None)
         race.enter([found])

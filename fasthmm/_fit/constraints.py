@@ -1,7 +1,7 @@
 """Fixed and tied values: reading them, keeping them, and the M-step under them."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,7 @@ from fasthmm._data import checks
 from fasthmm._data.dataframes import frame_names
 from fasthmm._fit.blending import entries, with_entries
 from fasthmm._fit.coordinates import HELD, basis, eigen, own_groups, row_numbers, row_offsets
-from fasthmm._fit.newton import floors_of, newton_step
+from fasthmm._fit.newton import climb, floors_of
 from fasthmm._fit.unseen import Masks
 from fasthmm._model.model import Model, Sums
 from fasthmm._model.part import Parameter, Part
@@ -164,6 +164,18 @@ class Constraints:
             {name: rule.applied(values[name], weights) for name, rule in rules}
         )
 
+    def entered(self, model: Model, expect: Callable[[Model], Sums], free: Set[str]) -> Model:
+        """A start that obeys, and keeps the states of `model` even where the nearest would not."""
+        nearest = self.applied(model)
+        if not (self.is_exact and free) or self._are_alike(model, nearest):
+            return nearest
+        return self.applied(self.m_step(model, expect(model), free))
+
+    def _are_alike(self, model: Model, nearest: Model) -> bool:
+        old, new = model.values(), nearest.values()
+        names = self.rules.keys() & old.keys()
+        return all(np.allclose(entries(old[name]), entries(new[name]), 1e-7, 0) for name in names)
+
     def m_step(self, model: Model, sums: Sums, free: Set[str]) -> Model:
         weights, counts = np.ones(self.n_states), model.transitions.counts(sums.transitions)
         if counts is not None:
@@ -198,7 +210,7 @@ class Constraints:
         found = [start.q_function(statistics) for start in starts]
         best = int(not found[0][0] >= found[1][0] - 1e-13 * abs(found[1][0]))
         groups, (value, gradient) = _free_groups(starts[best], rules, free, {}), found[best]
-        return newton_step(starts[best], statistics, groups, value, gradient, floors, weights.sum())
+        return climb(starts[best], statistics, groups, value, gradient, floors, weights.sum())
 
 
 def free_groups(model: Model, free: Set[str], unseen: Masks) -> dict[str, Array]:
@@ -264,7 +276,8 @@ def _read_rule(parameter: Parameter, value: Any, fixed: Any, tied: Any, held: Ar
         if (held & (values == values) & (values != 0)).any() or (held.all() and tied is not None):
             raise ValueError(
                 f"some entries of {name} are no parameters of this model, and can be fixed only at "
-                "0. With covariates, those are all of transmat, and the transition_coefs of staying"
+                "0. Such are those of staying and of impossible transitions, and with covariates "
+                "all of transmat"
             )
         labels = np.where(held, -1, labels)
     if parameter.domain == "covariance":

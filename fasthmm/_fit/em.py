@@ -191,7 +191,9 @@ class Run:
 
     def __init__(self, start: Model, em: EM, *, accelerated: bool, n_steps: int = 1000) -> None:
         """`n_steps` is the most that the run will be asked for."""
-        self.start = self._model = self._stepped = start = start.constrained()
+        if (constraints := start.constraints) is not None:
+            start = constraints.entered(start, em.source.expect, em.free if n_steps else set())
+        self.start = self._model = self._stepped = start
         self.em, self._model_at = em, 0
         self.n_steps, self.objective = 0, -math.inf  # That the latest step began with.
         self._records = em.is_recordable and n_steps >= _LEAST_STEPS

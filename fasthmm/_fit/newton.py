@@ -1,7 +1,8 @@
-"""A step of Newton's method on any part's Q function, for an M-step under constraints."""
+"""Newton's method on any part's Q function, for an M-step under constraints."""
 
 import math
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ _LEVEL = 1e-9  # For each row: a slope, in units of the entry's size, that is no
 _PUSH = 1e-3  # A slope in the same units, for all rows, that shows where a floor holds.
 _KEPT = 0.05  # The share of its distance from a bound that a step leaves an entry.
 _LEAST_BEND = 1e-10  # Of a unit-free curvature.
-_MOST_HALVINGS = 25
+_FAR = 0.02  # A gain for each row after which another step is taken.
+_MOST_STEPS, _MOST_HALVINGS = 60, 25
 
 
 def floors_of(
@@ -39,7 +41,7 @@ def floors_of(
     }
 
 
-def newton_step(
+def climb(
     part: Any,
     statistics: Any,
     groups: Mapping[str, Array],
@@ -48,7 +50,27 @@ def newton_step(
     floors: Mapping[str, Array],
     n_rows: float,
 ) -> Any:
-    """`part`, where Q has this `value` and `gradient`, moved in its free `groups` to a higher Q."""
+    """`part`, where Q has this `value` and `gradient`, moved in its free `groups` to a higher Q.
+
+    Near the maximum one step is as good as many, since EM goes on.
+    """
+    for _ in range(_MOST_STEPS):
+        before = value
+        part, value, gradient = _step(part, statistics, groups, value, gradient, floors, n_rows)
+        if not value - before > _FAR * n_rows:
+            break
+    return part
+
+
+def _step(
+    part: Any,
+    statistics: Any,
+    groups: Mapping[str, Array],
+    value: float,
+    gradient: Mapping[str, Array],
+    floors: Mapping[str, Array],
+    n_rows: float,
+) -> tuple[Any, float, Mapping[str, Array]]:
     coordinates = Coordinates(part, groups)
     slope, reaches = coordinates.slope(gradient), coordinates.reaches()
     low, high = _limits(coordinates, floors)
@@ -59,7 +81,7 @@ def newton_step(
     sizes = np.where(reaches < np.inf, reaches, abs(coordinates.origin[coordinates.leads]))
     is_level = (abs(slope) * sizes < _LEVEL * n_rows) & ((sizes > 0) | (slope == 0))
     if is_level[chosen].all():
-        return part
+        return part, value, gradient
     checks.require_room(coordinates.size**2, "an M-step under these constraints", "Tie more.")
 
     def evaluate(point: Array) -> tuple[float, Array]:
@@ -80,10 +102,13 @@ def newton_step(
         point = step.clip(low, high)
         with np.errstate(invalid="ignore"):
             room = coordinates.room_at(coordinates.origin + coordinates.change(point))
-        if (room[is_inside] > 0).all() and evaluate(point)[0] >= value - 1e-14 * abs(value):
-            return coordinates.at(point)
+        if (room[is_inside] > 0).all():
+            with suppress(ValueError):
+                found, slopes = (moved := coordinates.at(point)).q_function(statistics)
+                if found >= value - 1e-14 * abs(value):
+                    return moved, found, slopes
         step /= 2
-    return part
+    return part, value, gradient
 
 
 def _limits(coordinates: Coordinates, floors: Mapping[str, Array]) -> tuple[Array, Array]:
