@@ -22,6 +22,7 @@ from fasthmm.emissions import (
     Independent,
     Poisson,
     Regression,
+    StudentT,
     VonMises,
 )
 from fasthmm.transitions import ContinuousTime
@@ -273,10 +274,28 @@ def test_units_do_not_matter(unit):
     assert_allclose(fits[1].covars_ / unit**2, fits[0].covars_, 1e-3)
 
 
+@pytest.mark.parametrize("kind", ["diag", "full"])
+def test_the_floor_of_heavy_tails_holds(kind):
+    X = np.r_[np.zeros(50), np.random.default_rng(0).normal(5, 1, 100)]
+    family = StudentT(covariance_type=kind, min_covar=0.01)
+    model = HMM(2, family, fixed={"locations": [nan, 4]}, random_state=0).fit(X)
+    assert model.emission_.dispersions.min() == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("name", ["gamma", "weibull", "von-mises"])
+def test_caps_hold(name):
+    X = np.r_[np.full(50, 0.5), np.random.default_rng(0).uniform(1, 3, 100)]
+    family, states = CASES[name].blank(), np.repeat([0, 1], [50, 100])
+    plain = HMM(2, family).fit(X, states=states)
+    key, value = next(iter(plain.emission_.values().items()))
+    held = HMM(2, family, fixed={key: [nan, 1.1 * value[1, 0]]}).fit(X, states=states)
+    assert held.score(X[:50]) == pytest.approx(plain.score(X[:50]), abs=1)
+
+
 def test_floors_hold():
     X = np.r_[np.zeros(50), np.random.default_rng(0).normal(5, 1, 100)]
     model = fasthmm.GaussianHMM(2, min_covar=0.01, fixed={"means": [nan, 4]}, random_state=0)
-    assert model.fit(X).covars_.min() == pytest.approx(0.01)
+    assert_allclose(model.fit(X).covars_.ravel(), [0.01, np.mean((X[50:] - 4) ** 2)], 1e-3)
     assert model.uncertainty(X).on_boundary["covars"].ravel().tolist() == [True, False]
 
 

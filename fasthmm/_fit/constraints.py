@@ -12,8 +12,9 @@ from fasthmm._data import checks
 from fasthmm._data.dataframes import frame_names
 from fasthmm._fit.blending import entries, with_entries
 from fasthmm._fit.coordinates import HELD, basis, eigen, own_groups, row_numbers, row_offsets
-from fasthmm._fit.newton import climb, floors_of
+from fasthmm._fit.newton import climb
 from fasthmm._fit.unseen import Masks
+from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model, Sums
 from fasthmm._model.part import Parameter, Part
 from fasthmm._simd import recordable
@@ -196,13 +197,12 @@ class Constraints:
         rules = {name: self.rules[prefix + name] for name in old if prefix + name in self.rules}
         if not rules:
             return target
-        gradient, new = target.q_function(statistics)[1], target.values()
-        floors = floors_of(target, statistics, free, gradient)
+        new = target.values()
         for name, rule in rules.items():
             old[name] = rule.applied(old[name], weights)
             if rule.parameter.domain == "simplex":  # This gives each distribution its count.
                 rows, shares = row_numbers(new[name]), entries(new[name]).ravel()
-                counts = np.bincount(rows, shares * gradient[name].ravel())
+                counts = np.bincount(rows, shares * target.q_function(statistics)[1][name].ravel())
                 new[name] = rule.applied(new[name], np.fmax(counts, 0), rows)
             else:
                 new[name] = rule.applied(new[name], weights)
@@ -210,7 +210,33 @@ class Constraints:
         found = [start.q_function(statistics) for start in starts]
         best = int(not found[0][0] >= found[1][0] - 1e-13 * abs(found[1][0]))
         groups, (value, gradient) = _free_groups(starts[best], rules, free, {}), found[best]
-        return climb(starts[best], statistics, groups, value, gradient, floors, weights.sum())
+        result = climb(starts[best], statistics, groups, value, gradient, weights.sum())
+        if result is starts[0] or not (on_floor := _on_floor(result, self.n_states)):
+            return result
+        # Only the family's own M-step knows its floors, so what has reached one is left to that.
+        values = starts[best].values()
+        for name in on_floor.keys() & groups.keys():
+            is_held = np.isin(groups[name], groups[name][on_floor[name]])
+            groups[name] = np.where(is_held, HELD, groups[name])
+            values[name] = np.where(is_held.reshape(new[name].shape), new[name], values[name])
+        value, gradient = (start := target.with_values(values)).q_function(statistics)
+        return climb(start, statistics, groups, value, gradient, weights.sum())
+
+
+def _on_floor(part: Any, n_states: int) -> dict[str, Array]:
+    """Masks of the spreads and shapes in those states and columns that only a floor holds up."""
+    try:
+        collapsed = part.unimodal().collapsed() if isinstance(part, Emission) else np.False_
+    except NotImplementedError:  # Its likelihood is bounded.
+        return {}
+    masks, values = {}, part.values()
+    for name, _, domain, axes in part.parameters() if collapsed.any() else ():
+        size = values[name].size
+        if domain in ("positive", "non-negative", "covariance"):
+            by_state = collapsed.reshape(n_states if axes else 1, -1).any(axis=1)
+            is_alike = size == collapsed.size and domain != "covariance"
+            masks[name] = collapsed.ravel() if is_alike else by_state.repeat(size // len(by_state))
+    return masks
 
 
 def free_groups(model: Model, free: Set[str], unseen: Masks) -> dict[str, Array]:

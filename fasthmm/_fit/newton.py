@@ -1,7 +1,7 @@
 """Newton's method on any part's Q function, for an M-step under constraints."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,33 +12,10 @@ from fasthmm._fit.coordinates import Coordinates, eigen, product
 from fasthmm._typing import Array
 
 _LEVEL = 1e-9  # For each row: a slope, in units of the entry's size, that is no more than rounding.
-_PUSH = 1e-3  # A slope in the same units, for all rows, that shows where a floor holds.
 _KEPT = 0.05  # The share of its distance from a bound that a step leaves an entry.
 _LEAST_BEND = 1e-10  # Of a unit-free curvature.
 _FAR = 0.02  # A gain for each row after which another step is taken.
 _MOST_STEPS, _MOST_HALVINGS = 60, 25
-
-
-def floors_of(
-    fitted: Any, statistics: Any, free: Set[str], gradient: Mapping[str, Array]
-) -> dict[str, Array]:
-    """Lower bounds for a part's entries, as far as the result of its own M-step shows them.
-
-    A variance is on its floor if Q would gain below it, and yet one more M-step leaves it there.
-    """
-    values, pushed = fitted.values(), {}
-    for name, _, domain, _ in fitted.parameters():
-        if name in free and domain in ("positive", "covariance"):
-            mask = gradient[name] * values[name] < -_PUSH
-            if domain == "covariance":
-                mask &= np.eye(mask.shape[-1], dtype=bool)
-            if mask.any():
-                pushed[name] = mask
-    again = fitted.m_step(statistics, free).values() if pushed else {}
-    return {
-        name: np.where(mask & np.isclose(again[name], values[name], 1e-9, 0), values[name], -np.inf)
-        for name, mask in pushed.items()
-    }
 
 
 def climb(
@@ -47,7 +24,6 @@ def climb(
     groups: Mapping[str, Array],
     value: float,
     gradient: Mapping[str, Array],
-    floors: Mapping[str, Array],
     n_rows: float,
 ) -> Any:
     """`part`, where Q has this `value` and `gradient`, moved in its free `groups` to a higher Q.
@@ -56,7 +32,7 @@ def climb(
     """
     for _ in range(_MOST_STEPS):
         before = value
-        part, value, gradient = _step(part, statistics, groups, value, gradient, floors, n_rows)
+        part, value, gradient = _step(part, statistics, groups, value, gradient, n_rows)
         if not value - before > _FAR * n_rows:
             break
     return part
@@ -68,13 +44,12 @@ def _step(
     groups: Mapping[str, Array],
     value: float,
     gradient: Mapping[str, Array],
-    floors: Mapping[str, Array],
     n_rows: float,
 ) -> tuple[Any, float, Mapping[str, Array]]:
     coordinates = Coordinates(part, groups)
     slope, reaches = coordinates.slope(gradient), coordinates.reaches()
-    low, high = _limits(coordinates, floors)
-    chosen = (reaches > 1e-290) & ((low < 0) | (slope > 0))
+    low, high = _limits(coordinates)
+    chosen = reaches > 1e-290
     chosen &= ~np.isin(coordinates.domains[coordinates.leads], ("simplex", "probability")) | (
         reaches > 1e-12
     )
@@ -111,17 +86,13 @@ def _step(
     return part, value, gradient
 
 
-def _limits(coordinates: Coordinates, floors: Mapping[str, Array]) -> tuple[Array, Array]:
+def _limits(coordinates: Coordinates) -> tuple[Array, Array]:
     """The least and the most change in each coordinate."""
-    origin, domains = coordinates.origin, coordinates.domains
-    least = np.where(np.isin(domains, ("real", "angle", "covariance")), -np.inf, _KEPT * origin)
-    for name, floor in floors.items():
-        own = least[coordinates.layout.places[name]]
-        np.maximum(own, floor.ravel(), out=own)
-    low, is_own = np.full(coordinates.size, -np.inf), coordinates.rates == 1
-    np.maximum.at(low, coordinates.by[is_own], (least - origin)[coordinates.moved[is_own]])
-    high = np.where(domains == "probability", (1 - _KEPT) * (1 - origin), np.inf)
-    return np.minimum(low, 0), high[coordinates.leads]
+    origin, domains = (
+        each[coordinates.leads] for each in (coordinates.origin, coordinates.domains)
+    )
+    low = np.where(np.isin(domains, ("real", "angle", "covariance")), -np.inf, (_KEPT - 1) * origin)
+    return low, np.where(domains == "probability", (1 - _KEPT) * (1 - origin), np.inf)
 
 
 def _solve(matrix: Array, slope: Array, chosen: Array) -> Array:
