@@ -133,7 +133,7 @@ def test_hessian(record, name, steps):
         "fasthmm, Hessian": Call(lambda: model.uncertainty(X)),
         "fasthmm, one step": Call(lambda: step.fit(X)),
     }
-    hessian, one_step = (seconds := best_times(calls)).values()
+    hessian, one_step = best_times(calls).values()
     ratio = round(hessian / one_step / model.n_parameters(), 2)
-    row = {"case": name, "steps": steps, "parameters": model.n_parameters(), "seconds": seconds}
-    record(row | {"EM steps for each parameter": ratio})
+    row = {"case": f"{name}, {steps:,} rows", "parameters": model.n_parameters()}
+    record(row | {"seconds": {"fasthmm": hessian}, "EM steps for each parameter": ratio})

@@ -225,15 +225,17 @@ class Constraints:
 
 def _on_floor(part: Any, n_states: int) -> dict[str, Array]:
     """Masks of the spreads and shapes in those states and columns that only a floor holds up."""
+    if not isinstance(part, Emission):
+        return {}
     try:
-        collapsed = part.unimodal().collapsed() if isinstance(part, Emission) else np.False_
+        collapsed = part.unimodal().collapsed()
     except NotImplementedError:  # Its likelihood is bounded.
         return {}
     masks, values = {}, part.values()
     for name, _, domain, axes in part.parameters() if collapsed.any() else ():
         size = values[name].size
         if domain in ("positive", "non-negative", "covariance"):
-            by_state = collapsed.reshape(n_states if axes else 1, -1).any(axis=1)
+            by_state = np.asarray(collapsed.reshape(n_states if axes else 1, -1).any(axis=1))
             is_alike = size == collapsed.size and domain != "covariance"
             masks[name] = collapsed.ravel() if is_alike else by_state.repeat(size // len(by_state))
     return masks
