@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fasthmm import HMM, emissions, left_to_right, vhmm
+from fasthmm import HMM, emissions, left_to_right, transitions, vhmm
 from fasthmm._inference import arrays
 from fasthmm._kernels.forward import forward
 from fasthmm._simd import compiler
@@ -135,6 +135,12 @@ def _other_models() -> None:
     for n_states in _STATE_COUNTS[:-1]:
         model = HMM(n_states, family, random_state=0).fit(X, covariates=covariates)
         _query(model, X, covariates=covariates)
+    chain, times = transitions.ContinuousTime(0), np.arange(_N_ROWS) + covariates
+    _query(
+        HMM(3, family, transitions=chain, random_state=0).fit(X, covariates=times),
+        X,
+        covariates=times,
+    )
     HMM(3, family, random_state=0, stationary=True).fit(X)
     HMM(3, family, random_state=0).partial_fit(X).partial_fit(X)
     vhmm.VariationalGaussianHMM(3, random_state=0).fit(X).score(X)
