@@ -6,6 +6,7 @@ covariate then costs digits, and those that are constant or collinear have dropp
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,14 +14,16 @@ import numpy as np
 from fasthmm._data import Dataset
 from fasthmm._data.dataset import row_slices
 from fasthmm._engine import Window
+from fasthmm._engine.workspace import Workspace
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import inline, kernel
-from fasthmm._simd.vectors import load, maximum, minimum, splat, store
+from fasthmm._simd.vectors import LANES, load, maximum, minimum, splat, store
 from fasthmm._typing import Array
 from fasthmm.emissions._by_column import LEAST_WEIGHT
 from fasthmm.emissions._keys import remembered
 
 _COLLINEAR = 1e-12  # A share of variance below this is taken for rounding.
+_TILE_FLOATS = 2**19
 _ROUNDING = 4 * sys.float_info.epsilon
 
 
@@ -91,6 +94,21 @@ class Design:
     @property
     def n_products(self) -> int:
         return (self.n_slopes + 1) * (self.n_slopes + 2) // 2
+
+
+def tiles(window: Window, begin: int, end: int, width: int) -> Iterator[tuple[slice, Window]]:
+    """Runs of the steps `begin` to `end`, each as a window whose buffers the next one reuses.
+
+    A regression takes `width` floats of scratch memory a row, which would not stay in the cache.
+    """
+    n_tiles = -(-(end - begin) // max(_TILE_FLOATS // (width * LANES), 8))
+    with Workspace.borrow() as workspace:
+        for tile in range(n_tiles):
+            first, last = (begin + (end - begin) * each // n_tiles for each in (tile, tile + 1))
+            window.poll()
+            workspace.rewind()
+            own = Window(window.bounds, window.cuts, last - first, 0, 0, workspace, window.poll)
+            yield slice(first, last), own
 
 
 def predict(window: Window, x: Array, coefficients: Array) -> Array:

@@ -33,7 +33,7 @@ from fasthmm._typing import Array
 from fasthmm.emissions import gamma
 from fasthmm.emissions._by_column import LEAST_WEIGHT, log_terms, share
 from fasthmm.emissions._linear import Spread
-from fasthmm.emissions._regression.design import Change, Design, Expansion, predict
+from fasthmm.emissions._regression.design import Change, Design, Expansion, predict, tiles
 from fasthmm.emissions._regression.response import Response
 from fasthmm.emissions._zeros import WithZeroMass
 from fasthmm.emissions.negative_binomial import LEAST_DISPERSION, binomial_misfit
@@ -126,6 +126,9 @@ class _Rows(NamedTuple):
     features: Array  # The log of each value, and then its `log_peak`.
     covariates: Array
 
+    def at(self, steps: slice) -> "_Rows":
+        return _Rows(self.values[steps], self.features[steps], self.covariates[steps])
+
 
 class _LinkedLikelihoods(Likelihoods):
     def __init__(self, response: Linked, family: Any, coefficients: Array, design: Design) -> None:
@@ -136,8 +139,8 @@ class _LinkedLikelihoods(Likelihoods):
         )
         self.zero_mass = family.zero_mass if _has_zeros(family) else None
         n_pairs, n_sums = self.spreads.size, design.n_products + design.n_slopes + 1
-        self.width = 3 * design.data.n_columns + design.table.shape[1] + n_sums
-        self.width += (response.n_terms + 3) * n_pairs
+        self.width = 3 * design.data.n_columns + design.table.shape[1]
+        self.scratch = n_sums + (response.n_terms + 1) * n_pairs
         self.cost = response.cost * (n_pairs + design.data.n_columns) + 0.1 * (n_pairs + 2) * n_sums
         self.n_statistics = n_pairs * (n_sums + response.n_terms)
 
@@ -154,9 +157,10 @@ class _LinkedLikelihoods(Likelihoods):
         return terms
 
     def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
-        predictors = predict(window, observed.covariates, self.coefficients)
-        terms = self.terms(window, observed, predictors, 1)
-        _add_columns(observed.values, self.zero_mass, terms, out)
+        for steps, tile in tiles(window, 0, len(out), 2 * self.spreads.size):
+            rows = observed.at(steps)
+            terms = self.terms(tile, rows, predict(tile, rows.covariates, self.coefficients), 1)
+            _add_columns(rows.values, self.zero_mass, terms, out[steps])
 
     def new_statistics(self) -> Statistics:
         return {
@@ -169,10 +173,11 @@ class _LinkedLikelihoods(Likelihoods):
         return self.terms(window, observed, predictors, self.response.n_terms)
 
     def accumulate(self, window: Window, observed: _Rows, weights: Array, sums: Statistics) -> None:
-        predictors = predict(window, observed.covariates, self.coefficients)
-        terms, steps = self.derivatives(window, observed, predictors), (window.begin, window.end)
-        _weigh(observed.values, self.zero_mass, weights, *steps, terms, sums["totals"])
-        sums["expansion"].add_window(window, observed.covariates, *terms[_SCORE:_OWN])
+        for steps, tile in tiles(window, window.begin, window.end, self.scratch):
+            rows = observed.at(steps)
+            terms = self.derivatives(tile, rows, predict(tile, rows.covariates, self.coefficients))
+            _weigh(rows.values, self.zero_mass, weights[steps], terms, sums["totals"])
+            sums["expansion"].add_window(tile, rows.covariates, *terms[_SCORE:_OWN])
 
 
 class _RoughLikelihoods(_LinkedLikelihoods):
@@ -233,8 +238,6 @@ def _weigh(
     values: Array,
     zero_mass: Array | None,
     weights: Array,
-    begin: int,
-    end: int,
     terms: Array,
     totals: Array,
 ) -> None:
@@ -245,7 +248,7 @@ def _weigh(
         for d in range(size):
             pair, mass = k * size + d, 0.0 if zero_mass is None else load(zero_mass, k, d)
             rows = zeros = splat(0.0)
-            for t in range(begin, end):
+            for t in range(len(values)):
                 value = load(values, t, d)
                 weight = where(value == value, load(weights, t, k), 0.0)
                 if zero_mass is not None and mass > 0:
@@ -259,7 +262,7 @@ def _weigh(
             totals[_ZEROS, k, d] += total(zeros)
             for term in range(_SCORE, len(terms)):
                 rows = splat(0.0)
-                for t in range(begin, end):
+                for t in range(len(values)):
                     weight = load(terms, _DENSITY, t, pair)
                     weighted = where(weight > 0.0, weight * load(terms, term, t, pair), 0.0)
                     store(terms, weighted, term, t, pair)

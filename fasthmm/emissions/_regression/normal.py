@@ -26,7 +26,7 @@ from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
 from fasthmm.emissions._normal.matrices import LOG_ROOT_TWO_PI, solve, whiten
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions._regression.design import Change, Design, Expansion, predict
+from fasthmm.emissions._regression.design import Change, Design, Expansion, predict, tiles
 from fasthmm.emissions._regression.response import Response, residuals_of_one_state
 from fasthmm.emissions.gaussian import Gaussian
 from fasthmm.emissions.student import StudentLikelihoods
@@ -133,7 +133,8 @@ class _ResidualLikelihoods(NormalLikelihoods):
         super().__init__(normal.means, normal.covars_by_state(), data.values, False)
         self.has_missing, self.coefficients, self.design = data.has_missing, coefficients, design
         n_pairs = normal.means.size
-        self.width += design.table.shape[1] * 2 + design.n_products + 4 * n_pairs
+        self.width += design.table.shape[1]
+        self.scratch = design.n_slopes + 1 + design.n_products + 3 * n_pairs
         self.cost += 0.1 * (n_pairs + 2) * (design.n_products + design.n_slopes)
         self.n_statistics += n_pairs * (design.n_products + design.n_slopes)
 
@@ -144,12 +145,13 @@ class _ResidualLikelihoods(NormalLikelihoods):
         return observed.values
 
     def log_density(self, window: Window, observed: Any, out: Array) -> None:
-        residuals = predict(window, observed.covariates, self.coefficients)
         # A diagonal has the √½ of the exponent in it already.
         factors, share = (
             (self.factors[0], 0.5) if self.full else (self.factors[0][0, ..., None], 1.0)
         )
-        _densities(observed.values, factors, share, residuals, out)
+        for steps, tile in tiles(window, 0, len(out), self.means.size):
+            predictors = predict(tile, observed.covariates[steps], self.coefficients)
+            _densities(observed.values[steps], factors, share, predictors, out[steps])
 
     def new_statistics(self) -> Statistics:
         n_states, size = self.means.shape
@@ -166,12 +168,12 @@ class _ResidualLikelihoods(NormalLikelihoods):
         sums: Statistics,
         gap_weights: Array | None = None,
     ) -> None:
-        residuals = predict(window, observed.covariates, self.coefficients)
-        scores, seen = window.buffer(residuals.shape[1]), window.buffer(residuals.shape[1])
-        own = slice(window.begin, window.end)
-        rows = observed.values[own], weights[own], residuals[own], scores[own], seen[own]
-        _weigh(*rows, sums["scatter"])
-        sums["expansion"].add_window(window, observed.covariates, scores, seen)
+        for steps, tile in tiles(window, window.begin, window.end, self.scratch):
+            values, x = observed.values[steps], observed.covariates[steps]
+            scores, seen = tile.buffer(self.means.size), tile.buffer(self.means.size)
+            predictors = predict(tile, x, self.coefficients)
+            _weigh(values, weights[steps], predictors, scores, seen, sums["scatter"])
+            sums["expansion"].add_window(tile, x, scores, seen)
 
 
 @kernel
