@@ -194,6 +194,10 @@ class Emission(Part):
         """A copy whose first M-step may lose likelihood, but gets near from any parameters."""
         return self
 
+    def starts_in_one_step(self) -> bool:
+        """Whether that step is all that a start needs."""
+        return self.closed_form
+
     def typical_mean(self) -> Array:
         """`mean`, at the means of a fit's covariates if it has any. It orders the states."""
         return self.mean()

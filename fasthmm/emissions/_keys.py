@@ -24,8 +24,11 @@ _remembered: dict[int, dict[Hashable, Any]] = {}
 
 def read_keys(keys: Iterable[Any]) -> tuple[Key, ...]:
     """Each key as a tuple of names and positions."""
-    groups = []
+    groups: list[Key] = []
     for key in keys:
+        if type(key) is str:  # The usual case, and a search comes here thousands of times.
+            groups.append((key,))
+            continue
         group = key if isinstance(key, tuple) else (key,)
         if not group or not all(
             isinstance(each, str) or (isinstance(each, int | Integral) and int(each) >= 0)

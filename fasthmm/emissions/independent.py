@@ -278,6 +278,9 @@ class Independent(Emission):
     def for_start(self) -> Self:
         return self._with_parts(part.for_start() for part in self.parts.values())
 
+    def starts_in_one_step(self) -> bool:
+        return all(part.starts_in_one_step() for part in self.parts.values())
+
     def typical_mean(self) -> Array:
         return self._joined(part.typical_mean() for part in self.parts.values())
 

@@ -268,6 +268,9 @@ class Regression(Emission):
     def for_start(self) -> Self:
         return self.replace(_is_rough=True)
 
+    def starts_in_one_step(self) -> bool:
+        return self.closed_form or len(self.parameters()) == 1
+
     def likelihoods(self, data: Dataset) -> Likelihoods:
         response = self._response
         find = response.rough_likelihoods if self._is_rough else response.likelihoods

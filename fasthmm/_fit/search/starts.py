@@ -95,10 +95,10 @@ class Starts:
         if self.sets_emission:
             if emission.unimodal() is not emission:
                 emission = self._new_components(emission, guess)
-            elif not emission.closed_form:
-                # It may hold a mixture, which draws new components.
-                emission = self._initialized().for_start()
-            for _ in range(1 if emission.closed_form else OPEN_FORM_STEPS):
+            elif not emission.starts_in_one_step():
+                emission = self._initialized()  # It may hold a mixture, which draws new components.
+            emission = emission.for_start()
+            for _ in range(1 if emission.starts_in_one_step() else OPEN_FORM_STEPS):
                 sums = assigned_statistics(
                     emission, self.sample, guess, self.n_states, starting=True
                 )
