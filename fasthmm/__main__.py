@@ -101,6 +101,7 @@ def _family(kind: Any) -> None:
 
 def _regressions() -> None:
     tables, covariates = _tables(), np.sin(np.arange(_N_ROWS))
+    family: Any
     for family, name in [
         *((emissions.Gaussian(covariance_type=each), "reals") for each in _COVARIANCE_TYPES),
         *((emissions.StudentT(covariance_type=each), "reals") for each in ("diag", "full")),

@@ -75,6 +75,7 @@ MODELS = {
     "ContinuousTime": (_continuous, "x"),
     "custom": (_general(Exponential()), "size"),
     "left-to-right": (lambda: fasthmm.left_to_right(fasthmm.GaussianHMM(3, **_QUICK)), "x"),
+    "extra-zeros": (_general(emissions.NegativeBinomial(zero_mass=True)), "heads"),
     "sparse": (_sparse, "x"),
 }
 
