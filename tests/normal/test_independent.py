@@ -88,9 +88,9 @@ def test_parameters_by_prefixed_name():
 def test_columns_are_split_once_for_a_fit_and_not_kept(monkeypatch):
     calls, select = [], Dataset.select_columns
     monkeypatch.setattr(Dataset, "select_columns", lambda *given: calls.append(1) or select(*given))
-    before = set(columns._splits)
+    before = set(columns._remembered)
     stepped(preset(Independent({"x": NORMAL, "size": POSITIVE})), frame(), 8)
-    assert len(calls) == 2 and set(columns._splits) <= before
+    assert len(calls) == 2 and set(columns._remembered) <= before
 
 
 def test_a_part_with_lags():
