@@ -22,7 +22,7 @@ from fasthmm._inference.arrays import (
     viterbi,
 )
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 __all__ = [
     "GMMHMM",
