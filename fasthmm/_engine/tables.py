@@ -61,7 +61,7 @@ def weighted_statistics(
     if responsibilities.ndim == 1:
         path = np.array(responsibilities, np.int64)
     else:
-        table = np.require(responsibilities, np.float64, "CW")
+        table = np.require(responsibilities, np.float64, ["C", "W"])
     for window in windows(bounds, 0, bounds.item(-1), 2 * n_states + likelihoods.width):
         observed, weights = likelihoods.read(window), window.buffer(n_states)
         likelihoods.log_density(window, observed, weights)  # Mixtures keep a part of this work.

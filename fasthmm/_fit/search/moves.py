@@ -107,7 +107,7 @@ class Moves:
     def _worst_rows(self) -> Array:
         """By rising residual, the rows that lie outside their states, and a few in any case."""
         by_row = self._residuals.of_sample
-        count = max(np.count_nonzero(by_row < -_OUTLYING * self._residuals.deviation), _LEAST_ROWS)
+        count = max(int((by_row < -_OUTLYING * self._residuals.deviation).sum()), _LEAST_ROWS)
         return _least(by_row, count)
 
     @cached_property
