@@ -1,5 +1,6 @@
 # Every target sets up the environment that it needs.
 #   make bench PART="core corners"       only bench/bench_core.py and bench/bench_corners.py
+#   make bench PART=coverage             the slow simulation that plain `make bench` leaves out
 #   make bench ARGS="-k 'K16 and score'" ARGS goes to the target's program
 #   make test ARGS=-n0                   in one process, as a debugger needs
 #   make speed-check ARGS=--help         how to choose its cells and its baseline
@@ -7,9 +8,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-PART ?= $(filter-out peers,$(patsubst bench/bench_%.py,%,$(wildcard bench/bench_*.py)))
+PART ?= $(filter-out peers coverage,$(patsubst bench/bench_%.py,%,$(wildcard bench/bench_*.py)))
 
-.PHONY: test lint compat demo bench bench-peers report speed-check \
+.PHONY: test lint compat demo bench bench-peers bench-r report reference speed-check \
 	test-portable test-avx2 test-baseline test-bounds test-oldest test-install
 
 test: $(READY)
@@ -33,7 +34,7 @@ demo: $(READY)
 	$(BIN)/python -m bench.demo
 
 bench: $(READY)
-	$(BIN)/python -m pytest $(PART:%=bench/bench_%.py) $(ARGS)
+	$(BIN)/python -m pytest -m "not r" $(PART:%=bench/bench_%.py) $(ARGS)
 
 speed-check: $(READY)
 	$(BIN)/python -m bench.speed_check $(ARGS)
@@ -41,15 +42,22 @@ speed-check: $(READY)
 report: $(READY)
 	$(BIN)/python -m bench.report
 
+reference: $(READY)
+	$(BIN)/python docs/build_reference.py
+
 .venv-peers/.installed: pyproject.toml bench/requirements-peers.txt
 	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install -q -e . -r bench/requirements-peers.txt
 	touch $@
 
-# The peers' BLAS must pick its own kernels for this CPU.
-bench-peers: .venv-peers/.installed
+# A race is skipped where Rscript or its package is absent.
+bench-r: $(READY)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest -m r bench $(ARGS)
+
+# The peers' BLAS must pick its own kernels for this CPU. ARGS chooses among their cells, without R.
+bench-peers: .venv-peers/.installed $(if $(ARGS),,bench-r)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
-		.venv-peers/bin/python -m pytest bench/bench_peers.py bench/bench_continuous_time.py::test_msm $(ARGS)
+		.venv-peers/bin/python -m pytest bench/bench_peers.py $(ARGS)
 
 # Numba's cache ignores some of these settings, so each has a cache of its own.
 KERNEL_TESTS = NUMBA_CACHE_DIR=$(CURDIR)/build/$@ $(BIN)/python -m pytest -q tests/kernels $(ARGS)

@@ -1,7 +1,6 @@
 """Chains in continuous time, against constant transitions and against R's msm."""
 
 import copy
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -69,19 +68,17 @@ def lung_function(frame):
 
 
 def run_msm(name):
-    """The seconds of the faster of two fits, and their -2 log-likelihood. None without R's msm."""
-    if shutil.which("Rscript") is None:
-        return None
-    script = f"""if (!requireNamespace("msm", quietly = TRUE)) quit()
-        library(msm) {MSM[name]}
+    """The seconds of the faster of two fits, and their -2 log-likelihood."""
+    script = f"""library(msm) {MSM[name]}
         seconds <- min(system.time(fit())[["elapsed"]], system.time(m <- fit())[["elapsed"]])
         cat(seconds, format(m$minus2loglik, digits = 12))"""
     done = subprocess.run(
         ["Rscript", "-"], input=script, text=True, capture_output=True, check=True
     )
-    return tuple(map(float, done.stdout.split())) or None
+    return tuple(map(float, done.stdout.split()))
 
 
+@pytest.mark.r("msm")
 @pytest.mark.parametrize(("name", "make"), [("cav", heart_transplants), ("fev", lung_function)])
 def test_msm(record, name, make):
     """Whole default fits of patients' visits, against msm from good starting values"""
@@ -93,8 +90,7 @@ def test_msm(record, name, make):
     model = fasthmm.HMM(states, family, transitions=chain, init_params="te", random_state=0)
     model.startprob_ = np.eye(states)[0]
     seconds = best_times({"fasthmm": fitting(model, X, lengths, covariates=frame)})
-    if (theirs := run_msm(name)) is not None:
-        seconds["msm"], deviance = theirs
-        score = model.fit(X, lengths, covariates=frame).score(X, lengths, covariates=frame)
-        assert -2 * score < deviance + 0.01
+    seconds["msm"], deviance = run_msm(name)
+    score = model.fit(X, lengths, covariates=frame).score(X, lengths, covariates=frame)
+    assert -2 * score < deviance + 0.01
     record({"case": name, "steps": len(frame), "seconds": seconds})

@@ -1,6 +1,5 @@
 """What regression within states costs: a step against a plain one, and fits against its peers."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -90,11 +89,9 @@ def test_regression_statsmodels(record, case):
 
 
 @pytest.mark.skipif(not SPEED.exists(), reason="../shared/data is absent")
-@pytest.mark.skipif(not shutil.which("Rscript"), reason="Rscript is absent")
+@pytest.mark.r("depmixS4")
 def test_regression_depmixs4(record):
     """A default fit of response times and accuracy on the pay-off, against depmixS4"""
-    if subprocess.run(["Rscript", "-e", "library(depmixS4)"], capture_output=True).returncode:
-        pytest.skip("R lacks depmixS4")
     table = pd.read_csv(SPEED)
     table["before"], lengths = table["Pacc"].shift(), table.groupby("series").size()
     parts = {"rt": Regression(Gaussian(), ["Pacc"]), "corr": Regression(Bernoulli(), ["Pacc"])}

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 
 import numpy as np
@@ -12,7 +11,7 @@ from fasthmm.transitions import SemiMarkov
 ROWS = 100_000
 # It times the compiled routine alone, by wrapping the `.C` that mhsmm's functions call.
 MHSMM = """
-if (!suppressMessages(require(mhsmm))) quit()
+suppressMessages(library(mhsmm))
 arguments <- commandArgs(TRUE)
 x <- scan(arguments[1], quiet = TRUE); d <- t(as.matrix(read.table(arguments[2]))); k <- ncol(d)
 normal <- list(mu = 2 * (1:k - 1), sigma = rep(1, k))
@@ -44,17 +43,16 @@ def semi_markov(states, longest, family):
 
 
 def mhsmm_seconds(model, X, folder):
-    """Of an E-step and of Viterbi, or None without R and mhsmm."""
-    if shutil.which("Rscript") is None:
-        return None
+    """Of an E-step and of Viterbi."""
     files = [folder / name for name in ("race.R", "x.txt", "d.txt")]
     files[0].write_text(MHSMM)
     np.savetxt(files[1], X)
     np.savetxt(files[2], model.transitions.duration_probabilities(model.transitions.max_duration))
     output = subprocess.run(["Rscript", *files], capture_output=True, text=True, check=True).stdout
-    return [float(word) for word in output.split()[-2:]] if "seconds" in output else None
+    return [float(word) for word in output.split()[-2:]]
 
 
+@pytest.mark.r("mhsmm")
 @pytest.mark.parametrize("family", ["negative binomial", "table"])
 @pytest.mark.parametrize(("states", "longest"), [(3, 100), (8, 500)])
 def test_semi_markov(record, states, longest, family, tmp_path):
@@ -66,6 +64,6 @@ def test_semi_markov(record, states, longest, family, tmp_path):
     calls = {"E-step": lambda: observed.expect(model), "Viterbi": lambda: estimator.predict(X)}
     rivals = mhsmm_seconds(estimator, X, tmp_path)
     for at, (operation, call) in enumerate(calls.items()):
-        seconds = best_times({"fasthmm": Call(call)}) | ({"mhsmm": rivals[at]} if rivals else {})
+        seconds = best_times({"fasthmm": Call(call)}) | {"mhsmm": rivals[at]}
         case = f"{operation} {states} states, {family} up to {longest}"
         record({"case": case, "steps": ROWS, "seconds": seconds})

@@ -7,9 +7,13 @@ or with `record(row)` for anything else (tables.py describes a row):
     def test_queries(record):
         '''Queries on a fitted model'''
         record({"case": "filter", "seconds": best_times({"fasthmm": Call(work)})})
+
+A race against an R package is marked `@pytest.mark.r("PACKAGE")`, and `make bench-peers` runs it.
 """
 
 import json
+import shutil
+import subprocess
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +21,19 @@ import pytest
 
 from bench import machine
 from bench.cells import HMMLEARN, Cell, Rival, Row, estimator_call, measure
-from bench.tables import RESULTS, markdown, summary
+from bench.tables import FEW_ROWS, RESULTS, markdown, summary
 from bench.timing import silence
 
 TABLES: dict[str, dict[str, Any]] = {}
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for mark in item.iter_markers("r"):
+        if not shutil.which("Rscript"):
+            pytest.skip("Rscript is absent")
+        command = ["Rscript", "-e", f"library({mark.args[0]})"]
+        if subprocess.run(command, capture_output=True).returncode:
+            pytest.skip(f"R lacks {mark.args[0]}")
 
 
 @pytest.fixture
@@ -28,7 +41,8 @@ def record(request: pytest.FixtureRequest) -> Callable[[Row], None]:
     silence()
     name = request.function.__name__.removeprefix("test_")
     title = (request.function.__doc__ or name).splitlines()[0]
-    return lambda row: TABLES.setdefault(name, {"title": title, "rows": []})["rows"].append(row)
+    table = {"title": title, "file": request.path.name, "rows": []}
+    return lambda row: TABLES.setdefault(name, table)["rows"].append(row)
 
 
 @pytest.fixture
@@ -47,10 +61,15 @@ def race(record: Callable[[Row], None], benchmark: Any) -> Callable[..., Row]:
 
 def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: pytest.Config) -> None:
     # A filtered or failing run would leave a table without its bad cells.
-    complete = exitstatus == pytest.ExitCode.OK and not config.option.keyword
+    ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+    reports = terminalreporter.getreports("failed") + terminalreporter.getreports("error")
+    failed = {report.location[2].split("[")[0].removeprefix("test_") for report in reports}
     for name, table in TABLES.items():
         terminalreporter.section(table["title"])
-        terminalreporter.line(f"{markdown(table['rows'])}\n\n{summary(table['rows'])}")
+        terminalreporter.line(markdown(table["rows"]))
+        if len(table["rows"]) > FEW_ROWS:
+            terminalreporter.line(f"\n{summary(table['rows'])}")
+        complete = ended and not config.option.keyword and name not in failed
         path = RESULTS / (f"{name}.json" if complete else f"partial/{name}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"machine": machine.describe(), **table}, indent=1) + "\n")

@@ -1,24 +1,25 @@
 """Write the saved results into docs/benchmarks.md, and draw the README's chart.
 
 The page places a table with `<!-- results: NAME -->` and `<!-- end -->` on lines of their own,
-where NAME.json is in bench/results. A table without a place is added at the end.
+where NAME.json is in bench/results. A NAME such as bench_core.py stands for that file's tables
+that have no place of their own, and "others" for all that are left. "machine" names the machine.
 """
 
 import json
 import re
 import sys
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, mode
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from bench.tables import LARGE, RESULTS, Row, markdown, ratios, summary
+from bench.tables import FEW_ROWS, LARGE, RESULTS, Row, markdown, ratios, summary
 
 DOCS = Path(__file__).parents[1] / "docs"
-FOLDED_FROM = 25
+PLACE = re.compile(r"<!-- results: (\S+) -->.*?<!-- end -->", re.DOTALL)
 GRID = (2, 4, 16, 64, 256)  # Other state counts have one shape each, which no line should join.
 PANELS = {"score": "Score", "viterbi": "Viterbi", "posteriors": "Posteriors", "em": "EM step"}
 COLOURS = ("#0072b2", "#e69f00", "#009e73")
@@ -28,21 +29,35 @@ def hardware(machine: dict[str, Any]) -> str:
     return f"{machine['cpu']}, {machine['cores']} cores, {machine['vector_bits']}-bit vectors"
 
 
-def section(table: dict[str, Any]) -> str:
-    rows, machine = table["rows"], table["machine"]
-    body = markdown(rows)
-    if len(rows) >= FOLDED_FROM:
-        body = f"<details><summary>All {len(rows)} cells</summary>\n\n{body}\n\n</details>"
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    return "\n\n".join(filter(None, [summary(rows), body, f"{hardware(machine)}; {versions}."]))
+def setting(table: dict[str, Any]) -> tuple[str, ...]:
+    versions = table["machine"]["versions"].items()
+    return hardware(table["machine"]), *(f"{name} {version}" for name, version in versions)
 
 
-def place(page: str, name: str, table: dict[str, Any]) -> str:
-    opening, closing = f"<!-- results: {name} -->", "<!-- end -->"
-    if opening not in page:
-        page += f"\n## {table['title']}\n\n{opening}\n{closing}\n"
-    before, rest = page.split(opening)
-    return f"{before}{opening}\n\n{section(table)}\n\n{rest[rest.index(closing) :]}"
+def section(name: str, table: dict[str, Any], usual: tuple[str, ...]) -> str:
+    rows, link = table["rows"], f"../bench/results/{name}.json"
+    is_long = len(rows) > FEW_ROWS
+    caption = f"**{table['title']}** ([{f'all {len(rows)} rows' if is_long else 'data'}]({link}))"
+    if unusual := [item for item in setting(table) if item not in usual]:
+        caption += f", with {', '.join(unusual)}"
+    return f"{caption}\n\n{summary(rows) if is_long else markdown(rows)}"
+
+
+def filled(page: str, tables: dict[str, dict[str, Any]]) -> str:
+    usual = mode(map(setting, tables.values()))
+    places = PLACE.findall(page)
+    found: dict[str, list[str]] = {place: [] for place in places}
+    for name, table in tables.items():
+        place = next(each for each in (name, table.get("file"), "others") if each in places)
+        found[place].append(section(name, table, usual))
+    found["machine"] = [f"{usual[0]}; {', '.join(usual[1:])}."]
+    found["others"].insert(0, "## Other results" if found["others"] else "")
+
+    def fill(match: re.Match[str]) -> str:
+        parts = found[match[1]] or [f"No result is saved for `{match[1]}`."]
+        return "\n\n".join(filter(None, [f"<!-- results: {match[1]} -->", *parts, "<!-- end -->"]))
+
+    return PLACE.sub(fill, page)
 
 
 def speed_ups(rows: list[Row], operation: str) -> dict[str, dict[int, float]]:
@@ -90,10 +105,7 @@ def main() -> None:
     if not tables:
         sys.exit(f"No results in {RESULTS}: run make bench first")
     path = DOCS / "benchmarks.md"
-    page = path.read_text(encoding="utf-8") if path.exists() else "# Benchmarks\n"
-    for name, table in tables.items():
-        page = place(page, name, table)
-    path.write_text(page, encoding="utf-8")
+    path.write_text(filled(path.read_text(encoding="utf-8"), tables), encoding="utf-8")
     if charted := tables.get("peers") or tables.get("core"):
         with matplotlib.rc_context({"svg.hashsalt": "fasthmm"}):  # The same data, the same file.
             chart(charted).savefig(DOCS / "speed.svg", metadata={"Date": None})
