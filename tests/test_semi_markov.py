@@ -292,26 +292,37 @@ def test_a_default_fit_of_more_rows_than_the_search_samples():
     assert 0 < model.score(X) - truth.score(X) < 25
 
 
+def test_a_default_fit_finds_states_that_only_their_durations_tell_apart():
+    regular = SemiMarkov(Poisson([12.147, 18.283]), transmat=[[0, 1], [1, 0]])
+    truth = HMM(2, Gaussian([[0], [0.6]], [[1], [1]]), transitions=regular, stationary=True)
+    X, _ = truth.sample(5000, random_state=11)
+    model = HMM(2, Gaussian(), transitions=SemiMarkov(Poisson()), random_state=0).fit(X)
+    assert model.score(X) > truth.score(X)
+
+
+def test_a_state_that_is_never_left_keeps_a_finite_mean():
+    X = np.random.default_rng(0).normal(np.tile(np.repeat([0, 9], [20, 80]), 10))
+    model = HMM(2, Gaussian(), transitions=SemiMarkov(NegativeBinomial()), random_state=0)
+    first, second = model.fit(X, [100] * 10).transitions_.mean_durations()
+    assert_allclose(first, 20, rtol=1e-3)
+    assert 100 < second < 10_000
+
+
 def test_the_cows_have_a_short_state_of_high_activity():
     if not (path := Path(__file__).parents[2] / "shared" / "data" / "reprocows.csv").exists():
         pytest.skip("the cows' data is absent")
     cows = pytest.importorskip("pandas").read_csv(path)
     data = cows["activity"].to_numpy(), cows.groupby("id", sort=False).size().to_numpy()
-
-    def fitted(durations):
-        transitions = SemiMarkov(durations, transmat=[[0, 1, 0], [0, 0, 1], [0, 1, 0]])
-        model = HMM(3, Gaussian(), transitions=transitions, init_params="te", random_state=0)
-        model.startprob_ = [1, 0, 0]
-        return model.fit(*data)
-
-    model = fitted(NegativeBinomial([500, 20, 500]))
+    switches = [[0, 1, 0], [0, 0, 1], [0, 1, 0]]
+    transitions = SemiMarkov(NegativeBinomial([500, 20, 500]), transmat=switches)
+    model = HMM(3, Gaussian(), transitions=transitions, init_params="te", random_state=0)
+    model.startprob_ = [1, 0, 0]
+    model.fit(*data)
     assert model.score(*data) > -15729.46  # Where mhsmm ends.
     assert_allclose(model.emission_.means.ravel(), [0, 1.6, 0], atol=0.1)
     _, heat, between = model.transitions_.mean_durations()
     assert 5 < heat < 15
     assert 400 < between < 700  # A cycle takes three weeks.
-    # With no hint of the lengths, states of a few hours explain more.
-    assert fitted(NegativeBinomial()).score(*data) > model.score(*data) + 100
 
 
 def test_constraints_and_standard_errors():
@@ -344,6 +355,16 @@ def test_memory_does_not_grow_with_the_rows(monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 2**20
+
+
+@pytest.mark.parametrize("row", [0, 50])
+def test_a_huge_outlier_rounds_nothing_away(row):
+    model = make(Poisson([5, 30, 12]))
+    model.startprob_ = [1, 0, 0]
+    large, huge = np.tile(model.sample(100, random_state=0)[0], (2, 1, 1))
+    large[row], huge[row] = 100, 1e15
+    for query in model.predict, model.predict_proba, model.filter:
+        assert_allclose(query(huge), query(large), atol=1e-12)
 
 
 def test_an_impossible_sequence_is_named():

@@ -77,7 +77,8 @@ class StayChain(Chain):
             log_gains,
         )
         self.n_states, self.limit, self.midway = switches.shape[0], limit or 2**62, midway
-        self.n_edges = 16 * self.n_states * (LANES + self.n_states + usual // self.n_states // 4)
+        # Those of a plain chain that takes as long, where states overlap. The search goes by it.
+        self.n_edges = 64 * (self.n_states * (16 + self.n_states) + usual // 4)
         self.first_size = 1 << (min(usual, self.limit) + 2 * LANES).bit_length()
         self._logs = {self.first_size: log_tables(self.first_size)}
         self._tables: dict[tuple[Semiring, int], Array] = {}

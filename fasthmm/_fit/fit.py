@@ -24,6 +24,10 @@ _ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
 _PLAIN_TOL = 1e-2  # Of the fit that starts a semi-Markov one.
 
 
+def _unwatched(*_: object) -> None:
+    """For a search whose runs an interrupt must not leave in place of a finished fit."""
+
+
 @dataclass
 class Fit:
     """One fit. `best` is always a valid model or None, so that an interrupt loses little."""
@@ -101,9 +105,17 @@ class Fit:
         self.best = start = semi_markov.best_start(
             template, fitted, self.source, self.free, self.n_iter
         )
-        self._finish(self._run(start, accelerated=True))
-        is_labelled = self.source.labels is not None and self.source.labels.max() >= 0
-        if not (is_labelled or template.emission.values().keys().isdisjoint(template.unset())):
+        self._finish(run := self._run(start, accelerated=True))
+        if template.emission.values().keys().isdisjoint(template.unset()):
+            return
+        rng = checks.read_random_state(self.random_state)
+        may_search = self.n_iter and self.n_init != 1
+        if may_search and (blank := semi_markov.to_search(template, run.model, self.source, rng)):
+            search = Search(
+                blank, self.source, self.free, self.n_iter, self.n_init, rng, _unwatched
+            )
+            self._finish_winner(search.best_of(run, [search.best_run().model]), False)
+        if self.source.labels is None or self.source.labels.max() < 0:
             self.best = in_order(cast(Model, self.best), template)
 
     def _fit_from_scratch(self) -> None:

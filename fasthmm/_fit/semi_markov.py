@@ -2,6 +2,7 @@
 
 That HMM is the semi-Markov model with geometric stays. From there EM on negative binomial stays
 can only gain, and finds how regular they are before a stiffer family commits to their lengths.
+Where states overlap, only their durations tell them apart, and the plain HMM may mislead.
 """
 
 from collections.abc import Set
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm._fit.em import Run, Stop
+from fasthmm._fit.search.assigned import posteriors
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm.emissions import Categorical, NegativeBinomial
@@ -18,6 +20,7 @@ from fasthmm.transitions import Constant
 from fasthmm.transitions.semi_markov import PREFIX
 
 _MOST_STEPS, _SETTLED = 30, 0.1  # Of a trial, and its gain in two steps.
+_SAMPLE_ROWS, _DISTINCT = 2**15, 0.8  # A distinct state has this posterior, on its own rows.
 _LEAST_LENGTH = 1.1  # The plain HMM must be able to stay, where a stay can be of any length.
 
 
@@ -72,3 +75,18 @@ def best_start(
     if type(family) is Categorical:
         return detour
     return max(trial(direct, free), trial(detour, free), key=lambda run: run.objective).start
+
+
+def to_search(
+    template: Model, fitted: Model, source: Observations, rng: np.random.Generator
+) -> Model | None:
+    """The template for a search among semi-Markov models, if the states of `fitted` overlap."""
+    part: Any = template.transitions
+    if any(value is not None for value in part.durations.values().values()):
+        return None
+    shares = posteriors(fitted, source.sample(_SAMPLE_ROWS, rng))
+    if ((shares**2).sum(axis=0) >= _DISTINCT * shares.sum(axis=0)).all():
+        return None
+    if (table := fitted.values().get(PREFIX + "emissionprob")) is not None:
+        part = part.replace(durations=replace(part.durations, n_symbols=table.shape[1]))
+    return template._replace(transitions=part)

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from fasthmm._kernels.numbers import WideNumber
 from fasthmm._kernels.semirings import (
     Semiring,
+    StateVector,
     copy_states,
     get,
     get_run,
@@ -36,13 +37,12 @@ from fasthmm._kernels.semirings import (
     sum_states,
     to_log,
     to_real,
-    zero,
     zeros,
 )
 from fasthmm._kernels.transitions import INTO, OUT_OF, Edges, multiply
 from fasthmm._simd.elementary import power_of_two
 from fasthmm._simd.jit import inline, kernel
-from fasthmm._simd.symbolic import Real
+from fasthmm._simd.symbolic import Real, Variable
 from fasthmm._simd.tracing import traced
 from fasthmm._simd.vectors import (
     LANES,
@@ -122,6 +122,15 @@ def _sum_lanes(numbers: Any) -> Any:
         return numbers.from_parts(top)
     mantissas, exponents = numbers.parts
     return numbers.from_parts(_fold(mantissas * power_of_two(exponents - top), Real.__add__), top)
+
+
+@traced
+def _dot(semiring: Any, left: Any, right: Any) -> Any:
+    first, second = StateVector(semiring, left), StateVector(semiring, right)
+    total = Variable(semiring.constant(semiring.builder, semiring.ZERO))
+    for k in first.states():
+        total.value += first[k] * second[k]
+    return total.value
 
 
 @traced
@@ -230,9 +239,12 @@ def run_stays(
                 clock[k] = 0
         else:
             multiply(semiring, model.switches, model.direction, 0, 0, leaving, entering, None)
-            ending = sum_states(semiring, leaving)
-            if len(shifts) > 0 and _rank(ending) > -math.inf:
-                scale = magnitude(ending)
+        if len(shifts):
+            # At a first row, the largest density may belong to a state that cannot begin.
+            start = model.opening if model.direction == INTO else model.closing
+            size = _dot(semiring, start, row) if marks[t] & FIRST else sum_states(semiring, leaving)
+            if _rank(size) > -math.inf and (marks[t] & FIRST != 0 or not opens):
+                scale = magnitude(size)
                 rescale_states(semiring, row, rescaling(scale), row)
         clock[n_states] = now
         if len(records.entering):
@@ -289,9 +301,7 @@ def run_stays(
         if len(shifts):
             shifts[t] += _log_of_scale(scale)
             if closes:
-                total = zero(semiring)
-                for k in range(n_states):
-                    total += get(semiring, leaving, k) * get(semiring, model.closing, k)
+                total = _dot(semiring, leaving, model.closing)
                 shifts[t] += to_log(total)
                 rescale_states(semiring, row, inverse(total), row)
                 rescale_states(semiring, leaving, inverse(total), leaving)

@@ -84,6 +84,10 @@ class Transitions(Part):
         """For a summary, unless `transmat` tells all: titles, columns, and a row for each state."""
         return None
 
+    def for_sequences_of(self, longest: int) -> Self:
+        """If it `has_durations`: a copy that is ready for a fit to sequences up to this long."""
+        return self
+
     def midway(self) -> Self:
         """The same model for sequences that began before their first rows, if that differs."""
         return self

@@ -98,7 +98,10 @@ class Model(NamedTuple):
         """A copy that is ready to be fitted to this data."""
         start = self.start.outside(self.transitions.exact_states(), self.n_states)
         inputs = zip((start, *self.parts[1:]), (covariates, covariates, data), strict=True)
-        return self.with_parts([part.prepare(self.n_states, own) for part, own in inputs])
+        model = self.with_parts([part.prepare(self.n_states, own) for part, own in inputs])
+        if not self.transitions.has_durations:
+            return model
+        return model._replace(transitions=model.transitions.for_sequences_of(data.lengths.max()))
 
     def take_states(self, states: Array) -> "Model":
         model = self.with_parts([part.take_states(states) for part in self.parts])

@@ -16,7 +16,6 @@ from fasthmm._typing import Array
 LONGEST = 2**24  # Of a table.
 _NEGLIGIBLE = 40.0  # Minus the log of the share of a sum that may be left out.
 _MOST_GROWTH = 4.0  # Of a mean or a dispersion in one step.
-_HEAVIEST = 1000.0  # A fit keeps mean · dispersion below this, or 8 times the longest stay.
 
 
 class Lengths:
@@ -81,8 +80,13 @@ class Lengths:
         excess = weights - weights.sum(axis=1, keepdims=True) * np.exp(self.logs)
         return {"emissionprob": _with_width(excess, table.shape[1]) / np.where(table > 0, table, 1)}
 
-    def proposal(self, weights: Array, free: Set[str]) -> dict[str, Array]:
-        """New parameters in a direction in which Σ `weights` log p rises, by Fisher's scoring."""
+    def proposal(
+        self, weights: Array, free: Set[str], most: tuple[float, float]
+    ) -> dict[str, Array]:
+        """New parameters in a direction in which Σ `weights` log p rises, by Fisher's scoring.
+
+        `most` bounds the mean, and its product with the dispersion.
+        """
         probabilities = np.exp(self.logs)
         if self.is_table:
             table = self.family.emissionprob
@@ -95,11 +99,12 @@ class Lengths:
         inverse = (names[0] in free) / (information[0, 0] + 1e-300)
         rest = information[1, 1] * (1 + 1e-9) - information[0, 1] ** 2 * inverse
         step = (slopes[1] - information[0, 1] * inverse * slopes[0]) / np.maximum(rest, 1e-100)
-        heaviest = max(_HEAVIEST, 8 * self.size) / np.maximum(means, 1)
-        most = np.maximum(np.minimum(_MOST_GROWTH * dispersions + 1, heaviest), dispersions)
-        step = np.clip(step, -dispersions, most - dispersions) * (names[1] in free)
+        room = np.minimum(_MOST_GROWTH * dispersions + 1, most[1] / np.maximum(means, 1))
+        step = np.clip(step, -dispersions, np.maximum(room - dispersions, 0)) * (names[1] in free)
         moved = means + (slopes[0] - information[0, 1] * step) * inverse
-        moved = moved.clip(means / _MOST_GROWTH, _MOST_GROWTH * means + 1)
+        room = np.minimum(most[0], most[1] / np.maximum(dispersions + step, 1e-100))
+        room = np.maximum(np.minimum(_MOST_GROWTH * means + 1, room), means)
+        moved = moved.clip(means / _MOST_GROWTH, room)
         return dict(zip(names[:-1], (moved[:, None], (dispersions + step)[:, None]), strict=False))
 
 

@@ -28,7 +28,8 @@ from fasthmm.transitions.constant import TRANSMAT
 PREFIX = "durations."
 _SETTINGS = {"n_symbols", "emissionprob_prior"}  # Those of the families that mean something here.
 _MOST_USUAL = 900  # Tables begin no longer than this, and grow if the data needs it.
-_FIRST_LENGTH, _LONGEST_FIRST, _LEAST_FIRST_MEAN = 10.0, 1e4, 0.1  # Of the stays of a start.
+_FIRST_LENGTH, _LEAST_FIRST_MEAN = 10.0, 0.1  # Of the stays of a start.
+_LEAST_SCALE, _MOST_SCALE, _SLACK = 2000.0, 2e5, 4.0  # See `for_sequences_of`.
 _DOUBT = 0.01  # The share of a start's probabilities that is spread over all that are possible.
 _TAIL = 1e-6  # What a free table of no given size may leave out of its start.
 _MOST_STEPS, _MOST_HALVINGS, _SMALL_GAIN = 4, 20, 1e-3
@@ -77,6 +78,7 @@ class SemiMarkov(Transitions):
     transmat: Values = None
 
     closed_form, has_durations = False, True
+    _most: tuple[float, float] = field(default=(math.inf, math.inf), init=False, repr=False)
     _midway: bool = field(default=False, init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -140,19 +142,35 @@ class SemiMarkov(Transitions):
             if table is not None and not table[:, :limit].any(axis=1).all():
                 raise ValueError(f"a state has no stay of up to max_duration={limit} rows")
         elif all(value is not None for value in values.values()):
-            _durations.reach(*_durations.moments(family), limit, 0)
+            means, dispersions = _durations.moments(family)
+            if (
+                np.array([means, means * dispersions]).max(axis=(1, 2)) / _SLACK > self._most
+            ).any():
+                raise ValueError("the stays are far longer than the data could show")
+            _durations.reach(means, dispersions, limit, 0)
         return family
 
     def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
         checks.require_room(n_states**2, f"the switches of {n_states:,} states", "Use fewer.")
         return self
 
+    def for_sequences_of(self, longest: int) -> Self:
+        """A copy whose fit stops at stays far longer than the sequences, unless it starts there.
+
+        A state that is never left would otherwise go on to tables of any size.
+        """
+        scale, values = max(longest, _LEAST_SCALE), [*self.durations.values().values(), None]
+        is_count = type(self.durations) is not Categorical
+        mean, dispersion = (x.max() if is_count and x is not None else 1.0 for x in values[:2])
+        most = max(4 * scale, mean), max(min(scale, _MOST_SCALE), mean * dispersion)
+        return self.replace(_most=most)
+
     def filled(self, transmat: Array | None) -> Self:
         """From the matrix of a plain HMM: its switches, and geometric stays as far as can be."""
         if transmat is None:
             transmat = self.markov_matrix(np.full(len(self.transmat), _FIRST_LENGTH))
         others = 1 - np.eye(len(transmat))
-        leaving = np.maximum((transmat * others).sum(axis=1, keepdims=True), 1 / _LONGEST_FIRST)
+        leaving = np.maximum((transmat * others).sum(axis=1, keepdims=True), 1 / self._most[1])
         switches = others * (transmat + _DOUBT * leaving / len(others))
         switches /= switches.sum(axis=1, keepdims=True)
         means = np.maximum(1 / leaving - 1, _LEAST_FIRST_MEAN)
@@ -343,7 +361,10 @@ class SemiMarkov(Transitions):
         part, q = self, self._q(statistics)
         for _ in range(_MOST_STEPS if names else 0):
             old, before = part.values(), q.value
-            new = {PREFIX + name: x for name, x in q.lengths.proposal(q.by_length, own).items()}
+            new = {
+                PREFIX + name: x
+                for name, x in q.lengths.proposal(q.by_length, own, self._most).items()
+            }
             new["transmat"] = _durations.rebalanced(part.transmat, q.switches)
             for share in 0.5 ** np.arange(_MOST_HALVINGS):
                 trial = part.with_values({n: (1 - share) * old[n] + share * new[n] for n in names})
