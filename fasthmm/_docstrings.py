@@ -44,8 +44,9 @@ GLOSSARY: dict[str, tuple[str, str]] = {
         "What the transitions or emissions depend on, for an `HMM` that has covariates.",
     ),
     "states": (
-        "array-like of shape (T,), optional",
-        "The states that are known, with -1 where a row's state is not.",
+        "array-like of shape (T,) or (T, K), optional",
+        "The states that are known, as numbers with -1 for unknown or as names with None,\n"
+        "or a Boolean mask of the allowed states. Only paths that agree with it count.",
     ),
     "sample_weight": (
         "array-like of shape (n_sequences,), optional",

@@ -24,6 +24,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from fasthmm import _engine as engine
 from fasthmm import _io
 from fasthmm._data import Dataset, Schema, checks, read_labels, read_weights
+from fasthmm._data.arguments import StateNames
 from fasthmm._data.covariates import Covariates
 from fasthmm._data.symbols import with_labels
 from fasthmm._docstrings import shared_parameters
@@ -47,6 +48,7 @@ from fasthmm._inference.uncertainty import assess
 from fasthmm._inference.uncertainty.result import Uncertainty, View
 from fasthmm._model.chain import Start, Transitions
 from fasthmm._model.emission import Emission
+from fasthmm._model.labels import ending_in_last
 from fasthmm._model.memo import checked_once
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations, add_up, is_bag, read_data, refuse_bag
@@ -118,6 +120,8 @@ class BaseHMM(BaseEstimator):
         The probability of going from the row's state to the column's. Its letter is "t".
     feature_names_in_ : ndarray of shape (D,)
         The column names of a frame that was fitted.
+    state_names_ : ndarray of shape (K,)
+        The names of the states, if a fit had names in `states` or you assigned them.
     monitor_ : ConvergenceMonitor
         The record of the last fit's iterations.
 
@@ -160,9 +164,11 @@ class BaseHMM(BaseEstimator):
 
     startprob_: ArrayAttribute
     transmat_: ArrayAttribute
+    state_names_: ArrayAttribute
 
     _is_variational = False
-    _max_jump: int | None = None  # Set by `left_to_right`.
+    _max_jump: int | None = None  # Set by `left_to_right`, like the next.
+    _must_end = False
     _last_fit = LastFit()
     _monitored: dict[str, Any]  # The estimator's settings when the monitor last followed them.
     _hooked_steps: Steps | None = None  # Set while a fit with hooks runs.
@@ -326,13 +332,18 @@ class BaseHMM(BaseEstimator):
 
     @shared_parameters
     def score(
-        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        states: Data | None = None,
+        covariates: Data | None = None,
     ) -> float:
         """Compute the log-likelihood of all sequences together. `X` may also be a Dask bag.
 
         Parameters
         ----------
-        X, lengths, covariates
+        X, lengths, states, covariates
 
         Returns
         -------
@@ -350,18 +361,23 @@ class BaseHMM(BaseEstimator):
         if is_bag(X):
             from fasthmm import _distributed as distributed
 
-            return distributed.score(self, X, lengths, covariates)
-        return add_up(self.score_sequences(X, lengths, covariates=covariates))
+            return distributed.score(self, X, lengths, states, covariates)
+        return add_up(self.score_sequences(X, lengths, states=states, covariates=covariates))
 
     @shared_parameters
     def score_sequences(
-        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        states: Data | None = None,
+        covariates: Data | None = None,
     ) -> Array:
         """Compute the log-likelihood of each sequence.
 
         Parameters
         ----------
-        X, lengths, covariates
+        X, lengths, states, covariates
 
         Returns
         -------
@@ -377,7 +393,7 @@ class BaseHMM(BaseEstimator):
         (2,)
         """
         model = self._model()
-        observed = self._observe(model, X, lengths, covariates)
+        observed = self._observe(model, X, lengths, covariates, states)
         return observed.by_sequence(engine.score(observed.problem(model)))
 
     @shared_parameters
@@ -386,6 +402,7 @@ class BaseHMM(BaseEstimator):
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        states: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> tuple[float, Array]:
@@ -393,7 +410,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, covariates, out
+        X, lengths, states, covariates, out
 
         Returns
         -------
@@ -412,7 +429,7 @@ class BaseHMM(BaseEstimator):
         (8, 2)
         """
         model = self._model()
-        return decoding.smooth(model, self._observe(model, X, lengths, covariates), out)
+        return decoding.smooth(model, self._observe(model, X, lengths, covariates, states), out)
 
     @shared_parameters
     def predict_proba(
@@ -420,6 +437,7 @@ class BaseHMM(BaseEstimator):
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        states: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> Array:
@@ -429,7 +447,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, covariates, out
+        X, lengths, states, covariates, out
 
         Returns
         -------
@@ -445,7 +463,7 @@ class BaseHMM(BaseEstimator):
         array([[1., 0.],
                [0., 1.]])
         """
-        return self.score_samples(X, lengths, covariates=covariates, out=out)[1]
+        return self.score_samples(X, lengths, states=states, covariates=covariates, out=out)[1]
 
     @shared_parameters
     def decode(
@@ -454,6 +472,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         algorithm: str | None = None,
         *,
+        states: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> tuple[float, Array]:
@@ -465,7 +484,7 @@ class BaseHMM(BaseEstimator):
         algorithm : {"viterbi", "map"}, optional
             By default the estimator's. "viterbi" finds the likeliest path. "map" takes the
             likeliest state of each row, which may join into an impossible path.
-        covariates, out
+        states, covariates, out
 
         Returns
         -------
@@ -484,7 +503,7 @@ class BaseHMM(BaseEstimator):
         array([0, 0, 0, 0, 1, 1, 1, 1])
         """
         model, algorithm = self._model(), algorithm or self.algorithm
-        observed = self._observe(model, X, lengths, covariates)
+        observed = self._observe(model, X, lengths, covariates, states)
         return decoding.decode(model, observed, algorithm, out, scored=True)
 
     @shared_parameters
@@ -493,6 +512,7 @@ class BaseHMM(BaseEstimator):
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        states: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> Array:
@@ -502,7 +522,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, covariates, out
+        X, lengths, states, covariates, out
 
         Returns
         -------
@@ -521,14 +541,20 @@ class BaseHMM(BaseEstimator):
         if is_bag(X):
             from fasthmm import _distributed as distributed
 
-            return distributed.predict(self, X, lengths, covariates, out)
+            return distributed.predict(self, X, lengths, states, covariates, out)
         model = self._model()
-        observed = self._observe(model, X, lengths, covariates)
+        observed = self._observe(model, X, lengths, covariates, states)
         return decoding.decode(model, observed, self.algorithm, out, scored=False)[1]
 
     @shared_parameters
     def decode_nbest(
-        self, X: Data, lengths: ArrayLike | None = None, *, n: int, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        n: int,
+        states: Data | None = None,
+        covariates: Data | None = None,
     ) -> tuple[Array, Array]:
         """Find the n likeliest paths, best first. A path runs through all sequences.
 
@@ -537,7 +563,7 @@ class BaseHMM(BaseEstimator):
         X, lengths
         n : int
             How many paths to find. If fewer are possible, fewer are returned.
-        covariates
+        states, covariates
 
         Returns
         -------
@@ -556,7 +582,7 @@ class BaseHMM(BaseEstimator):
         array([0, 0, 0, 0, 1, 1, 1, 1])
         """
         n = checks.read_count(n, "n")
-        return nbest.best_paths(self._chunked(X, lengths, covariates), n)
+        return nbest.best_paths(self._chunked(X, lengths, covariates, states), n)
 
     @shared_parameters
     def sample_posterior(
@@ -566,6 +592,7 @@ class BaseHMM(BaseEstimator):
         *,
         n_paths: int = 1,
         random_state: Seed = None,
+        states: Data | None = None,
         covariates: Data | None = None,
     ) -> Array:
         """Draw whole paths from p(path | X), independently of each other.
@@ -575,7 +602,7 @@ class BaseHMM(BaseEstimator):
         X, lengths
         n_paths : int
             How many paths to draw.
-        random_state, covariates
+        random_state, states, covariates
 
         Returns
         -------
@@ -593,17 +620,24 @@ class BaseHMM(BaseEstimator):
         n_paths = checks.read_count(n_paths, "n_paths")
         rng = self._generator(random_state)
         with np.errstate(under="ignore"):
-            return sampling.sample_paths(self._chunked(X, lengths, covariates), n_paths, rng)
+            return sampling.sample_paths(
+                self._chunked(X, lengths, covariates, states), n_paths, rng
+            )
 
     @shared_parameters
     def filter(
-        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        states: Data | None = None,
+        covariates: Data | None = None,
     ) -> Array:
         """Compute the probability of each state at each row, given no later row.
 
         Parameters
         ----------
-        X, lengths, covariates
+        X, lengths, states, covariates
 
         Returns
         -------
@@ -618,7 +652,7 @@ class BaseHMM(BaseEstimator):
         >>> model.filter(X)[-1].round(2)
         array([0., 1.])
         """
-        chunked = self._chunked(X, lengths, covariates)
+        chunked = self._chunked(X, lengths, covariates, states)
         filtered = np.empty((chunked.observed.n_rows, chunked.n_visible))
         chunked.observed.possible(chunked.whole, engine.filter_states(chunked.whole, filtered))
         return filtered
@@ -661,6 +695,7 @@ class BaseHMM(BaseEstimator):
         *,
         steps: int,
         quantiles: ArrayLike | None = LEVELS,
+        states: Data | None = None,
         covariates: Data | None = None,
         future_covariates: Data | None = None,
         n_simulations: int = 10_000,
@@ -677,7 +712,7 @@ class BaseHMM(BaseEstimator):
             How many rows to predict.
         quantiles : array-like of float or None
             The levels of the quantiles to find.
-        covariates
+        states, covariates
         future_covariates : array-like of shape (steps, C), optional
             The covariates of the predicted rows, for a model that has covariates.
         n_simulations : int
@@ -699,7 +734,7 @@ class BaseHMM(BaseEstimator):
                [5.]])
         """
         steps, levels = checks.read_count(steps, "steps"), forecast.read_levels(quantiles)
-        chunked = self._chunked(X, lengths, covariates)
+        chunked = self._chunked(X, lengths, covariates, states, goes_on=True)
         n_simulations = checks.read_count(n_simulations, "n_simulations")
         forecast.require_forecast_fits(chunked, steps, levels, n_simulations)
         try:
@@ -718,6 +753,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         kind: str = "forecast",
+        states: Data | None = None,
         covariates: Data | None = None,
     ) -> Array:
         """Compute Φ⁻¹ of each value's distribution function, to check the model's fit.
@@ -729,7 +765,7 @@ class BaseHMM(BaseEstimator):
         X, lengths
         kind : {"forecast", "ordinary"}
             Whether a row's distribution is given the earlier rows, or all other rows.
-        covariates
+        states, covariates
 
         Returns
         -------
@@ -747,7 +783,7 @@ class BaseHMM(BaseEstimator):
         if kind not in residuals.KINDS:
             raise ValueError(f"kind must be 'forecast' or 'ordinary', but is {kind!r}")
         with np.errstate(under="ignore"):
-            chunked = self._chunked(X, lengths, covariates)
+            chunked = self._chunked(X, lengths, covariates, states)
             chunked.model.transitions.require_probabilities("pseudo_residuals")
             return residuals.pseudo_residuals(chunked, kind)
 
@@ -794,7 +830,10 @@ class BaseHMM(BaseEstimator):
         states, table = np.empty(0, np.int64), None
         if n_rows:
             table = self._read_covariates(model, covariates, np.array([0, n_rows]))
-            states = model.sample_states(n_rows, currstate, table, rng)
+            if self._must_end:
+                states = sampling.sample_to_end(model, n_rows, currstate, rng)
+            else:
+                states = model.sample_states(n_rows, currstate, table, rng)
         rows = model.emission.sample_at(states, table, rng)
         return with_labels(rows, self._input_schema().symbols), states
 
@@ -843,13 +882,18 @@ class BaseHMM(BaseEstimator):
 
     @shared_parameters
     def aic(
-        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        states: Data | None = None,
+        covariates: Data | None = None,
     ) -> float:
         """Compute Akaike's information criterion. Lower is better.
 
         Parameters
         ----------
-        X, lengths, covariates
+        X, lengths, states, covariates
 
         Returns
         -------
@@ -864,17 +908,24 @@ class BaseHMM(BaseEstimator):
         >>> model.aic(X) < fasthmm.GaussianHMM(1).fit(X).aic(X)
         True
         """
-        return 2 * self.n_parameters() - 2 * self.score(X, lengths, covariates=covariates)
+        return 2 * self.n_parameters() - 2 * self.score(
+            X, lengths, states=states, covariates=covariates
+        )
 
     @shared_parameters
     def bic(
-        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        states: Data | None = None,
+        covariates: Data | None = None,
     ) -> float:
         """Compute the Bayesian information criterion. Lower is better.
 
         Parameters
         ----------
-        X, lengths, covariates
+        X, lengths, states, covariates
 
         Returns
         -------
@@ -891,10 +942,10 @@ class BaseHMM(BaseEstimator):
         True
         """
         model = self._model()
-        observed = self._observe(model, X, lengths, covariates)
+        observed = self._observe(model, X, lengths, covariates, states)
         n_rows = observed.count_modelled_rows(model.emission.n_lags)
         penalty = self.n_parameters() * math.log(max(n_rows, 1))
-        return penalty - 2 * self.score(X, lengths, covariates=covariates)
+        return penalty - 2 * self.score(X, lengths, states=states, covariates=covariates)
 
     @shared_parameters
     def uncertainty(
@@ -949,6 +1000,11 @@ class BaseHMM(BaseEstimator):
         self._require_declared("uncertainty")
         if is_bag(X) and method != "hessian":
             raise ValueError(f"the method {method!r} takes no Dask bag, but 'hessian' does")
+        if self._must_end and method == "bootstrap":
+            raise ValueError(
+                "the bootstrap keeps the lengths of sequences, which with must_end=True tell of "
+                "the transitions. Use method='hessian' or 'sandwich'"
+            )
         model, twin = self._model(), copy.copy(self)
         twin.init_params = ""
         rng = self._generator(random_state) if method == "bootstrap" else None
@@ -956,6 +1012,8 @@ class BaseHMM(BaseEstimator):
             fit, observed = twin._plain_fit(X, lengths, covariates, states, sample_weight)
             if fit.template.unset():
                 raise ValueError("covariates were given, but this model was fitted without them")
+            if observed.names is not None:
+                raise ValueError("states has names, but the model has no state_names_")
             labels = partial(assess.last_axes, fit.template, observed.data.schema)
             view = View(twin._with_model, self._attribute_places(model), labels)
             unseen = self._last_fit.unseen(model.values())
@@ -992,12 +1050,13 @@ class BaseHMM(BaseEstimator):
         fit = summary.describe_fit(self.monitor_, objective, n_batches, edited)
         names, unseen = getattr(self, "covariate_names_", None), self._last_fit.unseen(values)
         is_fitted = running is not None and {"transmat", "transition_coefs"}.isdisjoint(edited)
+        states = self._state_names(model.n_states).checked() or range(model.n_states)
         sections = [
             f"{type(self).__name__} with {size}\n{fit}",
-            *summary.describe_transitions(model, names, is_fitted, unseen.get("transmat")),
+            *summary.describe_transitions(model, states, names, is_fitted, unseen.get("transmat")),
             *summary.describe_emission(model.emission, self._input_schema()),
         ]
-        return summary.Summary("\n\n".join(sections))
+        return summary.join(sections, states)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole model to one file, which `fasthmm.load` reads.
@@ -1037,6 +1096,8 @@ class BaseHMM(BaseEstimator):
         clone = super().__sklearn_clone__()
         if self._max_jump is not None:
             clone._max_jump = self._max_jump
+        if self._must_end:
+            clone._must_end = True
         return clone
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -1184,7 +1245,28 @@ class BaseHMM(BaseEstimator):
         """The columns and symbols of the last fit or, failing that, of frames among parameters."""
         return self._emission().by_name(self._last_fit.schema)[1]
 
-    def _observe(self, model: Model, X: Any, lengths: Any, covariates: Any = None) -> Observations:
+    def _state_names(self, n_states: int, **learning: bool) -> StateNames:
+        return StateNames(n_states, getattr(self, "state_names_", None), **learning)
+
+    def _read_labels(
+        self, states: Any, data: Dataset, names: StateNames, goes_on: bool = False
+    ) -> Array | None:
+        """All that is known of the path. If the data `goes_on`, its last row is no end."""
+        n_states = names.n_states
+        labels = None if states is None else read_labels(states, data.bounds, n_states, names)
+        if self._must_end and not goes_on:
+            return ending_in_last(labels, data.bounds, n_states)
+        return labels
+
+    def _observe(
+        self,
+        model: Model,
+        X: Any,
+        lengths: Any,
+        covariates: Any = None,
+        states: Any = None,
+        goes_on: bool = False,
+    ) -> Observations:
         """Read and check the input of a query."""
         emission, n_jobs = model.emission, checks.read_n_jobs(self.n_jobs)
         # Only a model of plain arrays lasts, and names say nothing of an array's numbers.
@@ -1192,11 +1274,15 @@ class BaseHMM(BaseEstimator):
         schema = self._last_fit.schema if is_settled else self._input_schema()
         data = read_data(emission, X, lengths, schema, n_jobs)
         covariates = self._read_covariates(model, covariates, data)
-        return Observations(data, None, None, covariates, emission.n_stateless, n_jobs)
+        if states is not None or self._must_end:
+            states = self._read_labels(states, data, self._state_names(model.n_states), goes_on)
+        return Observations(data, states, None, covariates, emission.n_stateless, n_jobs)
 
-    def _chunked(self, X: Any, lengths: Any, covariates: Any) -> ChunkedFilter:
+    def _chunked(
+        self, X: Any, lengths: Any, covariates: Any, states: Any = None, goes_on: bool = False
+    ) -> ChunkedFilter:
         model = self._model()
-        return ChunkedFilter(model, self._observe(model, X, lengths, covariates))
+        return ChunkedFilter(model, self._observe(model, X, lengths, covariates, states, goes_on))
 
     def _generator(self, random_state: Any) -> np.random.Generator:
         return checks.read_random_state(self.random_state if random_state is None else random_state)
@@ -1218,6 +1304,13 @@ class BaseHMM(BaseEstimator):
     def _keep(self, fit: Fit, model: Model, observed: Observations) -> None:
         """Make a fit's result the estimator's state."""
         self._last_fit = self._last_fit.followed_by(fit, model, observed)
+        if observed.names is not None:
+            self.state_names_ = observed.names
+        elif "state_names_" in vars(self):
+            is_bound = observed.tells_states_apart or self._max_jump is not None
+            is_bound = is_bound or _has_values(fit.template.emission)
+            if not is_bound or np.shape(self.state_names_) != (model.n_states,):
+                del self.state_names_  # These are other states.
         self._store(model)
 
     def _plain_fit(
@@ -1229,25 +1322,30 @@ class BaseHMM(BaseEstimator):
             self._check_tied_start(model, overwriting="s" in self.init_params)
         # Parameters that the fit keeps refer to the columns and symbols that came with them.
         has_names = schema.columns is not None or bool(schema.symbols)
-        is_bound = has_names and any(value is not None for value in emission.values().values())
+        is_bound = has_names and _has_values(emission)
         known = schema if is_bound else None
         source: Observations
         if is_bag(X):
             from fasthmm import _distributed as distributed
 
+            if self._must_end:
+                raise ValueError("with must_end=True a fit takes no Dask bag: pass X.compute()")
             others = {"covariates": covariates, "states": states, "sample_weight": weights}
             source, observed = distributed.read(model, X, known, n_jobs, lengths=lengths, **others)
         else:
             data = read_data(emission, X, lengths, known, n_jobs)
+            is_named = _has_values(emission) and "state_names_" in vars(self)
+            in_order = self._max_jump is not None
+            names = self._state_names(model.n_states, may_learn=not is_named, in_order=in_order)
             observed = Observations(
                 data,
-                None if states is None else read_labels(states, data.bounds, model.n_states),
+                self._read_labels(states, data, names),
                 None if weights is None else read_weights(weights, data.n_sequences),
                 self._read_covariates(model, covariates, data, learn=True),
                 emission.n_stateless,
                 n_jobs,
             )
-            source = observed.without_weightless()
+            source, observed.names = observed.without_weightless(), names.learnt
         model = self._prepared(model, observed.data, observed.covariates)
         checks.read_number(self.tol, "tol")
         n_iter = min(checks.read_count(self.n_iter, "n_iter", 0), monitor.n_iter)
@@ -1302,6 +1400,8 @@ class BaseHMM(BaseEstimator):
             running = Running.starting_at(model, model, PRESET_ROWS * model.n_states, {})
         model, running = running.step(model, batch, fit.free)
         self._store(model.checked())
+        if batch.names is not None:
+            self.state_names_ = batch.names
         self._last_fit = self._last_fit._replace(
             schema=batch.data.schema, running=running, task=None
         )
@@ -1391,6 +1491,10 @@ _DEFAULT_HOOKS = hooks.hooks_of(BaseHMM)
 
 def _is_numbers(X: Any, emission: Emission) -> bool:
     return type(X) is np.ndarray and not (X.dtype.names or emission.takes_labels)
+
+
+def _has_values(part: Part) -> bool:
+    return any(value is not None for value in part.values().values())
 
 
 def _warn_of(fit: Fit) -> None:

@@ -69,7 +69,7 @@ def test_many_states():
     ("states", "message"),
     [
         *(([0, 0, bad, 0], f"{bad!r} at position 2") for bad in [3, -2, 0.5, np.inf]),
-        (["a"] * 4, "'a' at position 0"),
+        (["a"] * 4, "'a', but the model has no state_names_"),
         ([0, 1], "2 entries"),
         ([[0], [1, 1, 1]], "1 entries for sequence 0"),
         ([[0, 1, 1, 1]], "1 parts"),

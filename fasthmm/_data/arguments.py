@@ -7,8 +7,18 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data.dataset import row_slices
-from fasthmm._data.symbols import read_values
-from fasthmm._data.tables import Column, array_of, as_plain, is_nested, join_arrays, lengths_of
+from fasthmm._data.symbols import label_array, look_up, preview, read_values
+from fasthmm._data.tables import (
+    Column,
+    array_of,
+    as_plain,
+    column_names,
+    is_nested,
+    join_arrays,
+    lengths_of,
+    load,
+    n_dimensions,
+)
 from fasthmm._kernels.checks import sum_lengths
 
 
@@ -34,9 +44,84 @@ def read_lengths(lengths: Any, n_rows: int) -> np.ndarray:
     return bounds
 
 
-def read_labels(states: Any, bounds: np.ndarray, n_states: int) -> np.ndarray:
-    """One known state a row, or -1, as int8 (int32 for more than 127 states)."""
+class StateNames:
+    """The names of a model's states, against which strings are read. A fit may learn them.
+
+    `known` is `state_names_`, or None. If `may_learn`, strings that it lacks replace it: in the
+    order of their categories or, with `in_order`, of their first rows, and otherwise sorted.
+    """
+
+    def __init__(
+        self, n_states: int, known: Any = None, *, may_learn: bool = False, in_order: bool = False
+    ) -> None:
+        self.n_states, self.known = n_states, known
+        self.may_learn, self.in_order = may_learn, in_order
+        self.learnt: np.ndarray | None = None
+
+    def checked(self) -> list[str] | None:
+        if self.known is None:
+            return None
+        array = _as_array(self.known) if is_nested(self.known) else np.empty(0)
+        names = list(map(str, array.tolist()))
+        if array.shape != (self.n_states,) or len(set(names)) != self.n_states:
+            raise ValueError(
+                f"state_names_ must list {self.n_states} distinct names: {self.known!r:.200}"
+            )
+        return names
+
+    def numbers(self, used: list[str], argument: str) -> np.ndarray:
+        """The state of each of some distinct names, and then -1."""
+        is_stale = self.may_learn and np.shape(self.known) != (self.n_states,)
+        names = None if is_stale else self.checked()
+        if self.may_learn and not set(used) <= set(names or ()):
+            if len(used) > self.n_states:
+                raise ValueError(
+                    f"{argument} has {len(used):,} names ({preview(label_array(used))}), but "
+                    f"n_components is {self.n_states}. None marks a state that is unknown"
+                )
+            spare = (f"unnamed {state}" for state in range(len(used), 2 * self.n_states))
+            names = [*used, *(name for name in spare if name not in used)][: self.n_states]
+            self.learnt = label_array(names)
+        if names is None:
+            raise ValueError(
+                f"{argument} has the name {used[0]!r}, but the model has no state_names_. "
+                "Fit it with names, or set them"
+            )
+        number = {name: state for state, name in enumerate(names)}
+        if strange := [name for name in used if name not in number]:
+            raise ValueError(
+                f"{argument} has the name {strange[0]!r}, which is not in state_names_ "
+                f"({preview(label_array(names))})"
+            )
+        return np.array([*map(number.__getitem__, used), -1], np.int32)
+
+    def encode(self, array: np.ndarray, argument: str, given: Any = None) -> np.ndarray:
+        """A 1-D array of numbers or names as numbers. `given` may have categories in an order."""
+        codes, categories = _as_column(array, argument, "either numbers or names")
+        if categories is None:
+            return codes
+        order = list(range(len(categories)))
+        if hasattr(given, "dtype") and isinstance(own := load(given), Column) and own.categories:
+            rank = {name: at for at, name in enumerate(own.categories)}
+            order.sort(key=lambda code: rank.get(categories[code], 0))
+        elif self.in_order:
+            order = np.argsort(np.unique(codes[codes >= 0], return_index=True)[1]).tolist()
+        table = self.numbers([categories[code] for code in order], argument)
+        table[order] = table[:-1].copy()
+        return look_up(table, codes)
+
+
+def read_labels(
+    states: Any, bounds: np.ndarray, n_states: int, names: StateNames | None = None
+) -> np.ndarray:
+    """One known state a row, or -1, as int8 (int32 for more than 127 states).
+
+    A mask of allowed states stays one, as `(T, K)` Booleans, if such labels cannot express it.
+    """
+    names = names or StateNames(n_states)
     array = _as_array(states)
+    if (mask := _as_mask(array, bounds, n_states)) is not None:
+        return _read_mask(mask, column_names(states), names)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     if array.ndim == 2:
@@ -54,7 +139,7 @@ def read_labels(states: Any, bounds: np.ndarray, n_states: int) -> np.ndarray:
             array = join_arrays(list(map(np.ndarray.ravel, pieces)))
         else:
             array = join_arrays([_as_array(piece).reshape(-1) for piece in pieces])
-    values = _as_numbers(array, "states")
+    values = names.encode(array, "states", states)
     if len(values) != bounds[-1]:
         raise ValueError(f"states has {len(values)} entries, but the data has {bounds[-1]} rows")
     labels = np.empty(len(values), np.int8 if n_states < 128 else np.int32)
@@ -66,6 +151,48 @@ def read_labels(states: Any, bounds: np.ndarray, n_states: int) -> np.ndarray:
         _require(valid, values[rows], "states", what, rows.start)
         labels[rows] = block
     return labels
+
+
+def _as_mask(array: np.ndarray, bounds: np.ndarray, n_states: int) -> np.ndarray | None:
+    """`array` as `(T, K)` Booleans, if it is those, or such a table for each sequence."""
+    shape = int(bounds[-1]), n_states
+    if array.ndim == 1 and array.dtype == object and array.size and is_nested(array[0]):
+        is_tables = n_dimensions(array[0]) == 2
+        first = np.asarray(array[0][:1] if isinstance(array[0], list | tuple) else array[0])
+        if first.dtype != bool or not (is_tables or len(array) == shape[0]):
+            return None
+        pieces = [np.asarray(piece) for piece in array]
+        if any(piece.shape[is_tables:] != (n_states,) for piece in pieces):
+            return None
+        if is_tables:
+            _require_lengths(np.array([len(piece) for piece in pieces]), bounds)
+        array = np.concatenate(pieces) if is_tables else np.array(pieces)
+    elif array.ndim == 3 and array.dtype == bool and array.shape[2] == n_states:
+        _require_lengths(np.broadcast_to(array.shape[1], len(array)), bounds)
+        array = array.reshape(-1, n_states)
+    if array.ndim != 2 or len(array) != shape[0]:
+        return None
+    if array.shape[1] == 1 and not (n_states == 1 and array.dtype == bool and array.all()):
+        return None  # A column of states.
+    if array.dtype != bool or array.shape != shape:
+        raise ValueError(
+            f"states must have one entry a row, or be a Boolean mask of shape {shape}, "
+            f"but has shape {array.shape} and dtype {array.dtype}"
+        )
+    return array
+
+
+def _read_mask(mask: np.ndarray, columns: Any, names: StateNames) -> np.ndarray:
+    if columns and all(isinstance(name, str) for name in columns):
+        if len(set(columns)) < len(columns):
+            raise ValueError("states has two columns of the same name")
+        mask = mask[:, names.numbers(list(columns), "states")[:-1].argsort()]
+    counts = np.count_nonzero(mask, axis=1)
+    if not counts.all():
+        raise ValueError(f"states allows no state at row {counts.argmin()}")
+    if ((counts > 1) & (counts < mask.shape[1])).any():
+        return np.ascontiguousarray(mask)
+    return np.where(counts == 1, mask.argmax(axis=1), -1).astype(np.int32)
 
 
 def read_weights(sample_weight: Any, n_sequences: int) -> np.ndarray:
@@ -91,19 +218,23 @@ def _as_array(data: Any) -> np.ndarray:
     return array_of(data) if isinstance(data, list | tuple) else as_plain(data)
 
 
-def _as_numbers(array: np.ndarray, name: str) -> np.ndarray:
+def _as_column(array: np.ndarray, name: str, what: str) -> Column:
     def complain(value: Any, position: int, _what: str = "") -> ValueError:
-        return ValueError(f"{name} must hold numbers, but has {value!r} at position {position}")
+        return ValueError(f"{name} must hold {what}, but has {value!r} at position {position}")
 
     if array.ndim != 1:
         found = f"has shape {array.shape}" if array.ndim else f"is {array.item()!r}"
         raise ValueError(f"{name} must be a list or a 1-D array, but {found}")
     if not array.size:
         raise ValueError(f"{name} is empty")
-    values, categories = read_values(Column(array), complain)
+    return read_values(Column(array), complain)
+
+
+def _as_numbers(array: np.ndarray, name: str) -> np.ndarray:
+    values, categories = _as_column(array, name, "numbers")
     if categories is not None:
-        position = int(np.argmax(values >= 0))
-        raise complain(array.item(position), position)
+        at = int(np.argmax(values >= 0))
+        raise ValueError(f"{name} must hold numbers, but has {array.item(at)!r} at position {at}")
     return values
 
 

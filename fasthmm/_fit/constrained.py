@@ -104,9 +104,9 @@ class ConstrainedFit(Fit):
 
     def _may_rename(self) -> bool:
         """Whether nothing but the constraints tells the states apart."""
-        template, labels = self.plain.template, self.source.labels
+        template = self.plain.template
         is_open = not set(template.unset()).isdisjoint(template.emission.values())
-        is_unlabelled = labels is None or labels.max() < 0
+        is_unlabelled = not self.source.tells_states_apart
         return template.n_states > 1 and is_open and is_unlabelled and is_symmetric(template)
 
     def _aside(self, template: Model, free: Any) -> Fit:

@@ -115,7 +115,7 @@ class Fit:
                 blank, self.source, self.free, self.n_iter, self.n_init, rng, _unwatched
             )
             self._finish_winner(search.best_of(run, [search.best_run().model]), False)
-        if self.source.labels is None or self.source.labels.max() < 0:
+        if not self.source.tells_states_apart:
             self.best = in_order(cast(Model, self.best), template)
 
     def _fit_from_scratch(self) -> None:
@@ -140,7 +140,7 @@ class Fit:
         else:
             start = next(iter(starts))
             self._finish(self._run(start, accelerated=starts.sets_emission))
-        if starts.sets_emission and starts.known is None:
+        if starts.sets_emission and not self.source.tells_states_apart:
             self.best = in_order(cast(Model, self.best), self.template)
 
     def _search_may_matter(self, starts: Starts) -> bool:

@@ -11,6 +11,7 @@ from fasthmm._engine import Statistics
 from fasthmm._hmmlearn import tables
 from fasthmm._hmmlearn.emission import Opaque, Overridden, refuse_regression, rows_for_hooks
 from fasthmm._inference import arrays as inference
+from fasthmm._model.labels import as_mask
 from fasthmm._model.model import Model, Sums
 from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
@@ -137,8 +138,7 @@ class Steps:
         else:
             table = tables.log_densities(family, data, model.n_states)
         if observed.labels is not None:
-            labels = observed.labels[:, None]
-            table[(labels >= 0) & (labels != np.arange(model.n_states))] = -np.inf
+            table[~as_mask(observed.labels, model.n_states)] = -np.inf
         start = model.start_weights()
         arguments = inference.Arguments(start, matrix, table, data.bounds, observed.n_jobs)
         problem, posteriors = arguments.problem(), np.empty(table.shape)

@@ -5,12 +5,36 @@ import math
 import numpy as np
 
 from fasthmm._data.checks import require_result_fits
-from fasthmm._engine import stays
+from fasthmm._engine import ImpossibleSequence, stays
 from fasthmm._inference.edges import TransitionEdges
 from fasthmm._inference.filtering import CONTINUES, Chunk, ChunkedFilter
+from fasthmm._model.labels import ending_in_last
+from fasthmm._model.model import Model
+from fasthmm._model.observations import Observations, read_data
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load_integer
 from fasthmm._typing import Array
+from fasthmm.emissions.categorical import Categorical
+from fasthmm.transitions.start import FreeStart
+
+
+def sample_to_end(model: Model, n_rows: int, first: int | None, rng: np.random.Generator) -> Array:
+    """A path of the chain given that it ends in the last state, from `first` if that is given.
+
+    That is a draw from the posterior, for rows that say nothing but this.
+    """
+    n_states, bounds = model.n_states, np.array([0, n_rows])
+    start = model.start if first is None else FreeStart(np.eye(1, n_states, first)[0])
+    silent = model._replace(start=start, emission=Categorical(np.ones((n_states, 1))))
+    data = read_data(silent.emission, np.zeros((n_rows, 1), np.uint8), None, None, 1)
+    observed = Observations(data, ending_in_last(None, bounds, n_states), n_jobs=1)
+    try:
+        with np.errstate(under="ignore"):
+            return sample_paths(ChunkedFilter(silent, observed), 1, rng)[0]
+    except ImpossibleSequence:
+        raise ValueError(
+            f"must_end=True, but no path reaches state {n_states - 1} in n_samples={n_rows} rows"
+        ) from None
 
 
 def sample_paths(chunked: ChunkedFilter, n_paths: int, rng: np.random.Generator) -> Array:

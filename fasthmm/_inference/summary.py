@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,23 @@ class Summary(str):
         return str(self)
 
 
+class ByState(NamedTuple):
+    """A table that still lacks its first column, the states."""
+
+    title: str
+    lines: list[str]  # The headings, and a line for each state that is shown.
+    n_states: int
+    shared: bool = False
+
+
+Section = str | ByState
+
+
+def join(sections: Iterable[Section], states: Sequence[Any]) -> Summary:
+    """`states` has their names or numbers."""
+    return Summary("\n\n".join(s if isinstance(s, str) else _text(s, states) for s in sections))
+
+
 def describe_fit(
     monitor: ConvergenceMonitor, objective: str, n_batches: int, edited: Sequence[str]
 ) -> str:
@@ -42,21 +59,23 @@ def describe_fit(
 
 
 def describe_transitions(
-    model: Model, covariates: Any, is_fitted: bool, unseen: Array | None
-) -> Iterator[str]:
+    model: Model, states: Sequence[Any], covariates: Any, is_fitted: bool, unseen: Array | None
+) -> Iterator[Section]:
     """`is_fitted` says whether a fit left `model` so, without seeing the transitions `unseen`."""
     if (tables := model.transitions.tables(model.start_weights())) is not None:
         yield from (_table(*table) for table in islice(tables, 2 + _MOST_COLUMNS))
         return
     if (log_odds := model.transitions.log_odds()) is None:
-        yield from _describe_chain(model, unseen)
+        yield from _describe_chain(model, states, unseen)
         return
     coefs, separated = log_odds
     if is_fitted:
         yield "Transitions depend on covariates. The fit left transmat_ at their means:"
-        yield from _describe_chain(model, unseen)
+        yield from _describe_chain(model, states, unseen)
         if separated is not None and separated.any():
-            pairs = _listed([f"{i} to {j}" for i, j in np.argwhere(separated)])
+            pairs = _listed(
+                [f"{_name(states[i])} to {_name(states[j])}" for i, j in np.argwhere(separated)]
+            )
             yield (
                 f"Separation in the transitions from {pairs}.\n  For some or all covariates they "
                 "always or never happen, so the sizes of their log-odds mean nothing."
@@ -69,14 +88,14 @@ def describe_transitions(
     if names is None or len(names) != coefs.shape[2] - 1:
         names = range(coefs.shape[2] - 1)
     terms = ["intercept", *(f"slope of {_name(name)}" for name in names)]
-    targets = [f"to {state}" for state in range(min(len(coefs), _MOST_COLUMNS))]
+    targets = [f"to {_name(state)}" for state in states[:_MOST_COLUMNS]]
     for at, term in enumerate(terms[:_MOST_COLUMNS]):
         yield _table(f"Log-odds against staying: {term}", targets, coefs[:, :, at])
     if len(terms) > _MOST_COLUMNS:
         yield f"... and {counted(len(terms) - _MOST_COLUMNS, 'more covariate')}"
 
 
-def _describe_chain(model: Model, unseen: Array | None) -> Iterator[str]:
+def _describe_chain(model: Model, states: Sequence[Any], unseen: Array | None) -> Iterator[Section]:
     start, matrix = model.start_weights(), model.values()["transmat"]
     n_states, staying = len(start), matrix.diagonal()
     with np.errstate(divide="ignore"):
@@ -89,12 +108,12 @@ def _describe_chain(model: Model, unseen: Array | None) -> Iterator[str]:
     rows = matrix[:_MOST_STATES]
     rows = rows.toarray() if checks.is_sparse(rows) else rows
     if n_states <= _MOST_COLUMNS:
-        yield _table("Transitions", (f"to {state}" for state in range(n_states)), rows)
+        yield _table("Transitions", (f"to {_name(state)}" for state in states), rows)
     else:
-        yield _likeliest("Likeliest next states", rows, n_states, range(n_states))
+        yield _likeliest("Likeliest next states", rows, n_states, states)
 
 
-def _describe_durations(part: SemiMarkov) -> Iterator[str]:
+def _describe_durations(part: SemiMarkov) -> Iterator[Section]:
     family, limit = part.durations, part.max_duration
     title = f"Durations: 1 + {type(family).__name__}" + (f", up to {limit:,} rows" if limit else "")
     if (table := family.symbol_probabilities()) is None:
@@ -105,7 +124,7 @@ def _describe_durations(part: SemiMarkov) -> Iterator[str]:
         yield _likeliest(f"{title}: likeliest lengths", table, len(table), range(1, size + 1))
 
 
-def describe_emission(emission: Emission, schema: Schema) -> Iterator[str]:
+def describe_emission(emission: Emission, schema: Schema) -> Iterator[Section]:
     emission = emission.unwrapped()
     groups = emission.column_groups()
     if groups[0].key is None:
@@ -120,7 +139,7 @@ def describe_emission(emission: Emission, schema: Schema) -> Iterator[str]:
         yield f"... and {counted(len(groups) - _MOST_COLUMNS, 'more part')}"
 
 
-def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[str]:
+def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[Section]:
     inner = getattr(family, "family", None) if family.covariate_keys() else None
     title = ("" if inner is None else f"{type(inner).__name__} ") + type(family).__name__ + of
     if (table := family.symbol_probabilities()) is not None:
@@ -139,7 +158,7 @@ def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[str]
         yield _describe_parameter(title, parameter, value, named)
 
 
-def _describe_coefficients(title: str, family: Any, columns: Sequence[Any]) -> Iterator[str]:
+def _describe_coefficients(title: str, family: Any, columns: Sequence[Any]) -> Iterator[Section]:
     """A table for each column that a regression explains."""
     n_slopes, names = family.coefficients.shape[2] - 1, family.terms or family.covariate_keys()
     names = names[: len(names) - (family.offset is not None and not family.terms)]
@@ -155,7 +174,7 @@ def _describe_coefficients(title: str, family: Any, columns: Sequence[Any]) -> I
 
 def _describe_parameter(
     title: str, parameter: Parameter, value: Array, columns: Sequence[Any]
-) -> str:
+) -> ByState:
     """A row for each state. If the last axis is as long as `columns`, they name it."""
     title = f"{title}: {parameter.name}"
     if parameter.domain == "covariance":
@@ -191,29 +210,33 @@ def _name(label: Any) -> str:
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
 
 
-def _table(title: str, headings: Iterable[str], rows: Array, shared: bool = False) -> str:
-    cells = [["state", *headings]]
-    for state, row in enumerate(rows[:_MOST_STATES, :_MOST_COLUMNS]):
-        cells.append(["all" if shared else str(state), *(f"{value:.4g}" for value in row)])
+def _table(title: str, headings: Iterable[str], rows: Array, shared: bool = False) -> ByState:
+    cells = [list(headings)]
+    for row in rows[:_MOST_STATES, :_MOST_COLUMNS]:
+        cells.append([f"{value:.4g}" for value in row])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in cells]
     if rows.shape[1] > _MOST_COLUMNS:
         title += f" (the first {_MOST_COLUMNS} of {rows.shape[1]:,} columns)"
-    return _section(title, lines, len(rows))
+    return ByState(title, lines, len(rows), shared)
 
 
-def _likeliest(title: str, rows: Array, n_states: int, labels: Any) -> str:
+def _likeliest(title: str, rows: Array, n_states: int, labels: Any) -> ByState:
     """The largest entries of each row. A column past the labels is that of pooled symbols."""
-    lines = ["state"]
-    for state, row in enumerate(rows[:_MOST_STATES]):
+    lines = [""]
+    for row in rows[:_MOST_STATES]:
         best = [at for at in np.argsort(-row, kind="stable")[:_MOST_LIKELY] if row[at]]
         names = [_name(labels[at]) if at < len(labels) else "(pooled)" for at in best]
         entries = (f"{name}: {row[at]:.3g}" for name, at in zip(names, best, strict=True))
-        lines.append(f"{state:5}  " + "   ".join(entries))
-    return _section(title, lines, n_states)
+        lines.append("   ".join(entries))
+    return ByState(title, lines, n_states)
 
 
-def _section(title: str, lines: list[str], n_states: int) -> str:
+def _text(table: ByState, states: Sequence[Any]) -> str:
+    title, lines, n_states, shared = table
+    names = ["state", *(["all"] if shared else map(_name, states[: len(lines) - 1]))]
+    width = max(map(len, names))
+    lines = [f"{name:>{width}}  {line}".rstrip() for name, line in zip(names, lines, strict=True)]
     if n_states > _MOST_STATES:
         lines.append(f"... and {counted(n_states - _MOST_STATES, 'more state')}")
     return "\n  ".join([title, *lines])

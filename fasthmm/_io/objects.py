@@ -25,7 +25,12 @@ _LAST_FIT = {
     "running": "running",
     "task": "task",
 }
-_PRIVATE = {"fitted_trials": "_fitted_trials", "max_jump": "_max_jump", "solved": "_solved"}
+_PRIVATE = {
+    "fitted_trials": "_fitted_trials",
+    "max_jump": "_max_jump",
+    "must_end": "_must_end",
+    "solved": "_solved",
+}
 MEMORY = _LAST_FIT.keys() | _PRIVATE.keys()
 
 

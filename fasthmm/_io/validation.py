@@ -178,6 +178,7 @@ _MEMORY: dict[str, Test] = {
     "running": _optional(lambda running: type(running) is Running),
     "task": _optional(_is_count),
     "solved": _is_flag,
+    "must_end": _is_flag,
 }
 _MONITOR: dict[str, Test] = {
     "history": lambda history: isinstance(history, deque | list) and all(map(_is_float, history)),

@@ -17,7 +17,7 @@ from fasthmm._engine.problem import UNWEIGHTED
 from fasthmm._kernels.forward import weighted_sum
 from fasthmm._model.emission import Emission
 from fasthmm._model.first_rows import FIRST_STATES, Started
-from fasthmm._model.labels import Labelled
+from fasthmm._model.labels import Labelled, as_path
 from fasthmm._model.model import Model, Sums
 from fasthmm._simd import recordable
 from fasthmm._typing import Array
@@ -72,7 +72,7 @@ class Observations:
     That number is a family's `n_stateless`.
     """
 
-    __slots__ = ("covariates", "data", "labels", "n_jobs", "n_lags", "spans", "weights")
+    __slots__ = ("covariates", "data", "labels", "n_jobs", "n_lags", "names", "spans", "weights")
 
     def __init__(
         self,
@@ -89,11 +89,12 @@ class Observations:
         self.n_lags, self.n_jobs = n_lags, n_jobs
         # Of pieces: the shares of their sequences that lie before their beginnings and ends.
         self.spans: Array | None = None
+        self.names: Array | None = None  # Of the states, if a fit has read new ones.
         if n_lags:
             _require_lags(data, n_lags)
         if n_lags and labels is not None:  # The chain has no state at a row that is conditioned on.
-            self.labels = labels.astype(np.int64)
-            self.labels[data.bounds[:-1, None] + np.arange(n_lags)] = -1
+            self.labels = labels.astype(np.int64 if labels.ndim == 1 else bool)
+            self.labels[data.bounds[:-1, None] + np.arange(n_lags)] = -1  # In a mask, True.
 
     @property
     def n_rows(self) -> int:
@@ -105,8 +106,13 @@ class Observations:
         return transition_inputs(self.covariates)
 
     @property
+    def tells_states_apart(self) -> bool:
+        """Whether something is known of the path, so that the states may not be renamed."""
+        return self.labels is not None and bool(self.labels.ndim == 2 or self.labels.max() >= 0)
+
+    @property
     def all_labelled(self) -> bool:
-        if self.labels is None:
+        if self.labels is None or self.labels.ndim == 2:
             return False
         return bool(np.count_nonzero(self.labels < 0) == self.n_lags * self.data.n_sequences)
 
@@ -164,7 +170,12 @@ class Observations:
 
     def possible(self, problem: engine.Problem, log_likelihood: Array) -> Array:
         """`by_sequence`, and refuse a sequence of probability zero."""
-        engine.require_possible(problem, log_likelihood, self.data.bounds)
+        try:
+            engine.require_possible(problem, log_likelihood, self.data.bounds)
+        except engine.ImpossibleSequence as error:
+            if self.labels is not None:
+                error.args = (f"{error} and agrees with the known states (states= or must_end)",)
+            raise
         return self.by_sequence(log_likelihood)
 
     def total(self, log_likelihood: Array) -> float:
@@ -257,10 +268,11 @@ class Observations:
         """The first row of each known state, without which a sample could not name that state."""
         if self.labels is None or self.all_labelled:
             return np.empty(0, np.int64)
-        firsts = np.full(max(int(self.labels.max()) + 1, 0), self.n_rows)
+        labels = as_path(self.labels)
+        firsts = np.full(max(int(labels.max()) + 1, 0), self.n_rows)
         for block in row_slices(self.n_rows):
-            rows = block.start + np.flatnonzero(self.labels[block] >= 0)
-            np.minimum.at(firsts, self.labels[rows].astype(np.int64), rows)
+            rows = block.start + np.flatnonzero(labels[block] >= 0)
+            np.minimum.at(firsts, labels[rows].astype(np.int64), rows)
         return firsts[firsts < self.n_rows]
 
     def without_weightless(self) -> Observations:

@@ -8,7 +8,7 @@ from fasthmm.base import BaseHMM
 Estimator = TypeVar("Estimator", bound=BaseHMM)
 
 
-def left_to_right(model: Estimator, *, max_jump: int = 1) -> Estimator:
+def left_to_right(model: Estimator, *, max_jump: int = 1, must_end: bool = False) -> Estimator:
     """Make a model begin in state 0 and never return to a state that it has left.
 
     The structure holds for every later fit, for any `n_components`, and in clones. With more
@@ -20,6 +20,9 @@ def left_to_right(model: Estimator, *, max_jump: int = 1) -> Estimator:
         A maximum-likelihood estimator, which is changed in place.
     max_jump : int
         The most states that one transition may advance by.
+    must_end : bool
+        Whether each sequence ends in the last state, in fits, queries and samples. A sequence
+        that is too short to get there then scores -inf.
 
     Returns
     -------
@@ -39,5 +42,9 @@ def left_to_right(model: Estimator, *, max_jump: int = 1) -> Estimator:
         raise ValueError(
             f"model must be one of fasthmm's maximum-likelihood estimators, but is {model!r}"
         )
+    if must_end not in (False, True):
+        raise ValueError(f"must_end must be True or False, but is {must_end!r}")
     model._max_jump = checks.read_count(max_jump, "max_jump")
+    if must_end or model._must_end:
+        model._must_end = bool(must_end)
     return model

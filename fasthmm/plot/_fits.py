@@ -39,7 +39,8 @@ def transitions(
     Parameters
     ----------
     model : estimator, or array-like or sparse matrix of shape (K, K)
-        A model that has `transmat_`, or the matrix itself.
+        A model that has `transmat_`, or the matrix itself. Its `state_names_` are the default
+        `labels`.
     labels, ax
 
     Returns
@@ -58,6 +59,7 @@ def transitions(
         if not hasattr(model, "transmat_"):
             raise ValueError("model has no transmat_: fit it, or pass a transition matrix")
         given = given.transmat_
+        labels = getattr(model, "state_names_", None) if labels is None else labels
     n_states = max(np.shape(given), default=1)
     matrix = checks.read_transmat(given, "transmat_", n_states)
     names = state_names(labels, n_states)

@@ -161,6 +161,16 @@ def agreeing(labels: Array, known: Array, n_states: int) -> Array:
     return np.where(seen, known, names[labels])
 
 
+def allowed_by(labels: Array, mask: Array, n_states: int) -> Array:
+    """Like `agreeing`, for a `(T, K)` mask of the allowed states."""
+    from scipy.optimize import linear_sum_assignment
+
+    if n_states <= _MOST_MATCHED:
+        votes = [np.bincount(labels, allowed, n_states) for allowed in mask.T]
+        labels = linear_sum_assignment(np.transpose(votes), maximize=True)[1][labels]
+    return np.where(mask[np.arange(len(labels)), labels], labels, mask.argmax(axis=1))
+
+
 def in_time_order(labels: Array, progress: Array, n_states: int) -> Array:
     """`labels`, renamed by their mean `progress`. One that no row has keeps its place."""
     counts, times = np.bincount(labels, None, n_states), np.bincount(labels, progress, n_states)

@@ -221,8 +221,8 @@ class Search:
 
         `objective` is that of the model of `run` on the data of `em`.
         """
-        if not (self._may_move and is_symmetric(self.template)):
-            return False
+        if not (self._may_move and is_symmetric(self.template)) or self.source.tells_states_apart:
+            return False  # Known states would part the two copies again.
         moves, model, source = self._moves_from(run, self.starts), run.model, em.source
         smaller = model.take_states(np.arange(model.n_states - 1))
         n_own, n_left = (sum(each.count_free(self.free).values()) for each in (model, smaller))

@@ -13,6 +13,7 @@ from fasthmm._fit.search import partitions
 from fasthmm._fit.search.assigned import assigned_statistics, posteriors
 from fasthmm._fit.search.features import Features, products
 from fasthmm._model.emission import Emission
+from fasthmm._model.labels import as_path
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._model.part import Part
@@ -35,8 +36,7 @@ class Starts:
         self.n_states, self.unset = template.n_states, set(template.unset())
         self.given = {name: x for name, x in template.values().items() if name not in self.unset}
         self.sets_emission = not self.unset.isdisjoint(template.emission.values())
-        has_labels = sample.labels is not None and sample.labels.max() >= 0
-        self.known = sample.labels if has_labels else None
+        self.known = sample.labels if sample.tells_states_apart else None
         in_order = _is_left_to_right(template.transitions.support())
         self.progress = sample.progress() if in_order else None
         self.neutral = self._completed(self._initialized(), None)
@@ -51,11 +51,13 @@ class Starts:
             yield self.neutral
         if self._presets_tell_states_apart():
             yield self._from_presets()
+        if self.known is not None and _shows_each_state(self.known):
+            yield self.from_guess(self.known / self.known.sum(axis=1, keepdims=True))
         for path in self._guesses():
             yield self.from_guess(self.named(path))
 
     def _guesses(self) -> Iterator[Array]:
-        n_states, known = self.n_states, self.known
+        n_states, known = self.n_states, None if self.known is None else as_path(self.known)
         if known is not None and len(np.unique(known[known >= 0])) == n_states:
             yield partitions.by_example(self.features, known, n_states)
         kinds = partitions.KINDS
@@ -69,12 +71,13 @@ class Starts:
                 yield from partitions.by_ties(self.features, n_states, self.rng)
 
     def named(self, path: Array) -> Array:
-        """`path`, with its states renamed to suit known states, or else an order in time."""
-        if self.known is not None:
-            return partitions.agreeing(path, self.known, self.n_states)
+        """`path`, with its states renamed to suit an order in time, and then known states."""
         if self.progress is not None:
-            return partitions.in_time_order(path, self.progress, self.n_states)
-        return path
+            path = partitions.in_time_order(path, self.progress, self.n_states)
+        if self.known is None:
+            return path
+        match = partitions.agreeing if self.known.ndim == 1 else partitions.allowed_by
+        return match(path, self.known, self.n_states)
 
     def _presets_tell_states_apart(self) -> bool:
         return any(
@@ -151,6 +154,13 @@ def _count_transitions(guess: Array, n_states: int) -> Array:
     if guess.ndim == 2:
         return products(guess[:-1], guess[1:])
     return partitions.count_transitions(guess, n_states)
+
+
+def _shows_each_state(known: Array) -> bool:
+    """Whether this is a mask under which sharing each row among its states leaves no twins."""
+    if known.ndim == 1 or known.all(axis=1).mean() > 0.5:
+        return False
+    return len({column.tobytes() for column in known.T}) == known.shape[1]
 
 
 def _is_left_to_right(transmat: Any) -> bool:

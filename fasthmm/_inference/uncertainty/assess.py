@@ -27,6 +27,11 @@ def assess(
     """`fit` is ready to go on from `estimate`, in which the zeros at `unseen` are no presets."""
     model, source, free = fit.template, fit.source, fit.free
     _require_obeyed(estimate, model)
+    if method == "bootstrap" and source.labels is not None and source.labels.ndim == 2:
+        raise ValueError(
+            "the bootstrap takes no mask of states, since the model does not say how to draw one. "
+            "Use method='hessian' or 'sandwich'"
+        )
     groups = free_groups(model, free, unseen)
     unbounded = {n: mask for part in estimate.parts for n, mask in part.unbounded_entries().items()}
     information = Information(model, source, groups, free, unbounded)
