@@ -167,8 +167,9 @@ GLOSSARY: dict[str, tuple[str, str]] = {
         "each row of data, `transmat[t]` leads into row t.",
     ),
     "log_emission": (
-        "array-like of shape (T, K)",
-        "log p(row | state), which is finite or -inf. A missing row is all zeros.",
+        "array-like of shape (T, K) or (B, T, K), or list of arrays",
+        "log p(row | state), which is finite or -inf. A missing row is all zeros. A batch is\n"
+        "a list, or is padded beyond `lengths`, and results by row then have the same form.",
     ),
     # Plots
     "index": (

@@ -657,6 +657,38 @@ class BaseHMM(BaseEstimator):
         chunked.observed.possible(chunked.whole, engine.filter_states(chunked.whole, filtered))
         return filtered
 
+    @shared_parameters
+    def log_emission(
+        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+    ) -> Array:
+        """Compute the log-density of each row in each state, as the array functions take it.
+
+        Parameters
+        ----------
+        X, lengths, covariates
+
+        Returns
+        -------
+        ndarray of shape (T, K)
+            log p(row | state). It is zero for a row that is missing or just conditioned on.
+
+        Examples
+        --------
+        >>> import fasthmm
+        >>> model = fasthmm.PoissonHMM(2, random_state=0).fit([1, 0, 2, 1, 21, 19, 22, 18])
+        >>> model.log_emission([0]).round(1)
+        array([[ -1., -20.]])
+        """
+        model = self._model()
+        if model.emission.n_state_lags:
+            raise ValueError(
+                "with form='mean' a row's density depends on earlier states too, so it has no "
+                "table by state"
+            )
+        data = self._observe(model, X, lengths, covariates, goes_on=True).data
+        likelihoods = model.emission.likelihoods(data)
+        return engine.log_densities(likelihoods, model.n_states, data.bounds, 0, data.n_rows)
+
     def stream(self, lag: int = 0) -> Stream:
         """Start a filter for one sequence whose rows arrive over time, on a copy of this model.
 

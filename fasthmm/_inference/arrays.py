@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from fasthmm import _engine as engine
 from fasthmm._data import checks, read_lengths
 from fasthmm._docstrings import shared_parameters
+from fasthmm._inference.batches import Batch, read_batch
 from fasthmm._kernels.checks import SUM_TOLERANCE
 from fasthmm._kernels.forward import add_earlier_evidence
 from fasthmm._kernels.semirings import HUGE_LOG
@@ -128,6 +129,11 @@ class Arguments(NamedTuple):
     log_emission: Array
     bounds: Array
     n_jobs: int | None
+    batch: Batch | None = None
+
+    def as_given(self, rows: Any, padding: float = 0) -> Any:
+        """A result for each row, in the form that the log-densities came in."""
+        return rows if self.batch is None or rows is None else self.batch.parted(rows, padding)
 
     def problem(self, *, every_edge: bool = False) -> engine.Problem:
         chain: engine.Chain
@@ -154,7 +160,12 @@ def _read(startprob: Any, transmat: Any, log_emission: Any, lengths: Any, n_jobs
     if start.ndim != 1:
         raise ValueError(f"startprob must have shape (K,), but has {start.shape}")
     checks.require_distributions(start, "startprob")
-    table = checks.read_log_densities(log_emission, "log_emission", len(start))
+    is_plain = type(log_emission) is np.ndarray and log_emission.ndim == 2
+    if is_plain or (found := read_batch(log_emission, lengths, len(start))) is None:
+        table, batch = checks.read_log_densities(log_emission, "log_emission", len(start)), None
+    else:
+        table, batch = found
+        lengths, transmat = batch.lengths, batch.stacked_transitions(transmat, len(start))
     bounds = read_lengths(lengths, len(table))
     if not checks.is_sparse(transmat):
         transmat = checks.as_floats(transmat, "transmat")
@@ -163,7 +174,7 @@ def _read(startprob: Any, transmat: Any, log_emission: Any, lengths: Any, n_jobs
         _require_stochastic(transmat, bounds)
     else:
         transmat = checks.read_transmat(transmat, "transmat", len(start))
-    return Arguments(start, transmat, table, bounds, checks.read_n_jobs(n_jobs))
+    return Arguments(start, transmat, table, bounds, checks.read_n_jobs(n_jobs), batch)
 
 
 def _require_stochastic(stack: Array, bounds: Array) -> None:
@@ -221,7 +232,8 @@ def forward(
     with np.errstate(divide="ignore", over="ignore"):
         log_alpha += arguments.log_emission
         log_alpha[arguments.bounds[:-1]] += np.log(arguments.start)
-    return ForwardResult(log_likelihood, filtered, log_alpha)
+    log_alpha = arguments.as_given(log_alpha, -np.inf)
+    return ForwardResult(log_likelihood, arguments.as_given(filtered), log_alpha)
 
 
 @shared_parameters
@@ -257,7 +269,7 @@ def backward(
     """
     arguments = _read(startprob, transmat, log_emission, lengths, n_jobs)
     _, reversed_log_beta = log_predictions(arguments.time_reversed(), None)
-    return BackwardResult(reversed_log_beta[::-1].copy())
+    return BackwardResult(arguments.as_given(reversed_log_beta[::-1].copy(), -np.inf))
 
 
 @shared_parameters
@@ -307,6 +319,7 @@ def forward_backward(
         sparse.data = counts[sparse.tocoo().coords] if pairwise else counts
         counts = sparse
     xi = None if by_edge is None else by_edge.reshape(n_rows, n_states, n_states)
+    posteriors, xi = arguments.as_given(posteriors), arguments.as_given(xi)
     return ForwardBackwardResult(expected.log_likelihood, posteriors, expected.start, counts, xi)
 
 
@@ -341,4 +354,4 @@ def viterbi(
     problem, path = arguments.problem(), np.empty(len(arguments.log_emission), np.int64)
     log_prob = engine.decode(problem, path)
     engine.require_possible(problem, log_prob, problem.bounds)
-    return ViterbiResult(log_prob, path)
+    return ViterbiResult(log_prob, arguments.as_given(path, -1))
