@@ -18,7 +18,7 @@ from fasthmm.transitions import Transitions
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = ["fasthmm"] + [
     f"fasthmm.{name}"
-    for name in ("hmm", "vhmm", "base", "emissions", "transitions", "plot", "utils")
+    for name in ("hmm", "vhmm", "base", "emissions", "transitions", "plot", "stats", "utils")
 ]
 # What users call on an emission family, or write for one. Its other methods serve the library.
 FAMILY_MEMBERS = {

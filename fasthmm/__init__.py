@@ -53,6 +53,7 @@ __all__ = [
     "left_to_right",
     "load",
     "match_states",
+    "replace_hmmlearn",
     "segments",
     "select_n_components",
     "viterbi",
@@ -81,16 +82,18 @@ _HOMES = {
     "left_to_right": "_tools.left_to_right",
     "load": "_tools.loading",
     "match_states": "_inference.paths",
+    "replace_hmmlearn": "_tools.conversion",
     "segments": "_inference.paths",
     "select_n_components": "_tools.selection",
 }
-_MODULES = ("base", "emissions", "hmm", "plot", "transitions", "utils", "vhmm")
+_MODULES = ("base", "emissions", "hmm", "plot", "stats", "transitions", "utils", "vhmm")
 
 if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm import base as base
     from fasthmm import emissions as emissions
     from fasthmm import hmm as hmm
     from fasthmm import plot as plot
+    from fasthmm import stats as stats
     from fasthmm import transitions as transitions
     from fasthmm import utils as utils
     from fasthmm import vhmm as vhmm
@@ -98,7 +101,7 @@ if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm._inference.paths import Segments, match_states, segments
     from fasthmm._inference.stream import Stream
     from fasthmm._inference.uncertainty.result import Estimate, Uncertainty
-    from fasthmm._tools.conversion import from_hmmlearn
+    from fasthmm._tools.conversion import from_hmmlearn, replace_hmmlearn
     from fasthmm._tools.left_to_right import left_to_right
     from fasthmm._tools.loading import load
     from fasthmm._tools.many import fit_many

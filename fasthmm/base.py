@@ -20,6 +20,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.utils import Tags
 
 from fasthmm import _engine as engine
 from fasthmm import _io
@@ -38,6 +39,7 @@ from fasthmm._fit.record import LastFit
 from fasthmm._fit.unseen import rules_out
 from fasthmm._hmmlearn import hooks
 from fasthmm._hmmlearn.emission import Opaque
+from fasthmm._hmmlearn.state import adopt, is_hmmlearns
 from fasthmm._hmmlearn.steps import Steps
 from fasthmm._inference import decoding, forecast, nbest, residuals, sampling, summary
 from fasthmm._inference.decoding import DECODER_ALGORITHMS
@@ -118,6 +120,8 @@ class BaseHMM(BaseEstimator):
         The distribution of the first state. Its letter is "s".
     transmat_ : ndarray or sparse array of shape (K, K)
         The probability of going from the row's state to the column's. Its letter is "t".
+    n_features_in_ : int
+        The number of columns that the model takes, D.
     feature_names_in_ : ndarray of shape (D,)
         The column names of a frame that was fitted.
     state_names_ : ndarray of shape (K,)
@@ -320,6 +324,20 @@ class BaseHMM(BaseEstimator):
     def monitor_(self, monitor: ConvergenceMonitor) -> None:
         self._monitor = monitor
         self._monitored = {name: getattr(self, name) for name in _MONITORED}
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns that the model takes."""
+        if "n_features_in_" in vars(self):
+            return vars(self)["n_features_in_"]
+        with suppress(ValueError):
+            if width := self._plain_model().emission.n_columns():
+                return width
+        raise AttributeError("n_features_in_ exists only once the parameters do")
+
+    @n_features_in_.setter
+    def n_features_in_(self, width: int) -> None:  # For a subclass that calls `validate_data`.
+        self.__dict__["n_features_in_"] = width
 
     @property
     def feature_names_in_(self) -> Array:
@@ -1133,7 +1151,21 @@ class BaseHMM(BaseEstimator):
         return clone
 
     def __sklearn_is_fitted__(self) -> bool:
-        return not self._unchecked_model().structured().unset()
+        try:
+            return not self._unchecked_model().structured().unset()
+        except ValueError:  # Settings that make no model, which a notebook must still show.
+            return False
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if is_hmmlearns(state):
+            adopt(self, state)
+        else:
+            super().__setstate__(state)
 
     # From attributes to a model and back. Subclasses override the first few.
 
@@ -1519,6 +1551,7 @@ class BaseHMM(BaseEstimator):
 
 
 _DEFAULT_HOOKS = hooks.hooks_of(BaseHMM)
+_BaseHMM = BaseHMM  # hmmlearn has this name too, and packages derive from it.
 
 
 def _is_numbers(X: Any, emission: Emission) -> bool:

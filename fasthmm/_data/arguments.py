@@ -1,6 +1,6 @@
 """Read the arguments that accompany observations: lengths, known states and weights."""
 
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator, Sized, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -26,10 +26,26 @@ def read_lengths(lengths: Any, n_rows: int) -> np.ndarray:
     """The int64 row offsets of the sequences. None means one sequence."""
     if lengths is None:
         return np.array((0, n_rows), np.int64)
+    try:
+        return _bounds(lengths, n_rows)
+    except ValueError as error:
+        if n_rows < 2 or not isinstance(lengths, Sized) or np.isscalar(lengths):
+            raise
+        if getattr(lengths, "ndim", 1) == 0 or len(lengths) != n_rows:
+            raise
+        raise ValueError(
+            f"{error}. It has an entry for each row, like scikit-learn's y, but the second "
+            "argument is the lengths of the sequences. Pass known states to fit as states="
+        ) from None
+
+
+def _bounds(lengths: Any, n_rows: int) -> np.ndarray:
     if type(lengths) is np.ndarray and lengths.dtype == np.int64 and lengths.ndim == 1:
         array = values = lengths
     else:
         array = _as_array(lengths)
+        if array.ndim == 2 and array.shape[1] == 1:
+            array = array[:, 0]
         if array.dtype == bool:
             raise ValueError("lengths must hold whole numbers, not Booleans")
         values = _as_numbers(array, "lengths")

@@ -76,6 +76,9 @@ def read_dataset(
         table, own_lengths = read_layout(X, one_column, name)
     if 0 not in table.shape:
         table = table.for_model(None if schema is None else schema.columns, name)
+    is_bare = one_column and own_lengths is None and table.names is None
+    if is_bare and isinstance(table.body, np.ndarray) and len(table.body) == 1:
+        table = Table(table.body.T)  # hmmlearn takes a row vector of symbols.
     n_rows, n_columns = table.shape
     if not n_rows or not n_columns:
         raise ValueError(f"{name} is empty: it has {n_rows} rows and {n_columns} columns")

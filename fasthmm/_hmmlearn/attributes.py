@@ -43,7 +43,8 @@ def _set_covariance_type(self: Any, kind: str) -> None:
     # With as many states as columns, "tied" and "diag" would misread each other's arrays.
     old = self.__dict__.get("covariance_type")
     shape = np.shape(self.__dict__.get("_covars_", ()))
-    if old in ("tied", "diag") and kind != old and shape == (self.n_components,) * 2:
+    is_square = len(shape) == 2 and shape == (self.n_components,) * 2
+    if is_square and old in ("tied", "diag") and kind != old:
         self._covars_ = self.covars_.copy()
     self.__dict__["covariance_type"] = kind
 

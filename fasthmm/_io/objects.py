@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ _PRIVATE = {
     "must_end": "_must_end",
     "solved": "_solved",
 }
-MEMORY = _LAST_FIT.keys() | _PRIVATE.keys()
+MEMORY = _LAST_FIT.keys() | _PRIVATE.keys() | {"requests"}
 
 
 def is_estimator(kind: type) -> bool:
@@ -55,6 +56,9 @@ def take_apart(thing: Any) -> dict[str, dict[str, Any]]:
     if isinstance(thing, ConvergenceMonitor):
         held.pop("_has_bar", None)  # Only of use while a fit runs.
     memory = {name: held.pop(private) for name, private in _PRIVATE.items() if private in held}
+    if held.pop("_metadata_request", None) is not None:  # From `set_fit_request` and the like.
+        routing = thing.get_metadata_routing()
+        memory["requests"] = {name: dict(getattr(routing, name).requests) for name in _routed(kind)}
     if "_last_fit" in held:
         record = held.pop("_last_fit")._asdict()
         memory |= {
@@ -92,6 +96,13 @@ def put_together(
     thing: Any = object.__new__(kind)
     for name, value in (defaults | settings | attributes).items():
         vars(thing)[private.get(name, name)] = value
+    memory = dict(memory)
+    if (requests := memory.pop("requests", None)) is not None:
+        routing = thing.get_metadata_routing()
+        for method in requests.keys() & _routed(kind):
+            for argument, alias in requests[method].items():
+                getattr(routing, method).add_request(param=argument, alias=alias)
+        thing._metadata_request = routing
     fields = _LAST_FIT if is_estimator(kind) else {}
     if record := {fields[name]: memory[name] for name in memory.keys() & fields.keys()}:
         thing._last_fit = LastFit(**record)
@@ -103,6 +114,12 @@ def put_together(
     if is_estimator(kind) and "monitor_" in attributes:
         thing.monitor_ = attributes["monitor_"]
     return thing
+
+
+def _routed(kind: type) -> list[str]:
+    """The methods to which scikit-learn can route metadata."""
+    found = (re.fullmatch("set_(.+)_request", name) for name in dir(kind))
+    return [match[1] for match in found if match]
 
 
 def _signature(kind: type) -> dict[str, Any]:

@@ -179,6 +179,7 @@ _MEMORY: dict[str, Test] = {
     "task": _optional(_is_count),
     "solved": _is_flag,
     "must_end": _is_flag,
+    "requests": _by_name(_by_name(_optional(lambda alias: isinstance(alias, bool | str)))),
 }
 _MONITOR: dict[str, Test] = {
     "history": lambda history: isinstance(history, deque | list) and all(map(_is_float, history)),

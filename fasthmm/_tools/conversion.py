@@ -1,32 +1,54 @@
-"""From hmmlearn's estimators to fasthmm's."""
+"""From hmmlearn's estimators and modules to fasthmm's."""
 
 import copy
-from typing import Any
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
-import numpy as np
 from sklearn.base import BaseEstimator
 
 from fasthmm import hmm, vhmm
-from fasthmm._fit.online import PRESET_ROWS, Running
-from fasthmm._fit.record import LastFit
-from fasthmm._fit.unseen import find_unseen
-from fasthmm.base import BaseHMM
+from fasthmm._hmmlearn.state import PARAMETERS, adopt, parameters_in
+from fasthmm.base import BaseHMM, ConvergenceMonitor
 
-_CLASSES = {
-    "CategoricalHMM": ("emissionprob_",),
-    "GaussianHMM": ("means_", "_covars_"),
-    "GMMHMM": ("weights_", "means_", "covars_"),
-    "MultinomialHMM": ("emissionprob_",),
-    "PoissonHMM": ("lambdas_",),
-    "VariationalCategoricalHMM": ("emissionprob_",),
-    "VariationalGaussianHMM": ("_covars_",),
-}
-# hmmlearn's defaults that depend on the data's units.
-_ABSOLUTE = {
-    "GaussianHMM": {"min_covar": 1e-3, "covars_prior": 1e-2},
-    "GMMHMM": {"min_covar": 1e-3},
-}
-_MANY_ROWS = 1e8  # More than hmmlearn will have fitted, of which it keeps no count.
+_MODULES = ("base", "hmm", "stats", "utils", "vhmm")
+_RELEASE = "0.3.3"  # Of hmmlearn, whose interface those modules have.
+_ORIGIN = "fasthmm"
+
+
+def replace_hmmlearn() -> None:
+    """Make later imports of `hmmlearn` give fasthmm, in this process.
+
+    Packages that are built on hmmlearn then run on fasthmm, and hmmlearn's pickles load as
+    fasthmm's estimators. Call it before anything imports hmmlearn. A second call does nothing.
+
+    Raises
+    ------
+    RuntimeError
+        If hmmlearn has been imported already. Nothing is replaced then.
+
+    Examples
+    --------
+    >>> fasthmm.replace_hmmlearn()  # doctest: +SKIP
+    >>> from hmmlearn import hmm
+    >>> hmm.GaussianHMM is fasthmm.GaussianHMM  # doctest: +SKIP
+    True
+    """
+    if (present := sys.modules.get("hmmlearn")) is not None:
+        if getattr(getattr(present, "__spec__", None), "origin", None) == _ORIGIN:
+            return
+        raise RuntimeError(
+            "hmmlearn has been imported already, and whatever imported it would go on using it, so "
+            "nothing was replaced. Call fasthmm.replace_hmmlearn() before importing hmmlearn or a "
+            "package that uses it. In a notebook, restart the kernel first"
+        )
+    modules = {name: import_module(f"fasthmm.{name}") for name in _MODULES}
+    # With no folder to search, hmmlearn's private modules cannot be mixed in.
+    package = module_from_spec(ModuleSpec("hmmlearn", None, origin=_ORIGIN, is_package=True))
+    vars(package).update(modules, __version__=_RELEASE)
+    sys.modules.update({f"hmmlearn.{name}": module for name, module in modules.items()})
+    sys.modules["hmmlearn"] = package
 
 
 def from_hmmlearn(model: BaseEstimator) -> BaseHMM:
@@ -53,58 +75,18 @@ def from_hmmlearn(model: BaseEstimator) -> BaseHMM:
     """
     kind = type(model)
     name = kind.__name__
-    if name not in _CLASSES or not kind.__module__.startswith("hmmlearn."):
+    if name not in PARAMETERS or not kind.__module__.startswith("hmmlearn."):
         raise ValueError(
-            f"model must be one of hmmlearn's {', '.join(_CLASSES)}, but is a "
+            f"model must be one of hmmlearn's {', '.join(PARAMETERS)}, but is a "
             f"{kind.__module__}.{name}. For a subclass, derive it from fasthmm's class instead"
         )
-    settings = copy.deepcopy(model.get_params(deep=False))
-    for setting, default in _ABSOLUTE.get(name, {}).items():
-        if np.all(np.equal(settings[setting], default)):
-            settings[setting] = None
-    if name == "GMMHMM":
-        settings |= _mixture_defaults(model)
-    converted = getattr(vhmm if name in vhmm.__all__ else hmm, name)(**settings)
-    if name == "MultinomialHMM" and np.ndim(converted.n_trials):
-        # A fit leaves each training row's total there, which says nothing of other data.
-        totals, converted.n_trials = np.unique(converted.n_trials), None
-        converted._last_fit = LastFit(n_trials=int(totals[0]) if len(totals) == 1 else None)
-    beliefs = [each for each in vars(model) if each.endswith(("_prior_", "_posterior_"))]
-    for attribute in ("startprob_", "transmat_", *_CLASSES[name], *beliefs):
-        if hasattr(model, attribute):
-            value = np.array(getattr(model, attribute), np.float64)
-            setattr(converted, attribute.lstrip("_"), value if value.ndim else float(value))
-    converted.monitor_.history.extend(map(float, model.monitor_.history))
-    converted.monitor_.iter = model.monitor_.iter
-    if model.monitor_.iter:
-        _note_fit(converted)
+    held = vars(model)
+    state = model.get_params(deep=False) | {each: held[each] for each in parameters_in(held, name)}
+    if "n_features" in held:
+        state["n_features"] = held["n_features"]
+    monitor = ConvergenceMonitor(model.tol, model.n_iter, model.verbose)
+    monitor.history.extend(map(float, model.monitor_.history))
+    monitor.iter = model.monitor_.iter
+    converted = object.__new__(getattr(vhmm if name in vhmm.__all__ else hmm, name))
+    adopt(converted, copy.deepcopy(state) | {"monitor_": monitor})
     return converted
-
-
-def _note_fit(estimator: BaseHMM) -> None:
-    """Zeros in what hmmlearn both initialised and updated are estimates, and not structure."""
-    model = estimator._unchecked_model()
-    if model.unset():
-        return
-    fitted = estimator._named(model, "params") & estimator._named(model, "init_params")
-    unseen = find_unseen(model, model.with_values(dict.fromkeys(fitted)), _MANY_ROWS, _MANY_ROWS)
-    running = Running.starting_at(model, model, PRESET_ROWS * model.n_states, unseen)
-    estimator._last_fit = estimator._last_fit._replace(running=running)
-
-
-def _mixture_defaults(model: Any) -> dict[str, Any]:
-    """Undo the numbers and shapes that hmmlearn writes over a mixture's priors when it is used."""
-    size, n_mix = getattr(model, "n_features", 0), model.n_mix
-    neutral = {
-        "full": (0, -size - 2),
-        "tied": (0, -size - n_mix - 1),
-        "diag": (-1.5, 0),
-        "spherical": (-n_mix / 2 - 1, 0),
-    }.get(model.covariance_type, (None, None))
-    defaults = dict(zip(("covars_prior", "covars_weight"), neutral, strict=True))
-    settings = {}
-    for name in ("weights_prior", "means_prior", "means_weight", *defaults):
-        value = getattr(model, name)
-        if value is not None and len(distinct := np.unique(value)) == 1:
-            settings[name] = None if distinct[0] == defaults.get(name) else float(distinct[0])
-    return settings
