@@ -25,6 +25,7 @@ OPEN_FORM_STEPS = 3  # M-steps for a family that one does not fit.
 _DOUBT = 0.1  # Rows' worth, for each number that a sample has estimated.
 LARGEST_TABLE = 2**23  # Of posteriors.
 _SHARE_CLUSTERED = 0.7
+_DOUBTED_ROWS = (0, 0, 1, 2, 4)  # At the end of each visit, for an autoregression.
 _SOFTNESS = 0.2  # Of a start. EM is slow to revive a probability that begins near zero.
 
 
@@ -100,10 +101,12 @@ class Starts:
                 emission = self._new_components(emission, guess)
             elif not emission.starts_in_one_step():
                 emission = self._initialized()  # It may hold a mixture, which draws new components.
-            emission = emission.for_start()
+            emission, trusted = emission.for_start(), guess
+            if emission.n_lags and guess.ndim == 1 and self.known is None:
+                trusted = _without_ends(guess, self.rng.choice(_DOUBTED_ROWS))
             for _ in range(1 if emission.starts_in_one_step() else OPEN_FORM_STEPS):
                 sums = assigned_statistics(
-                    emission, self.sample, guess, self.n_states, starting=True
+                    emission, self.sample, trusted, self.n_states, starting=True
                 )
                 emission = emission.m_step(sums, self.unset)
             softness = dict.fromkeys(self.unset, _SOFTNESS)
@@ -148,6 +151,19 @@ def hedged(model: Model, neutral: Model, free: Set[str], n_rows: int) -> Model:
     shares = {name: min(_DOUBT * entries(values[name]).size / n_rows, _SOFTNESS) for name in free}
     pairs = zip(model.parts, neutral.parts, strict=True)
     return model.with_parts(_drawn_towards(*pair, shares) for pair in pairs)
+
+
+def _without_ends(path: Array, n_rows: int) -> Array:
+    """`path`, with -1 for the last `n_rows` of each visit, unless a state is left with few rows.
+
+    The level of an autoregression lags behind its state, so a guess sees each change too late. A
+    few such rows have the leverage to turn a state's least squares into a random walk.
+    """
+    is_late = np.zeros(len(path), bool)
+    for ahead in range(1, n_rows + 1):
+        is_late[:-ahead] |= path[:-ahead] != path[ahead:]
+    is_spared = np.bincount(path, ~is_late) < np.bincount(path) / 4
+    return np.where(is_late & ~is_spared[path], -1, path)
 
 
 def _count_transitions(guess: Array, n_states: int) -> Array:

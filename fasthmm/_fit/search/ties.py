@@ -105,7 +105,9 @@ class Ties:
             return False
         ours, unit = self.audit(rival), self.sample.mean_weight
         counted = ~(ours.memorised | theirs.memorised)
-        if not (always_untied or ours.holds_outcome or theirs.holds_outcome):
+        # Ties do not come between two models that give states to the same ones.
+        is_level = np.array_equal(ours.held, theirs.held)
+        if is_level and (theirs.holds_outcome or not always_untied):
             return bool((ours.by_row - theirs.by_row)[counted].sum() > 0)
         self.have_mattered = True
         as_they_are, adjusted = (ours.untied_by_row - theirs.untied_by_row)[:, counted]
@@ -122,12 +124,14 @@ class Audit:
     def __init__(self, ties: Ties, model: Model) -> None:
         # `ties` holds its audits, and a cycle would keep the data alive after the fit.
         self.ties, self.model = weakref.proxy(ties), model
-        self.holds_outcome = False  # Whether a state has collapsed onto one.
+        # The values that are outcomes, and onto which their state has collapsed.
+        self.held = np.zeros(ties.sample.data.values.shape[::-1], bool)
         self.memorised = np.zeros(ties.sample.n_rows, bool)
         if ties.columns:
             for family, positions, _ in model.emission.column_groups(ties.sample.data):
                 if not ties.columns.keys().isdisjoint(positions):
                     self._inspect(family.unimodal(), positions)
+        self.holds_outcome = bool(self.held.any())
         self.is_suspect = self.holds_outcome or bool(self.memorised.any())
 
     @cached_property
@@ -178,7 +182,8 @@ class Audit:
                     column.is_outcome[groups] | (not is_harmless)
                 )
                 is_collapsed &= ~column.is_remote[groups]
-                self.holds_outcome |= bool((is_collapsed & column.is_outcome[groups]).any())
+                if (holds := is_collapsed & column.is_outcome[groups]).any():
+                    self.held[positions[i]] = holds[states] & (column.groups == groups[states])
                 is_collapsed &= ~column.is_outcome[groups]
             if is_collapsed.any():
                 self.memorised |= is_collapsed[states]
@@ -299,9 +304,9 @@ def _find_ties(values: Array) -> Column | None:
     step = float(gaps.min(initial=np.inf, where=is_near[1:] & is_near[:-1]))
     if not len(gaps) or step > np.median(gaps) + tolerance:
         step = 0.0
-    elif width <= _MOST_OUTCOMES * step:
-        # On so coarse a grid a narrow state looks like a value in excess. A flag is no grid.
-        is_outcome[:] = len(distinct) == 2
+    else:  # A flag is no grid.
+        is_outcome &= width > _MOST_OUTCOMES * step
+        is_outcome |= _are_spikes(repeats * ~is_remote) | (len(distinct) == 2)
     groups = (is_tied.cumsum() * is_tied)[distinct.searchsorted(values, "right") - 1] * seen
     is_outcome, is_remote = (np.append(False, each[is_tied]) for each in (is_outcome, is_remote))
     return Column(groups, seen, is_outcome, is_remote, step)
@@ -313,6 +318,19 @@ def _are_in_excess(repeats: Array) -> Array:
     nearby = (size * uniform_filter1d(repeats, size, mode="constant") - repeats) / (size - 1)
     usual = np.maximum(nearby, np.maximum(padded[:-2], padded[2:]))
     return repeats > 4 * usual + LEAST_TIES - 1.5
+
+
+def _are_spikes(repeats: Array) -> Array:
+    """Which points of a grid tower over level ground. A narrow state would raise its neighbours."""
+    padded = np.pad(repeats, 2)
+    left, right = padded[1:-3], padded[3:-1]
+
+    def is_twice(counts: Array, others: Array) -> Array:
+        # The root of a count has a standard error of 1/2.
+        return np.sqrt(counts) > np.sqrt(2 * others) + 2
+
+    is_level = (left <= 2 * padded[:-4]) & (right <= 2 * padded[4:]) & (left + right > 0)
+    return is_level & is_twice(repeats, np.maximum(left, right))
 
 
 def _lie_apart(distinct: Array) -> Array:
