@@ -7,6 +7,8 @@ from numpy.random import default_rng
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthmm
+from bench.trial_data import draw
+from bench.trials import judge
 from fasthmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM
 from fasthmm._fit.search.assigned import assigned_statistics
 from fasthmm._fit.search.features import covariances_by_group, whitening
@@ -240,6 +242,22 @@ def test_angles_tied_up_to_rounding():
     X = np.c_[abs(legs)[1:], np.angle(legs[1:] / legs[:-1])]
     model = HMM(4, Independent({0: Gamma(), 1: VonMises()}), random_state=0).fit(X)
     assert model.emission_[1].concentrations.max() < 1e4
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(2343, id="zeros at random on a coarse grid"),
+        pytest.param(2342, id="saturation on a coarse grid"),
+        pytest.param(3283, id="a state between two grid points"),
+        pytest.param(3400, id="a state of one value among overlapping ones"),
+        pytest.param(2874, id="a state of one value and a lone code"),
+        pytest.param(3318, id="a rare state with many parameters"),
+    ],
+)
+def test_awkward_data_matches_em_from_the_truth(seed):
+    record = judge(draw(seed), with_peer=False)
+    assert record.matches, str(record)
 
 
 # Spare states.

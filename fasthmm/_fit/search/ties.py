@@ -2,11 +2,11 @@
 
 One principle deals with them: no model is credited with more precision than the data has.
 
-- A rounded column gets a floor on its variances, at which a grid point has probability one.
+- A rounded column gets a floor on its variances, so that no state gains by one grid point.
 - A value at which a column saturates is spread out into the tail that it has cut off.
 - Any other tied value is a discrete outcome, whose chance may differ by state. A state then gains
   from ties only as far as it predicts when they come.
-- The rows that it takes to determine a tiny state are no evidence for that state.
+- The rows that it takes to determine a tiny, narrow state are no evidence for that state.
 """
 
 import itertools
@@ -35,7 +35,8 @@ _ROUNDING = 1.5e-8  # Of a column's range. Values that agree to half the digits 
 _NEARLY_ALL = 0.9  # Of a state's rows. A stray row may keep a collapsed state off its floor.
 _MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
 _THINNEST_EDGE = 10  # Times as sparse as the data behind it, and a tie lies apart from the data.
-_SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it.
+_SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it,
+_NARROWER = 4  # and is so many times as narrow as the others.
 
 
 class Column(NamedTuple):
@@ -77,10 +78,13 @@ class Ties:
 
     @cached_property
     def floors(self) -> Array:
-        """For each column, the variance at which a normal density is 1 / step at its peak."""
+        """For each column, the variance of a normal density that is one step wide at half height.
+
+        That is the least at which it gains nothing to give two neighbouring points a state each.
+        """
         floors = np.zeros(self.sample.data.n_columns)
         for position, column in self.columns.items():
-            floors[position] = column.step**2 / (2 * math.pi)
+            floors[position] = column.step**2 / (8 * math.log(2))
         return floors
 
     @cached_property
@@ -166,10 +170,15 @@ class Audit:
         sizes = np.bincount(states, is_seen, n_states)
         is_tiny = (sizes > 0) & (sizes <= n_needed + _SPARE_ROWS)
         if is_tiny.any():
-            densities = log_densities()
+            densities = np.where(is_seen, log_densities()[np.arange(len(states)), states], 0.0)
+            usual = np.bincount(states, densities, n_states) / np.maximum(sizes, 1)
+            # A rare state that is about as wide as the others has gained nothing by its size.
+            others = np.sort(usual[(sizes > 0) & ~is_tiny])
+            ordinary = others[(len(others) - 1) // 2] if len(others) else -np.inf
+            is_tiny &= usual > ordinary + len(columns) * math.log(_NARROWER)
             for state in np.flatnonzero(is_tiny):
                 rows = np.flatnonzero((states == state) & is_seen)
-                self.memorised[rows[np.argsort(-densities[rows, state])[:n_needed]]] = True
+                self.memorised[rows[np.argsort(-densities[rows])[:n_needed]]] = True
 
         floors = ties.floors[positions]
         is_floored = floors.any() and family.floored(floors, data) is not family
@@ -324,13 +333,9 @@ def _are_spikes(repeats: Array) -> Array:
     """Which points of a grid tower over level ground. A narrow state would raise its neighbours."""
     padded = np.pad(repeats, 2)
     left, right = padded[1:-3], padded[3:-1]
-
-    def is_twice(counts: Array, others: Array) -> Array:
-        # The root of a count has a standard error of 1/2.
-        return np.sqrt(counts) > np.sqrt(2 * others) + 2
-
     is_level = (left <= 2 * padded[:-4]) & (right <= 2 * padded[4:]) & (left + right > 0)
-    return is_level & is_twice(repeats, np.maximum(left, right))
+    # Twice as high beyond doubt: the root of a count has a standard error of 1/2.
+    return is_level & (np.sqrt(repeats) > np.sqrt(2 * np.maximum(left, right)) + 2)
 
 
 def _lie_apart(distinct: Array) -> Array:
