@@ -48,6 +48,11 @@ GLOSSARY: dict[str, tuple[str, str]] = {
         "The states that are known, as numbers with -1 for unknown or as names with None,\n"
         "or a Boolean mask of the allowed states. Only paths that agree with it count.",
     ),
+    "transcripts": (
+        "list of array-like, optional",
+        "For each sequence, the states that it visits, in order and each for one row or more,\n"
+        "as numbers or names. Only paths that follow it count.",
+    ),
     "sample_weight": (
         "array-like of shape (n_sequences,), optional",
         "How much each sequence counts. By default each counts once.",

@@ -25,7 +25,7 @@ from sklearn.utils import Tags
 from fasthmm import _engine as engine
 from fasthmm import _io
 from fasthmm._data import Dataset, Schema, checks, read_labels, read_weights
-from fasthmm._data.arguments import StateNames
+from fasthmm._data.arguments import StateNames, read_transcripts
 from fasthmm._data.covariates import Covariates
 from fasthmm._data.symbols import with_labels
 from fasthmm._docstrings import shared_parameters
@@ -55,6 +55,7 @@ from fasthmm._model.memo import checked_once
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations, add_up, is_bag, read_data, refuse_bag
 from fasthmm._model.part import Part
+from fasthmm._model.transcribed import Transcribed
 from fasthmm._typing import Array, ArrayAttribute, ArrayLike, Data, Seed
 from fasthmm._variational.dirichlet import Dirichlet, DirichletStart, DirichletTransitions
 from fasthmm.emissions.categorical import Categorical
@@ -208,6 +209,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         sample_weight: ArrayLike | None = None,
         covariates: Data | None = None,
     ) -> Self:
@@ -218,7 +220,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, sample_weight, covariates
+        X, lengths, states, transcripts, sample_weight, covariates
 
         Returns
         -------
@@ -242,7 +244,9 @@ class BaseHMM(BaseEstimator):
                [5.]])
         """
         with np.errstate(under="ignore"):
-            fit, observed = self._prepare(X, lengths, covariates, states, sample_weight)
+            fit, observed = self._prepare(
+                X, lengths, covariates, states, sample_weight, transcripts
+            )
             monitor, before = fit.monitor, dict(vars(self))
             record = monitor.history.copy(), monitor.iter, monitor._solved
             try:
@@ -265,6 +269,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         sample_weight: ArrayLike | None = None,
         covariates: Data | None = None,
     ) -> Self:
@@ -275,7 +280,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, sample_weight
+        X, lengths, states, transcripts, sample_weight
         covariates : None
             Online EM refuses covariates.
 
@@ -301,11 +306,13 @@ class BaseHMM(BaseEstimator):
         if self._unchecked_model().unset():
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 warnings.simplefilter("ignore", SpareStateWarning)  # Later batches may need it.
-                self.fit(X, lengths, states=states, sample_weight=sample_weight)
+                self.fit(
+                    X, lengths, states=states, transcripts=transcripts, sample_weight=sample_weight
+                )
             self._open_unseen()
         else:
             with np.errstate(under="ignore"):
-                self._step_online(X, lengths, states, sample_weight)
+                self._step_online(X, lengths, states, sample_weight, transcripts)
         return self
 
     @property
@@ -355,13 +362,14 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
     ) -> float:
         """Compute the log-likelihood of all sequences together. `X` may also be a Dask bag.
 
         Parameters
         ----------
-        X, lengths, states, covariates
+        X, lengths, states, transcripts, covariates
 
         Returns
         -------
@@ -379,8 +387,12 @@ class BaseHMM(BaseEstimator):
         if is_bag(X):
             from fasthmm import _distributed as distributed
 
-            return distributed.score(self, X, lengths, states, covariates)
-        return add_up(self.score_sequences(X, lengths, states=states, covariates=covariates))
+            return distributed.score(self, X, lengths, states, transcripts, covariates)
+        return add_up(
+            self.score_sequences(
+                X, lengths, states=states, transcripts=transcripts, covariates=covariates
+            )
+        )
 
     @shared_parameters
     def score_sequences(
@@ -389,13 +401,14 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
     ) -> Array:
         """Compute the log-likelihood of each sequence.
 
         Parameters
         ----------
-        X, lengths, states, covariates
+        X, lengths, states, transcripts, covariates
 
         Returns
         -------
@@ -411,7 +424,7 @@ class BaseHMM(BaseEstimator):
         (2,)
         """
         model = self._model()
-        observed = self._observe(model, X, lengths, covariates, states)
+        observed = self._observe(model, X, lengths, covariates, states, transcripts)
         return observed.by_sequence(engine.score(observed.problem(model)))
 
     @shared_parameters
@@ -421,6 +434,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> tuple[float, Array]:
@@ -428,7 +442,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, covariates, out
+        X, lengths, states, transcripts, covariates, out
 
         Returns
         -------
@@ -447,7 +461,9 @@ class BaseHMM(BaseEstimator):
         (8, 2)
         """
         model = self._model()
-        return decoding.smooth(model, self._observe(model, X, lengths, covariates, states), out)
+        return decoding.smooth(
+            model, self._observe(model, X, lengths, covariates, states, transcripts), out
+        )
 
     @shared_parameters
     def predict_proba(
@@ -456,6 +472,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> Array:
@@ -465,7 +482,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, covariates, out
+        X, lengths, states, transcripts, covariates, out
 
         Returns
         -------
@@ -481,7 +498,9 @@ class BaseHMM(BaseEstimator):
         array([[1., 0.],
                [0., 1.]])
         """
-        return self.score_samples(X, lengths, states=states, covariates=covariates, out=out)[1]
+        return self.score_samples(
+            X, lengths, states=states, transcripts=transcripts, covariates=covariates, out=out
+        )[1]
 
     @shared_parameters
     def decode(
@@ -491,6 +510,7 @@ class BaseHMM(BaseEstimator):
         algorithm: str | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> tuple[float, Array]:
@@ -502,7 +522,7 @@ class BaseHMM(BaseEstimator):
         algorithm : {"viterbi", "map"}, optional
             By default the estimator's. "viterbi" finds the likeliest path. "map" takes the
             likeliest state of each row, which may join into an impossible path.
-        states, covariates, out
+        states, transcripts, covariates, out
 
         Returns
         -------
@@ -521,7 +541,7 @@ class BaseHMM(BaseEstimator):
         array([0, 0, 0, 0, 1, 1, 1, 1])
         """
         model, algorithm = self._model(), algorithm or self.algorithm
-        observed = self._observe(model, X, lengths, covariates, states)
+        observed = self._observe(model, X, lengths, covariates, states, transcripts)
         return decoding.decode(model, observed, algorithm, out, scored=True)
 
     @shared_parameters
@@ -531,6 +551,7 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
         out: Array | None = None,
     ) -> Array:
@@ -540,7 +561,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, covariates, out
+        X, lengths, states, transcripts, covariates, out
 
         Returns
         -------
@@ -559,9 +580,9 @@ class BaseHMM(BaseEstimator):
         if is_bag(X):
             from fasthmm import _distributed as distributed
 
-            return distributed.predict(self, X, lengths, states, covariates, out)
+            return distributed.predict(self, X, lengths, states, transcripts, covariates, out)
         model = self._model()
-        observed = self._observe(model, X, lengths, covariates, states)
+        observed = self._observe(model, X, lengths, covariates, states, transcripts)
         return decoding.decode(model, observed, self.algorithm, out, scored=False)[1]
 
     @shared_parameters
@@ -937,13 +958,14 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
     ) -> float:
         """Compute Akaike's information criterion. Lower is better.
 
         Parameters
         ----------
-        X, lengths, states, covariates
+        X, lengths, states, transcripts, covariates
 
         Returns
         -------
@@ -959,7 +981,7 @@ class BaseHMM(BaseEstimator):
         True
         """
         return 2 * self.n_parameters() - 2 * self.score(
-            X, lengths, states=states, covariates=covariates
+            X, lengths, states=states, transcripts=transcripts, covariates=covariates
         )
 
     @shared_parameters
@@ -969,13 +991,14 @@ class BaseHMM(BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         states: Data | None = None,
+        transcripts: Data | None = None,
         covariates: Data | None = None,
     ) -> float:
         """Compute the Bayesian information criterion. Lower is better.
 
         Parameters
         ----------
-        X, lengths, states, covariates
+        X, lengths, states, transcripts, covariates
 
         Returns
         -------
@@ -992,10 +1015,12 @@ class BaseHMM(BaseEstimator):
         True
         """
         model = self._model()
-        observed = self._observe(model, X, lengths, covariates, states)
+        observed = self._observe(model, X, lengths, covariates, states, transcripts)
         n_rows = observed.count_modelled_rows(model.emission.n_lags)
         penalty = self.n_parameters() * math.log(max(n_rows, 1))
-        return penalty - 2 * self.score(X, lengths, states=states, covariates=covariates)
+        return penalty - 2 * self.score(
+            X, lengths, states=states, transcripts=transcripts, covariates=covariates
+        )
 
     @shared_parameters
     def uncertainty(
@@ -1005,6 +1030,7 @@ class BaseHMM(BaseEstimator):
         *,
         method: str = "hessian",
         states: Data | None = None,
+        transcripts: Data | None = None,
         sample_weight: ArrayLike | None = None,
         covariates: Data | None = None,
         n_replicates: int = 1000,
@@ -1020,7 +1046,7 @@ class BaseHMM(BaseEstimator):
         method : {"hessian", "sandwich", "bootstrap"}
             The observed information; an estimate that is robust to a wrong model; or the spread of
             fits to data that is drawn from the model.
-        states, sample_weight, covariates
+        states, transcripts, sample_weight, covariates
         n_replicates : int
             How many data sets the bootstrap draws.
         random_state
@@ -1050,6 +1076,11 @@ class BaseHMM(BaseEstimator):
         self._require_declared("uncertainty")
         if is_bag(X) and method != "hessian":
             raise ValueError(f"the method {method!r} takes no Dask bag, but 'hessian' does")
+        if transcripts is not None and method != "hessian":
+            raise ValueError(
+                f"the method {method!r} takes no transcripts, which it could neither cut nor draw. "
+                "Use method='hessian'"
+            )
         if self._must_end and method == "bootstrap":
             raise ValueError(
                 "the bootstrap keeps the lengths of sequences, which with must_end=True tell of "
@@ -1059,11 +1090,13 @@ class BaseHMM(BaseEstimator):
         twin.init_params = ""
         rng = self._generator(random_state) if method == "bootstrap" else None
         with np.errstate(under="ignore"):
-            fit, observed = twin._plain_fit(X, lengths, covariates, states, sample_weight)
+            fit, observed = twin._plain_fit(
+                X, lengths, covariates, states, sample_weight, transcripts
+            )
             if fit.template.unset():
                 raise ValueError("covariates were given, but this model was fitted without them")
             if observed.names is not None:
-                raise ValueError("states has names, but the model has no state_names_")
+                raise ValueError("states were given by name, but the model has no state_names_")
             labels = partial(assess.last_axes, fit.template, observed.data.schema)
             view = View(twin._with_model, self._attribute_places(model), labels)
             unseen = self._last_fit.unseen(model.values())
@@ -1329,6 +1362,7 @@ class BaseHMM(BaseEstimator):
         lengths: Any,
         covariates: Any = None,
         states: Any = None,
+        transcripts: Any = None,
         goes_on: bool = False,
     ) -> Observations:
         """Read and check the input of a query."""
@@ -1340,13 +1374,19 @@ class BaseHMM(BaseEstimator):
         covariates = self._read_covariates(model, covariates, data)
         if states is not None or self._must_end:
             states = self._read_labels(states, data, self._state_names(model.n_states), goes_on)
-        return Observations(data, states, None, covariates, emission.n_stateless, n_jobs)
+        observed = Observations(data, states, None, covariates, emission.n_stateless, n_jobs)
+        if transcripts is None:
+            return observed
+        names = self._state_names(model.n_states)
+        return Transcribed(observed, *read_transcripts(transcripts, data.n_sequences, names))
 
     def _chunked(
         self, X: Any, lengths: Any, covariates: Any, states: Any = None, goes_on: bool = False
     ) -> ChunkedFilter:
         model = self._model()
-        return ChunkedFilter(model, self._observe(model, X, lengths, covariates, states, goes_on))
+        return ChunkedFilter(
+            model, self._observe(model, X, lengths, covariates, states, None, goes_on)
+        )
 
     def _generator(self, random_state: Any) -> np.random.Generator:
         return checks.read_random_state(self.random_state if random_state is None else random_state)
@@ -1354,12 +1394,20 @@ class BaseHMM(BaseEstimator):
     # A fit has three steps: `_prepare`, `Fit.run` and `_keep`.
 
     def _prepare(
-        self, X: Any, lengths: Any, covariates: Any, states: Any = None, weights: Any = None
+        self,
+        X: Any,
+        lengths: Any,
+        covariates: Any,
+        states: Any = None,
+        weights: Any = None,
+        transcripts: Any = None,
     ) -> tuple[Any, Observations]:
         """A fit that is ready to run, and its data. The estimator's parameters do not change."""
         if (adapter := self._hooks()).take_part_in_fits():
+            if transcripts is not None:
+                self._require_declared("a fit to transcripts")
             return adapter.prepare(X, lengths, covariates, states, weights)
-        fit, observed = self._plain_fit(X, lengths, covariates, states, weights)
+        fit, observed = self._plain_fit(X, lengths, covariates, states, weights, transcripts)
         if fit.n_iter:
             n_rows = fit.source.n_rows
             fit.template = self._last_fit.reopened(fit.template, fit.free, observed, n_rows)
@@ -1378,7 +1426,13 @@ class BaseHMM(BaseEstimator):
         self._store(model)
 
     def _plain_fit(
-        self, X: Any, lengths: Any, covariates: Any = None, states: Any = None, weights: Any = None
+        self,
+        X: Any,
+        lengths: Any,
+        covariates: Any = None,
+        states: Any = None,
+        weights: Any = None,
+        transcripts: Any = None,
     ) -> tuple[Fit, Observations]:
         (model, schema), monitor = self._template(), self.monitor_
         emission, n_jobs = model.emission, checks.read_n_jobs(self.n_jobs)
@@ -1395,12 +1449,15 @@ class BaseHMM(BaseEstimator):
             if self._must_end:
                 raise ValueError("with must_end=True a fit takes no Dask bag: pass X.compute()")
             others = {"covariates": covariates, "states": states, "sample_weight": weights}
+            others["transcripts"] = transcripts
             source, observed = distributed.read(model, X, known, n_jobs, lengths=lengths, **others)
         else:
             data = read_data(emission, X, lengths, known, n_jobs)
             is_named = _has_values(emission) and "state_names_" in vars(self)
             in_order = self._max_jump is not None
             names = self._state_names(model.n_states, may_learn=not is_named, in_order=in_order)
+            if transcripts is not None:
+                transcripts = read_transcripts(transcripts, data.n_sequences, names)
             observed = Observations(
                 data,
                 self._read_labels(states, data, names),
@@ -1409,6 +1466,8 @@ class BaseHMM(BaseEstimator):
                 emission.n_stateless,
                 n_jobs,
             )
+            if transcripts is not None:
+                observed = Transcribed(observed, *transcripts)
             source, observed.names = observed.without_weightless(), names.learnt
         model = self._prepared(model, observed.data, observed.covariates)
         checks.read_number(self.tol, "tol")
@@ -1452,10 +1511,12 @@ class BaseHMM(BaseEstimator):
             )
         return model.prepare(data, covariates)
 
-    def _step_online(self, X: Any, lengths: Any, states: Any, weights: Any) -> None:
+    def _step_online(
+        self, X: Any, lengths: Any, states: Any, weights: Any, transcripts: Any
+    ) -> None:
         twin = copy.copy(self)
         twin.init_params = ""
-        fit, batch = twin._plain_fit(X, lengths, None, states, weights)
+        fit, batch = twin._plain_fit(X, lengths, None, states, weights, transcripts)
         model, running = fit.template, self._last_fit.running
         if model.unset():
             names = ", ".join(model.unset())

@@ -1,4 +1,4 @@
-"""Read the arguments that accompany observations: lengths, known states and weights."""
+"""Read the arguments that accompany observations: lengths, states, transcripts and weights."""
 
 from collections.abc import Iterator, Sized, ValuesView
 from itertools import chain
@@ -97,7 +97,8 @@ class StateNames:
                 )
             spare = (f"unnamed {state}" for state in range(len(used), 2 * self.n_states))
             names = [*used, *(name for name in spare if name not in used)][: self.n_states]
-            self.learnt = label_array(names)
+            self.known = self.learnt = label_array(names)
+        self.may_learn = False  # Any further argument refers to the same names.
         if names is None:
             raise ValueError(
                 f"{argument} has the name {used[0]!r}, but the model has no state_names_. "
@@ -144,17 +145,9 @@ def read_labels(
         _require_lengths(np.broadcast_to(array.shape[1], len(array)), bounds)
         array = array.reshape(-1)
     elif array.ndim == 1 and array.dtype == object and array.size and is_nested(array[0]):
-        pieces = array.tolist()
-        kinds = set(map(type, pieces))
-        if not kinds <= {list, tuple, np.ndarray}:
-            pieces = [_as_array(piece) if is_nested(piece) else piece for piece in pieces]
+        pieces = _as_pieces(array)
         _require_lengths(lengths_of(pieces, "states"), bounds)
-        if kinds <= {list, tuple}:
-            array = array_of(list(chain.from_iterable(pieces)))
-        elif kinds == {np.ndarray}:
-            array = join_arrays(list(map(np.ndarray.ravel, pieces)))
-        else:
-            array = join_arrays([_as_array(piece).reshape(-1) for piece in pieces])
+        array = _joined(pieces)
     values = names.encode(array, "states", states)
     if len(values) != bounds[-1]:
         raise ValueError(f"states has {len(values)} entries, but the data has {bounds[-1]} rows")
@@ -167,6 +160,62 @@ def read_labels(
         _require(valid, values[rows], "states", what, rows.start)
         labels[rows] = block
     return labels
+
+
+def read_transcripts(
+    transcripts: Any, n_sequences: int, names: StateNames
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states of all transcripts end to end, and the offsets of the transcripts, as int64."""
+    array = _as_array(transcripts)
+    if array.ndim == 2:
+        sizes, array = np.full(len(array), array.shape[1]), array.reshape(-1)
+    elif array.ndim == 1 and array.dtype == object and array.size and is_nested(array[0]):
+        pieces = _as_pieces(array)
+        sizes, array = lengths_of(pieces, "transcripts"), _joined(pieces)
+    else:
+        sizes = np.array([array.size])
+    if len(sizes) != n_sequences:
+        raise ValueError(
+            f"transcripts must list the states of each of the {n_sequences} sequences, "
+            f"but has {len(sizes)} such lists"
+        )
+    entries = np.append(0, sizes.cumsum())
+    if not sizes.all():
+        raise ValueError(f"transcripts[{sizes.argmin()}] is empty")
+    values = names.encode(array, "transcripts", transcripts).astype(np.float64)
+    if len(values) != entries[-1]:
+        raise ValueError("each of transcripts must be a flat list of states")
+    is_state = (values >= 0) & (values < names.n_states) & (np.floor(values) == values)
+    is_new = np.append(True, values[1:] != values[:-1])
+    is_new[entries[:-1]] = True
+    for valid, fault in (
+        (is_state, f"which is not a state from 0 to {names.n_states - 1}"),
+        (is_new, "as just before. An entry stands for a whole stay, so list it once"),
+    ):
+        if not valid.all():
+            at = int(valid.argmin())
+            index = entries.searchsorted(at, "right") - 1
+            raise ValueError(
+                f"transcripts[{index}] has {array.item(at)!r} at position {at - entries[index]}, "
+                + fault
+            )
+    return values.astype(np.int64), entries
+
+
+def _as_pieces(nested: np.ndarray) -> list[Any]:
+    pieces = nested.tolist()
+    if set(map(type, pieces)) <= {list, tuple, np.ndarray}:
+        return pieces
+    return [_as_array(piece) if is_nested(piece) else piece for piece in pieces]
+
+
+def _joined(pieces: list[Any]) -> np.ndarray:
+    kinds = set(map(type, pieces))
+    if kinds <= {list, tuple}:
+        return array_of(list(chain.from_iterable(pieces)))
+    if kinds == {np.ndarray}:
+        return join_arrays(list(map(np.ndarray.ravel, pieces)))
+    return join_arrays([_as_array(piece).reshape(-1) for piece in pieces])
 
 
 def _as_mask(array: np.ndarray, bounds: np.ndarray, n_states: int) -> np.ndarray | None:

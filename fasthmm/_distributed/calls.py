@@ -17,14 +17,18 @@ from fasthmm._model.observations import Observations, read_data
 from fasthmm._typing import Array
 
 
-def score(estimator: Any, X: Bag, lengths: Any, states: Any, covariates: Any) -> float:
-    _refuse(lengths=lengths, states=states, covariates=covariates)
+def score(
+    estimator: Any, X: Bag, lengths: Any, states: Any, transcripts: Any, covariates: Any
+) -> float:
+    _refuse(lengths=lengths, states=states, transcripts=transcripts, covariates=covariates)
     return Partitions.of(X).map("score", partial(_score, _for_workers(estimator))).reduce(sum)
 
 
-def predict(estimator: Any, X: Bag, lengths: Any, states: Any, covariates: Any, out: Any) -> Bag:
+def predict(
+    estimator: Any, X: Bag, lengths: Any, states: Any, transcripts: Any, covariates: Any, out: Any
+) -> Bag:
     """A lazy bag with the path of each sequence."""
-    _refuse(lengths=lengths, states=states, covariates=covariates, out=out)
+    _refuse(lengths=lengths, states=states, transcripts=transcripts, covariates=covariates, out=out)
     return Partitions.of(X).map("predict", partial(_predict, _for_workers(estimator))).flatten()
 
 

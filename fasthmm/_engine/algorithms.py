@@ -1,7 +1,7 @@
 """What the engine computes: log-likelihoods, filters, Viterbi paths, posteriors and the E-step.
 
 Each function runs a `Job`, which collects its results from the windows as `sweep` fills them.
-A semi-Markov chain has the same functions in `stays`.
+A semi-Markov chain has the same functions in `stays`, and one along transcripts in `transcripts`.
 """
 
 import math
@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasthmm._engine import stays
+from fasthmm._engine import stays, transcripts
 from fasthmm._engine.job import Job, PartialResult
 from fasthmm._engine.lattice import Lattice
 from fasthmm._engine.problem import UNWEIGHTED, Problem, Statistics, add_statistics
 from fasthmm._engine.stays import StayChain
 from fasthmm._engine.sweep import sweep
 from fasthmm._engine.tables import PossibleStates
+from fasthmm._engine.transcripts import TranscribedChain
 from fasthmm._engine.window import Window
 from fasthmm._kernels.checks import first_outside
 from fasthmm._kernels.forward import log_predictions
@@ -33,6 +34,8 @@ _ANY = -1  # In place of a state.
 
 def score(problem: Problem) -> Array:
     """The log-likelihood of each sequence."""
+    if type(problem.chain) is TranscribedChain:
+        return transcripts.score(problem)
     return stays.score(problem) if type(problem.chain) is StayChain else sweep(Job(problem))
 
 
@@ -106,6 +109,8 @@ def decode(problem: Problem, path: Array) -> Array:
     """Fill in the likeliest path, and return its joint log-probability for each sequence."""
     if type(problem.chain) is StayChain:
         return stays.decode(problem, path)
+    if type(problem.chain) is TranscribedChain:
+        return transcripts.decode(problem, path)
     if problem.chain.n_substates > 1:
         problem = problem.with_single_start()
     return sweep(_Decoding(problem, path))
@@ -180,6 +185,8 @@ def smooth(
         problem = problem._replace(weights=UNWEIGHTED)
     if type(problem.chain) is StayChain:
         return stays.smooth(problem, posteriors, path)
+    if type(problem.chain) is TranscribedChain:
+        return transcripts.smooth(problem, posteriors, path)
     job = _Smoothing(problem, posteriors, path)
     job.prefers_transfers = in_fit
     return sweep(job)
@@ -194,6 +201,8 @@ def expect(
     """
     if type(problem.chain) is StayChain:
         return Expectations(*stays.expect(problem, posteriors))
+    if type(problem.chain) is TranscribedChain:
+        return Expectations(*transcripts.expect(problem, posteriors))
     weighted = len(problem.weights) > 0
     if weighted:  # The kernels have room for weights up to one.
         heaviest = problem.weights.max() or 1.0
@@ -292,6 +301,11 @@ def require_possible(problem: Problem, log_likelihood: Array, bounds: Array) -> 
     """Raise if any log-likelihood is -inf. `bounds` are the sequences as the user knows them."""
     if first_outside(log_likelihood, -math.inf, math.inf) < 0:
         return
+    if type(problem.chain) is TranscribedChain:
+        index = int(log_likelihood.argmin())
+        at = int(bounds.searchsorted(problem.bounds[index], "right")) - 1
+        reason = transcripts.why_impossible(problem, index)
+        raise ImpossibleSequence(f"transcripts[{at}] does not fit sequence {at}: {reason}")
     job = _Locating(problem)
     if type(problem.chain) is StayChain:
         for rows, _, _, evidence in stays.filtered_rows(problem):

@@ -49,23 +49,25 @@ def weighted_statistics(
     responsibilities: Array,
     extra: Array,
     row_weights: Array = UNWEIGHTED,
+    rows: slice = slice(None),
 ) -> Statistics:
-    """The statistics of all rows, under (`responsibilities` + `extra`) times `row_weights`.
+    """The statistics of the `rows`, under (`responsibilities` + `extra`) times `row_weights`.
 
     `responsibilities` is a `(T, K)` table, or one state for each row with -1 for none, and `extra`
     has a number for each state.
     """
     sums, n_states, path, table = likelihoods.new_statistics(), len(extra), _NO_PATH, _NO_TABLE
-    if responsibilities.shape not in ((bounds[-1],), (bounds[-1], n_states)):
+    begin, end, _ = rows.indices(bounds.item(-1))
+    if responsibilities.shape not in ((end - begin,), (end - begin, n_states)):
         raise ValueError(f"responsibilities of shape {responsibilities.shape} do not fit the data")
     if responsibilities.ndim == 1:
         path = np.array(responsibilities, np.int64)
     else:
         table = np.require(responsibilities, np.float64, ["C", "W"])
-    for window in windows(bounds, 0, bounds.item(-1), 2 * n_states + likelihoods.width):
+    for window in windows(bounds, begin, end, 2 * n_states + likelihoods.width):
         observed, weights = likelihoods.read(window), window.buffer(n_states)
         likelihoods.log_density(window, observed, weights)  # Mixtures keep a part of this work.
-        assign_gamma(window.cuts, path, table, extra, row_weights, weights)
+        assign_gamma(window.cuts - begin, path, table, extra, row_weights, weights)
         likelihoods.accumulate(window, observed, weights, sums)
     return sums
 

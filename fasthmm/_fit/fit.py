@@ -19,9 +19,11 @@ from fasthmm._fit.search.search import Search
 from fasthmm._fit.search.starts import Starts
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._model.transcribed import Transcribed
 
 _ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
-_PLAIN_TOL = 1e-2  # Of the fit that starts a semi-Markov one.
+_PLAIN_TOL = 1e-2  # Of a fit that starts another.
+_TRANSCRIBED_STARTS = 3
 
 
 def _unwatched(*_: object) -> None:
@@ -118,7 +120,27 @@ class Fit:
         if not self.source.tells_states_apart:
             self.best = in_order(cast(Model, self.best), template)
 
+    def _fit_to_transcripts(self, source: Transcribed) -> None:
+        """Transcripts name the states and cannot be cut, so a few starts replace the search."""
+        rng = checks.read_random_state(self.random_state)
+        starts, runs = Starts(self.template, source, rng), []
+        self.best = starts.neutral
+        for turn in range(self.n_init or (_TRANSCRIBED_STARTS if self.n_iter else 1)):
+            if turn == 1:  # A flat start, in which all states are alike.
+                guess = rng.integers(starts.n_states, size=source.n_rows)
+            else:
+                guess = source.segmented(rng if turn else None)
+            runs.append(run := self._run(starts.from_guess(guess), accelerated=True))
+            run.advance(self.n_iter, Stop(least_progress=_PLAIN_TOL * source.mean_weight))
+            self._bar.advance(run.objective, run.n_steps)
+            runs = [max(runs, key=lambda run: run.objective)]
+            self.best = runs[0].model
+        self._finish_winner(runs[0], False)
+
     def _fit_from_scratch(self) -> None:
+        if isinstance(self.source, Transcribed):
+            self._fit_to_transcripts(self.source)
+            return
         if self.template.transitions.has_durations:
             self._fit_from_plain_model()
             return

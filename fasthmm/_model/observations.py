@@ -173,7 +173,7 @@ class Observations:
         try:
             engine.require_possible(problem, log_likelihood, self.data.bounds)
         except engine.ImpossibleSequence as error:
-            if self.labels is not None:
+            if self.labels is not None and str(error).endswith(("observation", "observations")):
                 error.args = (f"{error} and agrees with the known states (states= or must_end)",)
             raise
         return self.by_sequence(log_likelihood)
