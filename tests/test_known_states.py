@@ -35,7 +35,9 @@ def mask_around(path, rng):
 
 
 @pytest.mark.parametrize("must_end", [False, True])
-@pytest.mark.parametrize("form", ["numbers", "names", "mask", "rows", "frame"])
+@pytest.mark.parametrize(
+    "form", ["numbers", "names", "mask", "rows", "frame", "frames", "numbered"]
+)
 def test_queries_sum_over_the_paths_that_agree(form, must_end):
     model, rng = preset(must_end), np.random.default_rng(1)
     model.state_names_ = NAMES
@@ -47,6 +49,8 @@ def test_queries_sum_over_the_paths_that_agree(form, must_end):
         "mask": mask.copy(),
         "rows": mask.tolist(),
         "frame": pd.DataFrame(mask, columns=NAMES)[["run", "rest", "walk"]],
+        "frames": [pd.DataFrame(mask, columns=NAMES)[["run", "rest", "walk"]]],
+        "numbered": pd.DataFrame(mask)[[2, 0, 1]],
     }[form]
     if form in ("numbers", "names"):
         mask = (known[:, None] < 0) | (known[:, None] == np.arange(3))

@@ -137,8 +137,8 @@ def read_labels(
     """
     names = names or StateNames(n_states)
     array = _as_array(states)
-    if (mask := _as_mask(array, bounds, n_states)) is not None:
-        return _read_mask(mask, column_names(states), names)
+    if (mask := _as_mask(array, bounds, names)) is not None:
+        return _read_mask(_by_state(mask, states, names))
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     if array.ndim == 2:
@@ -218,8 +218,9 @@ def _joined(pieces: list[Any]) -> np.ndarray:
     return join_arrays([_as_array(piece).reshape(-1) for piece in pieces])
 
 
-def _as_mask(array: np.ndarray, bounds: np.ndarray, n_states: int) -> np.ndarray | None:
+def _as_mask(array: np.ndarray, bounds: np.ndarray, names: StateNames) -> np.ndarray | None:
     """`array` as `(T, K)` Booleans, if it is those, or such a table for each sequence."""
+    n_states = names.n_states
     shape = int(bounds[-1]), n_states
     if array.ndim == 1 and array.dtype == object and array.size and is_nested(array[0]):
         is_tables = n_dimensions(array[0]) == 2
@@ -231,6 +232,7 @@ def _as_mask(array: np.ndarray, bounds: np.ndarray, n_states: int) -> np.ndarray
             return None
         if is_tables:
             _require_lengths(np.array([len(piece) for piece in pieces]), bounds)
+            pieces = [_by_state(*pair, names) for pair in zip(pieces, array, strict=True)]
         array = np.concatenate(pieces) if is_tables else np.array(pieces)
     elif array.ndim == 3 and array.dtype == bool and array.shape[2] == n_states:
         _require_lengths(np.broadcast_to(array.shape[1], len(array)), bounds)
@@ -247,11 +249,18 @@ def _as_mask(array: np.ndarray, bounds: np.ndarray, n_states: int) -> np.ndarray
     return array
 
 
-def _read_mask(mask: np.ndarray, columns: Any, names: StateNames) -> np.ndarray:
-    if columns and all(isinstance(name, str) for name in columns):
-        if len(set(columns)) < len(columns):
-            raise ValueError("states has two columns of the same name")
-        mask = mask[:, names.numbers(list(columns), "states")[:-1].argsort()]
+def _by_state(mask: np.ndarray, given: Any, names: StateNames) -> np.ndarray:
+    """`mask` in the order of the states, if it was `given` as a frame whose columns name them."""
+    if not (columns := column_names(given)):
+        return mask
+    if set(columns) == set(range(names.n_states)):
+        return mask[:, np.argsort(columns)]
+    if len(set(texts := list(map(str, columns)))) < len(texts):
+        raise ValueError("states has two columns of the same name")
+    return mask[:, names.numbers(texts, "states")[:-1].argsort()]
+
+
+def _read_mask(mask: np.ndarray) -> np.ndarray:
     counts = np.count_nonzero(mask, axis=1)
     if not counts.all():
         raise ValueError(f"states allows no state at row {counts.argmin()}")
