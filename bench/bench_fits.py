@@ -189,3 +189,33 @@ def test_gaps(record):
     gaps = np.where(rng.random(X.shape) < 0.05, np.nan, X)
     calls = {"fasthmm, no gaps": call(X), "fasthmm, gaps": call(gaps)}
     record({"case": "K3 D100 3000", "seconds": best_times(calls)})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_classifier_against_a_loop_over_hmmlearn():
+    """Nine classes of 30 short utterances, shaped like the Japanese vowels, at 20 steps a fit."""
+    rng = np.random.default_rng(SEED)
+    speakers, y = [drawn(5, 12, rng) for _ in range(9)], np.arange(270) % 9
+    X = [speakers[label].sample(rng.integers(7, 30), rng)[0] for label in y]
+    settings = {"n_components": 5, "n_iter": 20, "random_state": 0}
+
+    def ours():
+        model = fasthmm.GaussianHMM(**settings, n_init=1)
+        return fasthmm.HMMClassifier(model).fit(X, y).predict(X)
+
+    def theirs():
+        models = [
+            hmmlearn.hmm.GaussianHMM(**settings).fit(np.vstack(own), list(map(len, own)))
+            for own in (X[label::9] for label in range(9))
+        ]
+        return np.argmax([[model.score(each) for model in models] for each in X], axis=1)
+
+    def seconds(classify):
+        began = perf_counter()
+        classify()
+        return perf_counter() - began
+
+    assert (ours() == y).mean() >= (theirs() == y).mean() - 0.02
+    ratio = min(seconds(theirs) for _ in range(3)) / min(seconds(ours) for _ in range(3))
+    print(f"HMMClassifier is {ratio:.1f} times as fast as a loop over hmmlearn")
+    assert ratio >= 5

@@ -34,6 +34,7 @@ __all__ = [
     "ForwardBackwardResult",
     "ForwardResult",
     "GaussianHMM",
+    "HMMClassifier",
     "MultinomialHMM",
     "PoissonHMM",
     "Segments",
@@ -53,6 +54,7 @@ __all__ = [
     "left_to_right",
     "load",
     "match_states",
+    "reorder_states",
     "replace_hmmlearn",
     "segments",
     "select_n_components",
@@ -67,6 +69,7 @@ _HOMES = {
     "GMMHMM": "hmm",
     "GaussianHMM": "hmm",
     "HMM": "hmm",
+    "HMMClassifier": "_tools.classifier",
     "MultinomialHMM": "hmm",
     "PoissonHMM": "hmm",
     "Segments": "_inference.paths",
@@ -83,6 +86,7 @@ _HOMES = {
     "load": "_tools.loading",
     "match_states": "_inference.paths",
     "replace_hmmlearn": "_tools.conversion",
+    "reorder_states": "_tools.reordering",
     "segments": "_inference.paths",
     "select_n_components": "_tools.selection",
 }
@@ -101,10 +105,12 @@ if TYPE_CHECKING:  # The same names, for editors.
     from fasthmm._inference.paths import Segments, match_states, segments
     from fasthmm._inference.stream import Stream
     from fasthmm._inference.uncertainty.result import Estimate, Uncertainty
+    from fasthmm._tools.classifier import HMMClassifier
     from fasthmm._tools.conversion import from_hmmlearn, replace_hmmlearn
     from fasthmm._tools.left_to_right import left_to_right
     from fasthmm._tools.loading import load
     from fasthmm._tools.many import fit_many
+    from fasthmm._tools.reordering import reorder_states
     from fasthmm._tools.selection import Selection, select_n_components
     from fasthmm.base import SpareStateWarning, UncertaintyWarning
     from fasthmm.hmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM, MultinomialHMM, PoissonHMM

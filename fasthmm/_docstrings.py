@@ -39,6 +39,11 @@ GLOSSARY: dict[str, tuple[str, str]] = {
         "The number of rows in each of the sequences that are stacked in the data.\n"
         "By default the rows are one sequence.",
     ),
+    "groups": (
+        "str or array-like of shape (T,), optional",
+        "In place of `lengths`: each row's ID, or the name of the column of `X` or `covariates`\n"
+        "that holds it. Each ID is a sequence, in the order of their first rows.",
+    ),
     "covariates": (
         "array-like of shape (T, C), optional",
         "What the transitions or emissions depend on, for an `HMM` that has covariates.",

@@ -27,6 +27,7 @@ from fasthmm import _io
 from fasthmm._data import Dataset, Schema, checks, read_labels, read_weights
 from fasthmm._data.arguments import StateNames, read_transcripts
 from fasthmm._data.covariates import Covariates
+from fasthmm._data.groups import takes_groups
 from fasthmm._data.symbols import with_labels
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Statistics
@@ -203,11 +204,13 @@ class BaseHMM(BaseEstimator):
     # Fitting.
 
     @shared_parameters
+    @takes_groups()
     def fit(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         sample_weight: ArrayLike | None = None,
@@ -220,7 +223,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, sample_weight, covariates
+        X, lengths, groups, states, transcripts, sample_weight, covariates
 
         Returns
         -------
@@ -263,11 +266,13 @@ class BaseHMM(BaseEstimator):
         return self
 
     @shared_parameters
+    @takes_groups()
     def partial_fit(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         sample_weight: ArrayLike | None = None,
@@ -280,7 +285,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, sample_weight
+        X, lengths, groups, states, transcripts, sample_weight
         covariates : None
             Online EM refuses covariates.
 
@@ -356,11 +361,13 @@ class BaseHMM(BaseEstimator):
     # Likelihoods and states.
 
     @shared_parameters
+    @takes_groups()
     def score(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -369,7 +376,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates
+        X, lengths, groups, states, transcripts, covariates
 
         Returns
         -------
@@ -395,11 +402,13 @@ class BaseHMM(BaseEstimator):
         )
 
     @shared_parameters
+    @takes_groups()
     def score_sequences(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -408,7 +417,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates
+        X, lengths, groups, states, transcripts, covariates
 
         Returns
         -------
@@ -428,11 +437,13 @@ class BaseHMM(BaseEstimator):
         return observed.by_sequence(engine.score(observed.problem(model)))
 
     @shared_parameters
+    @takes_groups(None, 0)
     def score_samples(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -442,7 +453,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates, out
+        X, lengths, groups, states, transcripts, covariates, out
 
         Returns
         -------
@@ -466,11 +477,13 @@ class BaseHMM(BaseEstimator):
         )
 
     @shared_parameters
+    @takes_groups(0)
     def predict_proba(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -482,7 +495,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates, out
+        X, lengths, groups, states, transcripts, covariates, out
 
         Returns
         -------
@@ -503,12 +516,14 @@ class BaseHMM(BaseEstimator):
         )[1]
 
     @shared_parameters
+    @takes_groups(None, 0)
     def decode(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         algorithm: str | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -518,7 +533,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths
+        X, lengths, groups
         algorithm : {"viterbi", "map"}, optional
             By default the estimator's. "viterbi" finds the likeliest path. "map" takes the
             likeliest state of each row, which may join into an impossible path.
@@ -545,11 +560,13 @@ class BaseHMM(BaseEstimator):
         return decoding.decode(model, observed, algorithm, out, scored=True)
 
     @shared_parameters
+    @takes_groups(0)
     def predict(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -561,7 +578,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates, out
+        X, lengths, groups, states, transcripts, covariates, out
 
         Returns
         -------
@@ -586,11 +603,13 @@ class BaseHMM(BaseEstimator):
         return decoding.decode(model, observed, self.algorithm, out, scored=False)[1]
 
     @shared_parameters
+    @takes_groups(None, 1)
     def decode_nbest(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         n: int,
         states: Data | None = None,
         covariates: Data | None = None,
@@ -599,7 +618,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths
+        X, lengths, groups
         n : int
             How many paths to find. If fewer are possible, fewer are returned.
         states, covariates
@@ -624,11 +643,13 @@ class BaseHMM(BaseEstimator):
         return nbest.best_paths(self._chunked(X, lengths, covariates, states), n)
 
     @shared_parameters
+    @takes_groups(1)
     def sample_posterior(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         n_paths: int = 1,
         random_state: Seed = None,
         states: Data | None = None,
@@ -638,7 +659,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths
+        X, lengths, groups
         n_paths : int
             How many paths to draw.
         random_state, states, covariates
@@ -664,11 +685,13 @@ class BaseHMM(BaseEstimator):
             )
 
     @shared_parameters
+    @takes_groups(0)
     def filter(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         covariates: Data | None = None,
     ) -> Array:
@@ -676,7 +699,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, covariates
+        X, lengths, groups, states, covariates
 
         Returns
         -------
@@ -697,14 +720,20 @@ class BaseHMM(BaseEstimator):
         return filtered
 
     @shared_parameters
+    @takes_groups(0)
     def log_emission(
-        self, X: Data, lengths: ArrayLike | None = None, *, covariates: Data | None = None
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        groups: Data | str | None = None,
+        covariates: Data | None = None,
     ) -> Array:
         """Compute the log-density of each row in each state, as the array functions take it.
 
         Parameters
         ----------
-        X, lengths, covariates
+        X, lengths, groups, covariates
 
         Returns
         -------
@@ -759,11 +788,13 @@ class BaseHMM(BaseEstimator):
     # Forecasts, residuals and simulation.
 
     @shared_parameters
+    @takes_groups()
     def forecast(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         steps: int,
         quantiles: ArrayLike | None = LEVELS,
         states: Data | None = None,
@@ -778,7 +809,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths
+        X, lengths, groups
         steps : int
             How many rows to predict.
         quantiles : array-like of float or None
@@ -807,22 +838,67 @@ class BaseHMM(BaseEstimator):
         steps, levels = checks.read_count(steps, "steps"), forecast.read_levels(quantiles)
         chunked = self._chunked(X, lengths, covariates, states, goes_on=True)
         n_simulations = checks.read_count(n_simulations, "n_simulations")
-        forecast.require_forecast_fits(chunked, steps, levels, n_simulations)
-        try:
-            bounds, past = np.array([0, steps]), chunked.observed.covariates
-            future = self._read_covariates(self._model(), future_covariates, bounds, after=past)
-        except ValueError as error:
-            raise ValueError(f"future_covariates, one row for each step: {error}") from None
-        rng = self._generator(random_state) if chunked.model.emission.n_lags else None
+        model, data, past = chunked.model, chunked.observed.data, chunked.observed.covariates
+        forecast.require_forecast_fits(model, data, steps, levels, n_simulations)
+        read = partial(self._read_covariates, self._model())
+        future = forecast.read_future(read, future_covariates, steps, past)
+        rng = self._generator(random_state) if model.emission.n_lags else None
         with np.errstate(under="ignore"):
-            return forecast.forecast(chunked, steps, levels, future, n_simulations, rng)
+            last = forecast.last_filter(chunked)
+            return forecast.forecast(model, data, last, steps, levels, future, n_simulations, rng)
 
     @shared_parameters
+    @takes_groups(0, 0, 0, 0)
+    def one_step_forecasts(
+        self,
+        X: Data,
+        lengths: ArrayLike | None = None,
+        *,
+        groups: Data | str | None = None,
+        quantiles: ArrayLike | None = None,
+        states: Data | None = None,
+        covariates: Data | None = None,
+    ) -> Forecast:
+        """Predict each row from the earlier rows of its sequence, in one pass, for a backtest.
+
+        Parameters
+        ----------
+        X, lengths, groups
+        quantiles : array-like of float, optional
+            The levels of the quantiles to find. They take far longer than the rest.
+        states, covariates
+
+        Returns
+        -------
+        Forecast
+            The distribution of the state and of the observation at each of the T rows. Means and
+            quantiles are NaN where an autoregression lacks one of its lags.
+
+        Examples
+        --------
+        >>> import fasthmm
+        >>> X = [0.1, -0.2, 0.0, 0.2, 5.1, 4.9, 5.2, 4.8]
+        >>> model = fasthmm.GaussianHMM(2, random_state=0).fit(X)
+        >>> model.one_step_forecasts(X).mean[-2:].round(1)
+        array([[5.],
+               [5.]])
+        """
+        levels = forecast.read_levels(quantiles)
+        chunked = self._chunked(X, lengths, covariates, states, goes_on=True)
+        chunked.model.transitions.require_probabilities("one_step_forecasts")
+        data = chunked.observed.data
+        forecast.require_forecast_fits(chunked.model, data, data.n_rows, levels, 0)
+        with np.errstate(under="ignore"):
+            return forecast.one_step_forecasts(chunked, levels)
+
+    @shared_parameters
+    @takes_groups(0)
     def pseudo_residuals(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         kind: str = "forecast",
         states: Data | None = None,
         covariates: Data | None = None,
@@ -833,7 +909,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths
+        X, lengths, groups
         kind : {"forecast", "ordinary"}
             Whether a row's distribution is given the earlier rows, or all other rows.
         states, covariates
@@ -952,11 +1028,13 @@ class BaseHMM(BaseEstimator):
         return sum(self._last_fit.count_free(model, self._named(model, "params")).values())
 
     @shared_parameters
+    @takes_groups()
     def aic(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -965,7 +1043,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates
+        X, lengths, groups, states, transcripts, covariates
 
         Returns
         -------
@@ -985,11 +1063,13 @@ class BaseHMM(BaseEstimator):
         )
 
     @shared_parameters
+    @takes_groups()
     def bic(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         states: Data | None = None,
         transcripts: Data | None = None,
         covariates: Data | None = None,
@@ -998,7 +1078,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths, states, transcripts, covariates
+        X, lengths, groups, states, transcripts, covariates
 
         Returns
         -------
@@ -1023,11 +1103,13 @@ class BaseHMM(BaseEstimator):
         )
 
     @shared_parameters
+    @takes_groups()
     def uncertainty(
         self,
         X: Data,
         lengths: ArrayLike | None = None,
         *,
+        groups: Data | str | None = None,
         method: str = "hessian",
         states: Data | None = None,
         transcripts: Data | None = None,
@@ -1042,7 +1124,7 @@ class BaseHMM(BaseEstimator):
 
         Parameters
         ----------
-        X, lengths
+        X, lengths, groups
         method : {"hessian", "sandwich", "bootstrap"}
             The observed information; an estimate that is robust to a wrong model; or the spread of
             fits to data that is drawn from the model.
@@ -1102,7 +1184,7 @@ class BaseHMM(BaseEstimator):
             unseen = self._last_fit.unseen(model.values())
             result = assess.assess(model, fit, unseen, method, n_replicates, rng, view)
         for problem in result.problems:
-            warnings.warn(problem, UncertaintyWarning, stacklevel=2)
+            warnings.warn(problem, UncertaintyWarning, stacklevel=3)
         return result
 
     def summary(self) -> str:
@@ -1627,13 +1709,13 @@ def _warn_of(fit: Fit) -> None:
     """Tell the caller of `fit` what is amiss with its result."""
     if not fit.has_converged:
         message = f"the fit had not converged after n_iter={fit.n_iter} iterations"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
     if fit.has_spare_state:
         message = (
             f"the data supports fewer states than n_components={fit.template.n_states}. "
             "fasthmm.select_n_components compares numbers of states"
         )
-        warnings.warn(message, SpareStateWarning, stacklevel=3)
+        warnings.warn(message, SpareStateWarning, stacklevel=4)
 
 
 @shared_parameters

@@ -80,6 +80,31 @@ def frame_content(
     return [_from_narwhals(wrapped.get_column(name)) for name in kept]
 
 
+def frame_rows(data: Any, rows: np.ndarray | None) -> Any:
+    """Some rows of a frame, or all, in memory and in its own library. None if it is no frame."""
+    if frame_names(data) is None:
+        return None
+    if _is_pandas_frame(data):
+        return computed(data) if rows is None else computed(data).take(rows)
+    if hasattr(wrapped := _wrapped(data), "dtype"):
+        return None
+    wrapped = wrapped.collect() if hasattr(wrapped, "collect") else wrapped
+    return (wrapped if rows is None else wrapped[rows]).to_native()
+
+
+def series_rows(series: Any, rows: np.ndarray) -> Any:
+    """Some entries of a series, with its categories in their order."""
+    if is_instance(series, "pandas", "Series", "Index", "Categorical"):
+        return series.take(rows)
+    return _wrapped(series)[rows].to_native()
+
+
+def without_column(frame: Any, name: str) -> Any:
+    if _is_pandas_frame(frame):
+        return frame.drop(columns=name)
+    return _wrapped(frame).drop(name).to_native()
+
+
 def series_content(data: Any) -> Content | None:
     """None for anything but a series."""
     if isinstance(data, _PLAIN):

@@ -47,15 +47,18 @@ def pseudo_residuals(chunked: ChunkedFilter, kind: str) -> Array:
             piece = _piece(columns, max(begin - family.n_lags, 0), end)
             residuals[begin:end, own] = normal_scores(family, piece, log_weights)
 
-    if chunked.model.transitions.has_durations:
-        tables = _of_stays(chunked, kind)
-    else:
-        tables = _given_earlier(chunked) if kind == "forecast" else _given_others(chunked)
-    for first, table in tables:
+    for first, table in state_tables(chunked, kind):
         slices = list(row_slices(len(table), table.shape[1] * data.n_columns))
         run_tasks(partial(fill, first, table, slices), len(slices), chunked.whole.n_jobs)
     residuals[data.bounds[:-1, None] + np.arange(n_lags)] = np.nan
     return residuals
+
+
+def state_tables(chunked: ChunkedFilter, kind: str) -> Iterator[tuple[int, Array]]:
+    """First rows, and from each a table of log p(state | the earlier rows, or all others)."""
+    if chunked.model.transitions.has_durations:
+        return _of_stays(chunked, kind)
+    return _given_earlier(chunked) if kind == "forecast" else _given_others(chunked)
 
 
 def _piece(data: Dataset, begin: int, end: int) -> Dataset:
@@ -118,7 +121,7 @@ def normal_scores(family: Emission, data: Dataset, log_weights: Array) -> Array:
     from scipy.special import ndtri
 
     n_before = data.n_rows - len(log_weights)
-    _normalise(log_weights, weights := np.empty(log_weights.shape))
+    normalise(log_weights, weights := np.empty(log_weights.shape))
     with np.errstate(all="ignore"):
         by_state = family.row_cdf(data, weights)[n_before:]
     scores = ndtri(np.einsum("nk,nkd->nd", weights, by_state).clip(_LEAST, _MOST))
@@ -145,7 +148,7 @@ def _far_scores(z_scores: Array, signs: Array, log_weights: Array) -> Array:
 
 
 @kernel
-def _normalise(log_weights: Array, weights: Array) -> None:
+def normalise(log_weights: Array, weights: Array) -> None:
     for t in range(len(weights)):
         largest, total = -math.inf, 0.0
         for k in range(weights.shape[1]):

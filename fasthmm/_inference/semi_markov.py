@@ -22,12 +22,19 @@ from fasthmm.transitions.start import FreeStart
 _LEAST_LOG = -690.0  # Of a transition's probability.
 
 
-def forecast_states(chunked: ChunkedFilter, steps: int, paths: Array, rng: Any) -> Array:
-    """The probabilities of the states after the last row. `paths` receives draws of them."""
+def run_to_end(chunked: ChunkedFilter) -> stays.Runner:
+    """The stays after the last row."""
     problem = chunked.whole
     chunked.observed.possible(problem, engine.score(problem))
     runner = stays.runner_of(problem)
     deque(stays.log_predictions(problem, runner), maxlen=0)
+    return runner
+
+
+def forecast_states(
+    model: Model, runner: stays.Runner, steps: int, paths: Array, rng: Any
+) -> Array:
+    """The probabilities of the states after the last row. `paths` receives draws of them."""
     n_states = runner.chain.n_states
     if len(paths):
         logs, orders = runner.log_stays()
@@ -37,7 +44,7 @@ def forecast_states(chunked: ChunkedFilter, steps: int, paths: Array, rng: Any) 
         )
         longer = np.empty((len(paths), steps + 1), np.int64)
         longer[:, 0], ages = np.divmod(drawn, len(orders))
-        part: Any = chunked.model.transitions
+        part: Any = model.transitions
         part.walk_on(ages, orders[ages], rng.random(longer.shape), longer)
         paths[:] = longer[:, 1:]
     nothing = stays.as_rows(WIDE, np.zeros((1, n_states)), np.zeros(1, np.int8))
@@ -142,6 +149,10 @@ class StayFilter:
             runner.resume(carry)
         return runner
 
+    def resumed(self) -> stays.Runner:
+        """A runner that goes on from the last row, and leaves this filter as it is."""
+        return self._runner(self.latest)
+
     @staticmethod
     def _rows(densities: Array, carry: Carry | None) -> stays.Rows:
         marks = np.zeros(len(densities), np.int8)
@@ -150,7 +161,7 @@ class StayFilter:
 
     def take_in(self, densities: Array) -> tuple[Array, Array]:
         """The results of `stays.condition`. An impossible row leaves it as it was."""
-        runner = self._runner(self.latest)
+        runner = self.resumed()
         predicted = runner.log_predictions(self._rows(densities, self.latest))
         filtered, evidence = stays.condition(predicted, densities)
         if evidence.min() == -math.inf:

@@ -4,17 +4,20 @@ import copy
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fasthmm import _engine as engine
-from fasthmm._data import Dataset, Schema
+from fasthmm._data import Dataset, Schema, checks
 from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._data.tables import Table, as_one_row, as_table, column_names, is_block
+from fasthmm._inference import forecast
 from fasthmm._inference.edges import EdgeList, edges_of
 from fasthmm._inference.filtering import Chunk, ChunkedFilter, by_state, filter_to_end
+from fasthmm._inference.forecast import LEVELS, Forecast
 from fasthmm._inference.semi_markov import StayFilter
 from fasthmm._inference.single_rows import FastPath, choose_fast_path
 from fasthmm._kernels.forward import condition, predict
@@ -23,7 +26,7 @@ from fasthmm._kernels.transitions import INTO, incoming_edges, sum_over_edges
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._simd.jit import kernel
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Data, Seed
 
 Rows = ArrayLike | Mapping[str, object]
 
@@ -188,6 +191,59 @@ class Stream:
                     self._arguments = (*self._edges_into(None), self._belief, self._fast_path.table)
             self._fast_path.learn(observation, densities[0])
         return filtered[0]
+
+    def forecast(
+        self,
+        steps: int = 1,
+        *,
+        quantiles: ArrayLike | None = LEVELS,
+        future_covariates: Data | None = None,
+        n_simulations: int = 10_000,
+        random_state: Seed = None,
+    ) -> Forecast:
+        """Predict the next rows, as the model's `forecast` would from all rows so far.
+
+        Parameters
+        ----------
+        steps : int
+            How many rows to predict.
+        quantiles : array-like of float or None
+            The levels of the quantiles to find.
+        future_covariates : array-like of shape (steps, C), optional
+            The covariates of the predicted rows, for a model that has covariates.
+        n_simulations : int
+            How many continuations of an autoregression to simulate, beyond the first step.
+        random_state : int, RandomState or Generator, optional
+            The seed or source of random numbers for those.
+
+        Returns
+        -------
+        Forecast
+            The distribution of the state and of the observation at each step.
+
+        Examples
+        --------
+        >>> stream = fasthmm.PoissonHMM(1).fit([3, 5, 4]).stream()
+        >>> now = stream.update(6)
+        >>> stream.forecast().mean.round(1).tolist()
+        [[4.0]]
+        """
+        steps, levels = checks.read_count(steps, "steps"), forecast.read_levels(quantiles)
+        n_simulations, model = checks.read_count(n_simulations, "n_simulations"), self._model
+        if self.n_steps <= (n_lags := model.emission.n_lags):
+            raise ValueError(
+                f"a stream can forecast from its row {n_lags + 1} on, but has had {self.n_steps}"
+            )
+        rows = self._history
+        rows = np.zeros((1, model.emission.n_columns() or 1)) if rows is None else rows
+        data = Dataset(rows, np.array([0, len(rows)]), self._schema)
+        forecast.require_forecast_fits(model, data, steps, levels, n_simulations)
+        read = partial(self._read_covariates, self._visible)
+        future = forecast.read_future(read, future_covariates, steps, self._covariates)
+        rng = checks.read_random_state(random_state) if n_lags else None
+        last = self._probabilities if self._stays is None else self._stays.resumed()
+        with np.errstate(under="ignore"):
+            return forecast.forecast(model, data, last, steps, levels, future, n_simulations, rng)
 
     def _has_begun(self) -> bool:
         return self.n_steps > self._n_stateless

@@ -16,8 +16,9 @@ from tqdm.auto import tqdm
 from fasthmm._data import checks
 from fasthmm._data.dataframes import frame_names
 from fasthmm._engine import threads
+from fasthmm._fit.constrained import ConstrainedFit
 from fasthmm._fit.fit import Fit
-from fasthmm._model.observations import is_bag
+from fasthmm._model.observations import Observations, is_bag
 from fasthmm._typing import Data
 from fasthmm.base import BaseHMM, SpareStateWarning
 
@@ -36,6 +37,7 @@ class Task(NamedTuple):
     X: Any
     lengths: Any
     covariates: Any
+    prepared: tuple[Fit, Observations] | None = None  # A fit that is ready, in place of those.
 
 
 class Outcome(NamedTuple):
@@ -111,16 +113,25 @@ def _tasks(model: BaseHMM, datasets: Iterable[Any], covariates: Any) -> Iterator
     for index, X in enumerate(datasets):
         if (its := next(own, lacking)) is lacking:
             raise ValueError(f"covariates has ended before datasets[{index}]")
-        yield Task(f"datasets[{index}]", _copied(model), X, None, its)
+        yield Task(f"datasets[{index}]", copied(model), X, None, its)
     if covariates is not None and next(own, lacking) is not lacking:
         raise ValueError("covariates has more items than datasets")
 
 
-def _copied(model: BaseHMM) -> BaseHMM:
+def copied(model: BaseHMM) -> BaseHMM:
     """`copy.deepcopy`, which would spend more time on the plain settings than a small fit takes."""
     twin = object.__new__(type(model))
     changing = {name: x for name, x in vars(model).items() if type(x) not in _IMMUTABLE}
     twin.__dict__ = vars(model) | copy.deepcopy(changing, {id(model): twin})
+    return twin
+
+
+def varied(fit: Fit, **changes: Any) -> Fit:
+    """A copy of a fit that has not run, with other data, say."""
+    twin = copy.copy(fit)
+    vars(twin).update(changes)
+    if isinstance(twin, ConstrainedFit):
+        twin.plain = varied(twin.plain, **changes)
     return twin
 
 
@@ -156,13 +167,13 @@ def fit_all(tasks: Iterator[Task], count: int | None, like: BaseHMM) -> list[Out
 
 
 def _carry_out(task: Task, *, is_alone: bool) -> Outcome:
-    name, estimator, X, lengths, covariates = task
+    name, estimator = task.name, task.estimator
     monitor, n_jobs = estimator.monitor_, estimator.n_jobs
     is_verbose, monitor.verbose = monitor.verbose, False
     estimator.n_jobs = n_jobs if is_alone else 1
     try:
         with np.errstate(under="ignore"):
-            fit = _fit(estimator, X, lengths, covariates)
+            fit = _fit(task)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
     except Exception as error:
@@ -171,16 +182,17 @@ def _carry_out(task: Task, *, is_alone: bool) -> Outcome:
     finally:
         monitor.verbose, estimator.n_jobs = is_verbose, n_jobs
     has_converged = fit is None or fit.has_converged
-    task = task._replace(X=None, lengths=None, covariates=None)
+    task = task._replace(X=None, lengths=None, covariates=None, prepared=None)
     return Outcome(task, has_converged, fit is not None and fit.has_spare_state)
 
 
-def _fit(estimator: BaseHMM, X: Any, lengths: Any, covariates: Any) -> Fit | None:
+def _fit(task: Task) -> Fit | None:
     """`fit` without its warnings, unless a subclass has its own."""
+    _, estimator, X, lengths, covariates, prepared = task
     if type(estimator).fit is not BaseHMM.fit:
         estimator.fit(X, lengths, **({} if covariates is None else {"covariates": covariates}))
         return None
-    fit, observed = estimator._prepare(X, lengths, covariates)
+    fit, observed = prepared or estimator._prepare(X, lengths, covariates)
     fit.monitor._reset()
     if isinstance(fit, Fit) and fit.source.n_rows * fit.template.n_states >= _LARGE:
         # NumPy's global generator must be drawn on in the order of the tasks.
@@ -192,11 +204,11 @@ def _fit(estimator: BaseHMM, X: Any, lengths: Any, covariates: Any) -> Fit | Non
     return fit
 
 
-def warn_of_unconverged(outcomes: list[Outcome]) -> None:
+def warn_of_unconverged(outcomes: list[Outcome], stacklevel: int = 3) -> None:
     if late := [outcome.task for outcome in outcomes if not outcome.has_converged]:
         names, n_iter = _listed([task.name for task in late]), late[0].estimator.n_iter
         message = f"the fit had not converged after n_iter={n_iter} iterations for {names}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
 def _listed(names: list[str]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +10,12 @@ from sklearn.base import clone
 
 from fasthmm import _engine as engine
 from fasthmm._data import checks
+from fasthmm._data.groups import takes_groups
 from fasthmm._docstrings import shared_parameters
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.search.starts import Starts, hedged
 from fasthmm._model.observations import Observations, refuse_bag
-from fasthmm._tools.many import Task, fit_all, warn_of_unconverged
+from fasthmm._tools.many import Task, fit_all, varied, warn_of_unconverged
 from fasthmm._typing import Array, ArrayLike, Data
 from fasthmm.base import BaseHMM
 
@@ -57,11 +57,13 @@ Selection.__module__ = "fasthmm"
 
 
 @shared_parameters
+@takes_groups()
 def select_n_components(
     model: BaseHMM,
     X: Data,
     lengths: ArrayLike | None = None,
     *,
+    groups: Data | str | None = None,
     candidates: Iterable[int],
     criterion: str = "bic",
     n_folds: int = 3,
@@ -73,7 +75,7 @@ def select_n_components(
     ----------
     model : BaseHMM
         The estimator to clone. It does not change.
-    X, lengths
+    X, lengths, groups
     candidates : iterable of int
         The numbers of states to try. A tie goes to the fewest.
     criterion : {"bic", "aic", "heldout"}
@@ -104,7 +106,7 @@ def select_n_components(
     rows, best, least = [], None, np.inf
     clones = [clone(model).set_params(n_components=size) for size in sizes]
     tasks = (Task(f"n_components={c.n_components}", c, X, lengths, covariates) for c in clones)
-    warn_of_unconverged(fit_all(tasks, len(sizes), model))
+    warn_of_unconverged(fit_all(tasks, len(sizes), model), stacklevel=4)
     for size, fitted in zip(sizes, clones, strict=True):
         row = {
             "n_components": size,
@@ -147,7 +149,7 @@ def _cross_validated(estimator: Any, X: Any, lengths: Any, covariates: Any, n_fo
             for chosen in (folds != fold, folds == fold)
         )
         whole.monitor._reset()
-        model = replace(whole, source=training).run()
+        model = varied(whole, source=training).run()
         # One event that the other folds lack must not make every candidate's score -inf.
         rng = checks.read_random_state(whole.random_state)
         neutral = Starts(whole.template, training.sample(_INITIAL_ROWS, rng), rng).neutral

@@ -220,6 +220,8 @@ class Logit(Constant):
 
     def attributes(self) -> dict[str, Any]:
         """`transmat` is the matrix at the mean covariates, with zeros only where it had them."""
+        if not hasattr(self, "_basis"):  # Outside a fit, `transmat` is that already.
+            return self.values()
         typical = self.matrices(self._basis.centre[None])[0]
         matrix = np.where(self._possible(), np.maximum(typical, 1e-300), 0.0)
         if checks.is_sparse(self.transmat):
