@@ -1193,8 +1193,8 @@ class BaseHMM(BaseEstimator):
         Returns
         -------
         str
-            How the fit ended, each state's expected dwell time and stationary share, and the
-            parameters.
+            How the fit ended, its number of rows, AIC and BIC, each state's expected dwell time and
+            stationary share, and the parameters.
 
         Examples
         --------
@@ -1206,13 +1206,17 @@ class BaseHMM(BaseEstimator):
         """
         model = self._model()
         size = summary.counted(model.n_states, "state")
+        n_free = None
         with suppress(NotImplementedError):  # A subclass need not count its own parameters.
-            size += " and " + summary.counted(self.n_parameters(), "free parameter")
+            size += " and " + summary.counted(n_free := self.n_parameters(), "free parameter")
         objective = "lower bound" if self._is_variational else "log-likelihood"
         values, running = model.values(), self._last_fit.running
         edited = self._last_fit.edited(values)
         n_batches = 0 if running is None else running.n_batches - 1
         fit = summary.describe_fit(self.monitor_, objective, n_batches, edited)
+        if self.monitor_.history and not (n_batches or edited):
+            n_free = None if self._is_variational else n_free
+            fit += summary.describe_data(self._last_fit, self.monitor_, n_free)
         names, unseen = getattr(self, "covariate_names_", None), self._last_fit.unseen(values)
         is_fitted = running is not None and {"transmat", "transition_coefs"}.isdisjoint(edited)
         states = self._state_names(model.n_states).checked() or range(model.n_states)

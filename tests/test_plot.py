@@ -96,7 +96,8 @@ def test_users_text_stays_text():
     matplotlib.use("Agg")
     frame = pd.DataFrame(np.eye(2), pd.Index([1, 2], name=AWKWARD[1]), AWKWARD)
     for ax, shown in [
-        (plot.states(frame, [0, 1], labels=AWKWARD), AWKWARD * 2),
+        (plot.states(frame, [0, 1], labels=AWKWARD), AWKWARD),
+        (plot.states(frame, [0, 1], labels=AWKWARD, ax=pyplot.subplots()[1]), AWKWARD * 2),
         (plot.states(AWKWARD, AWKWARD), sorted(AWKWARD)),
         (plot.states(frame[AWKWARD[1]], [0, 0]), ["state 0"]),
         (plot.probabilities(frame), AWKWARD),

@@ -94,3 +94,26 @@ def test_thousands_of_states_and_symbols_stay_short():
     assert section(summary, "States")[1] == ["0", "0.0003333", "4", "0.0003333"]
     assert section(summary, "Likeliest next")[2] == ["1", "1:", "0.75", "2:", "0.25"]
     assert summary.endswith("... and 2,980 more states")
+
+
+def test_rows_and_criteria_need_no_data(tmp_path):
+    X = np.random.default_rng(0).normal(size=1200) + np.tile(np.repeat([0, 4], 20), 30)
+    X[5:300] = np.nan
+    model = GaussianHMM(2, random_state=0, n_init=1).fit(X)
+    line = f"Its data had 1,200 rows. AIC is {model.aic(X):.2f} and BIC is {model.bic(X):.2f}."
+    model.save(tmp_path / "model")
+    assert line in model.summary() and line in fasthmm.load(tmp_path / "model").summary()
+    assert "Its data" not in fasthmm.load(FOLDER / "GaussianHMM.hmm").summary()
+    model.means_ = model.means_ + 1
+    assert "AIC" not in model.summary()
+    for arguments in {"sample_weight": [2]}, {"states": np.arange(1200) // 20 % 2}:
+        assert "1,200 rows. For AIC and BIC, call" in model.fit(X, **arguments).summary()
+
+
+def test_an_autoregressions_coefficients_are_named():
+    noise = np.random.default_rng(0).normal(size=(301, 2))
+    frame = pd.DataFrame({"a": noise[1:, 0], "b": 3 * noise[:-1, 0] + 0.01 * noise[1:, 1]})
+    summary = HMM(1, emissions.Autoregressive(2)).fit(frame).summary()
+    headings, row = section(summary, "Autoregressive: coefficients for b")
+    assert " ".join(headings) == "state a lag 1 b lag 1 a lag 2 b lag 2"
+    assert float(row[1]) == pytest.approx(3, abs=0.01)

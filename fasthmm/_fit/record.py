@@ -25,6 +25,8 @@ class LastFit(NamedTuple):
     tied_start: Array | None = None  # The `startprob_` of a stationary model.
     width: int | None = None  # Of the data, if hooks stood in for a family.
     n_trials: int | None = None  # The total that all rows of multinomial data had.
+    n_rows: int | None = None  # Of its data.
+    n_modelled: int | None = None  # The n of BIC, if the monitor saw what `score` would give.
 
     def edited(self, values: Mapping[str, Any]) -> list[str]:
         """The names of those parameters that are no longer as the fit left them."""
@@ -77,7 +79,17 @@ class LastFit(NamedTuple):
         weight = n_rows if weights is None else (weights * data.lengths).sum()
         running = Running.starting_at(model, origin, float(weight), unseen)
         task = task_checksum(model, fit.free, observed, n_rows) if unseen and fit.n_iter else None
-        return self._replace(schema=data.schema, n_free=n_free, running=running, task=task)
+        # Of a Dask bag, `observed` is only a sample.
+        is_plain = fit.source is observed and weights is None and observed.labels is None
+        n_modelled = observed.count_modelled_rows(model.emission.n_lags) if is_plain else None
+        return self._replace(
+            schema=data.schema,
+            n_free=n_free,
+            running=running,
+            task=task,
+            n_rows=int(n_rows),
+            n_modelled=None if n_modelled is None else max(int(n_modelled), 1),
+        )
 
 
 def _no_zeros(value: Any) -> Any:

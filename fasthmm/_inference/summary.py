@@ -8,6 +8,7 @@ import numpy as np
 
 from fasthmm._data import Schema, checks
 from fasthmm._fit.monitor import ConvergenceMonitor
+from fasthmm._fit.record import LastFit
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.part import Parameter
@@ -56,6 +57,20 @@ def describe_fit(
         last = f"{objective} {monitor.history[-1]:.4f}"
         text = f"The last fit {outcome} after {counted(monitor.iter, 'iteration')}, at {last}."
     return f"{text}\nEdited since: {_listed(list(map(_name, edited)))}." if edited else text
+
+
+def describe_data(record: LastFit, monitor: ConvergenceMonitor, n_free: int | None) -> str:
+    """A further line on the fit. Only after convergence is the monitor's figure the model's own."""
+    if record.n_rows is None:
+        return ""
+    text = f"\nIts data had {counted(record.n_rows, 'row')}."
+    if n_free is None:
+        return text
+    if record.n_modelled is None or not monitor.converged:
+        return f"{text} For AIC and BIC, call aic and bic."
+    deviance = -2 * monitor.history[-1]
+    aic, bic = deviance + 2 * n_free, deviance + n_free * np.log(record.n_modelled)
+    return f"{text} AIC is {aic:.2f} and BIC is {bic:.2f}."
 
 
 def describe_transitions(
@@ -154,6 +169,9 @@ def _describe_family(family: Emission, schema: Schema, of: str) -> Iterator[Sect
         if parameter.name == "coefficients" and family.covariate_keys():
             yield from _describe_coefficients(title, family, columns)
             continue
+        if parameter.name == "coefficients" and family.n_lags:
+            yield from _describe_lags(title, value, columns)
+            continue
         named = columns if family.ends_in_columns(value) else ()
         yield _describe_parameter(title, parameter, value, named)
 
@@ -168,6 +186,19 @@ def _describe_coefficients(title: str, family: Any, columns: Sequence[Any]) -> I
         whose = f" for column {_name(column)}" if len(columns) > 1 else ""
         rows = family.coefficients[:, at]
         yield _table(f"{title}: coefficients{whose}{offset}", terms[:_MOST_COLUMNS], rows)
+    if len(columns) > _MOST_COLUMNS:
+        yield f"... and {counted(len(columns) - _MOST_COLUMNS, 'more column')}"
+
+
+def _describe_lags(title: str, coefficients: Array, columns: Sequence[Any]) -> Iterator[Section]:
+    """A table for each column of an autoregression, from `[state, lag, column, earlier column]`."""
+    is_vector, lags = len(columns) > 1, range(1, coefficients.shape[1] + 1)
+    names = [_name(name) if isinstance(name, str) else f"column {name}" for name in columns]
+    for at, name in enumerate(names[:_MOST_COLUMNS]):
+        terms = (f"{each} " * is_vector + f"lag {lag}" for lag in lags for each in names)
+        rows = coefficients[:, :, at].reshape(len(coefficients), -1)
+        whose = f" for {name}" * is_vector
+        yield _table(f"{title}: coefficients{whose}", islice(terms, _MOST_COLUMNS), rows)
     if len(columns) > _MOST_COLUMNS:
         yield f"... and {counted(len(columns) - _MOST_COLUMNS, 'more column')}"
 

@@ -25,6 +25,8 @@ _LAST_FIT = {
     "width": "width",
     "running": "running",
     "task": "task",
+    "rows": "n_rows",
+    "modelled_rows": "n_modelled",
 }
 _PRIVATE = {
     "fitted_trials": "_fitted_trials",

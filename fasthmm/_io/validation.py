@@ -177,6 +177,8 @@ _MEMORY: dict[str, Test] = {
     "width": _optional(_is_positive_count),
     "running": _optional(lambda running: type(running) is Running),
     "task": _optional(_is_count),
+    "rows": _optional(_is_count),
+    "modelled_rows": _optional(_is_positive_count),
     "solved": _is_flag,
     "must_end": _is_flag,
     "requests": _by_name(_by_name(_optional(lambda alias: isinstance(alias, bool | str)))),

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import dates
+from matplotlib import colormaps, dates
 from matplotlib.axes import Axes
 
+from fasthmm._data import checks
 from fasthmm._data.tables import as_plain
 from fasthmm._typing import Array
 
 MOST_NAMED = 20  # States that a legend or an axis names one by one.
+MOST_PANELS = 9
+_MOST_STARTS = 100  # Of sequences. More marks would hide the data.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -20,6 +23,54 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.0, 4.0)) -> Axes:
     from matplotlib import pyplot
 
     return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def panels(ax: Any, count: int, what: str, *, over_time: bool = False) -> list[Axes]:
+    """The user's axes, or new ones: three to a row, or all in one column `over_time`."""
+    if ax is not None:
+        given = [ax] if isinstance(ax, Axes) else list(np.ravel(ax))
+        if len(given) != count:
+            raise ValueError(f"ax must list {count} axes, one for each panel, but has {len(given)}")
+        return given
+    if count > MOST_PANELS:
+        raise ValueError(f"a new figure has {MOST_PANELS} panels at most, not for {count} {what}")
+    from matplotlib import pyplot
+
+    n_columns = 1 if over_time else 2 if count == 4 else min(count, 3)
+    n_rows = -(-count // n_columns)
+    size = (9.0, 1.4 + 1.8 * n_rows) if over_time else (1.5 + 4.0 * n_columns, 3.5 * n_rows)
+    made = pyplot.subplots(
+        n_rows, n_columns, figsize=size, layout="constrained", squeeze=False, sharex=over_time
+    )[1].ravel()
+    for spare in made[count:]:
+        spare.remove()
+    return list(made[:count])
+
+
+def colours_of(n_states: int) -> Array:
+    """Ten dark colours and then ten light ones, so that a state keeps its own in every picture."""
+    return colormaps["tab20"](np.r_[0:20:2, 1:20:2][:n_states])
+
+
+def names_of(model: Any, labels: Any) -> list[str]:
+    """What a legend or a title calls each of a model's states."""
+    if (n_states := model.n_components) > MOST_NAMED:
+        raise ValueError(f"this picture tells {MOST_NAMED} states apart at most, not {n_states}")
+    labels = getattr(model, "state_names_", None) if labels is None else labels
+    names = state_names(labels, n_states)
+    return [f"state {name}" for name in names] if labels is None else names
+
+
+def read_interval(dt: Any, is_continuous: bool) -> float | None:
+    if is_continuous and dt is None:
+        raise ValueError("in continuous time the probabilities depend on the interval: pass dt")
+    if dt is None:
+        return None
+    if not is_continuous:
+        raise ValueError("dt applies only to a model with ContinuousTime transitions")
+    if not 0 <= (interval := float(checks.read_number(dt, "dt"))) < np.inf:
+        raise ValueError(f"dt must be finite and not negative, but is {dt}")
+    return interval
 
 
 def state_names(labels: Any, n_states: int) -> list[str]:
@@ -49,7 +100,8 @@ def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], title: str | 
 class Timeline:
     """Where each row lies on the x axis: at `index`, at the data's own index, or at its number."""
 
-    def __init__(self, data: Any, index: Any, n_rows: int) -> None:
+    def __init__(self, data: Any, index: Any, bounds: Array) -> None:
+        n_rows, self.starts = int(bounds[-1]), bounds[1:-1]  # Of the sequences but the first.
         self.places, self.is_dated, self.zone = np.arange(float(n_rows)), False, None
         self.name = "row"
         own = getattr(data, "index", None)
@@ -103,6 +155,10 @@ class Timeline:
             locator = dates.AutoDateLocator(self.zone)
             ax.xaxis.set_major_locator(locator)
             ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, self.zone))
+        if 0 < len(self.starts) <= _MOST_STARTS:
+            places, heights = self.edges(self.starts), ax.get_xaxis_transform()
+            ax.vlines(places, 0, 1, "white", transform=heights, linewidth=4)
+            ax.vlines(places, 0, 1, "black", "dashed", transform=heights, linewidth=1)
         ax.set_xlim(*self.edges(np.array([0, len(self.places)])))
         ax.set_xlabel(str(self.name), **AS_TEXT)
 

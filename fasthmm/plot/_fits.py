@@ -11,11 +11,20 @@ from numpy.typing import ArrayLike
 from scipy.sparse import coo_array, sparray, spmatrix
 from scipy.special import ndtr, ndtri
 
-from fasthmm._data import checks, read_dataset
+from fasthmm._data import Dataset, checks, read_dataset
 from fasthmm._docstrings import shared_parameters
 from fasthmm._typing import Array
-from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, Timeline, axes, legend, state_names
+from fasthmm.plot._canvas import (
+    AS_TEXT,
+    MOST_NAMED,
+    Timeline,
+    axes,
+    legend,
+    read_interval,
+    state_names,
+)
 from fasthmm.plot._series import WIDE, draw_line
+from fasthmm.transitions import ContinuousTime
 
 if TYPE_CHECKING:  # They would load scikit-learn.
     from fasthmm._tools.selection import Selection
@@ -29,18 +38,23 @@ _TAIL, _BODY = 500, 1000  # Points of a quantile plot.
 def transitions(
     model: BaseHMM | ArrayLike | sparray | spmatrix,
     *,
+    dt: float | None = None,
     labels: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw a transition matrix as a heat map.
 
-    Of very many states, a cell shows the largest entry of a block.
+    For a semi-Markov model it is the matrix of the switches that end stays. Covariates are held at
+    their means in the fit, or at the baseline. Of very many states, a cell shows the largest entry
+    of a block.
 
     Parameters
     ----------
     model : estimator, or array-like or sparse matrix of shape (K, K)
-        A model that has `transmat_`, or the matrix itself. Its `state_names_` are the default
-        `labels`.
+        A model that has `transmat_` or runs in continuous time, or the matrix itself. Its
+        `state_names_` are the default `labels`.
+    dt : float, optional
+        The time over which the transitions of a `ContinuousTime` model happen.
     labels, ax
 
     Returns
@@ -55,11 +69,17 @@ def transitions(
     ['0.900', '0.100', '0.200', '0.800']
     """
     given: Any = model
-    if hasattr(model, "get_params"):
+    part = given._transitions() if hasattr(model, "_transitions") else None
+    dt, meaning = read_interval(dt, isinstance(part, ContinuousTime)), "probability"
+    if isinstance(part, ContinuousTime) and dt is not None:
+        given, meaning = part.matrix(dt), f"probability over {dt:g}"
+    elif hasattr(model, "get_params"):
+        if part is not None and part.has_durations:
+            meaning = "probability when a stay ends"
         if not hasattr(model, "transmat_"):
             raise ValueError("model has no transmat_: fit it, or pass a transition matrix")
         given = given.transmat_
-        labels = getattr(model, "state_names_", None) if labels is None else labels
+    labels = getattr(model, "state_names_", None) if labels is None else labels
     n_states = max(np.shape(given), default=1)
     matrix = checks.read_transmat(given, "transmat_", n_states)
     names = state_names(labels, n_states)
@@ -68,7 +88,7 @@ def transitions(
 
     ax, end = axes(ax, (5.0, 4.0)), len(cells) * block - 0.5
     image = ax.imshow(cells, "Blues", vmin=0, extent=(-0.5, end, end, -0.5), interpolation="none")
-    ax.figure.colorbar(image, ax=ax, label="probability" if block == 1 else "largest probability")
+    ax.figure.colorbar(image, ax=ax, label=meaning if block == 1 else f"largest {meaning}")
     ax.set(xlabel="to state", ylabel="from state")
     ax.set(xlim=(-0.5, n_states - 0.5), ylim=(n_states - 0.5, -0.5))
     if n_states <= MOST_NAMED:
@@ -164,12 +184,15 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
 @shared_parameters
 def residuals(
     residuals: ArrayLike,
+    lengths: ArrayLike | None = None,
     *,
-    kind: Literal["quantiles", "time"] = "quantiles",
+    kind: Literal["quantiles", "time", "autocorrelation"] = "quantiles",
+    max_lag: int = 30,
+    columns: ArrayLike | None = None,
     index: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw pseudo-residuals against normal quantiles, or against time.
+    """Draw pseudo-residuals against normal quantiles or time, or draw their autocorrelation.
 
     Under a good model they follow the diagonal, and 95% lie between the dashed lines.
 
@@ -177,8 +200,13 @@ def residuals(
     ----------
     residuals : array-like of shape (T, D)
         The result of `pseudo_residuals`.
-    kind : {"quantiles", "time"}
-        What to draw them against.
+    lengths
+    kind : {"quantiles", "time", "autocorrelation"}
+        What to draw.
+    max_lag : int
+        The longest lag of the autocorrelation, which pairs no rows of different sequences.
+    columns : array-like of shape (D,), optional
+        A name for each column, such as the model's `feature_names_in_`. By default a frame's own.
     index, ax
 
     Returns
@@ -192,11 +220,21 @@ def residuals(
     >>> ax.get_xlabel()
     'normal quantile'
     """
-    if kind not in ("quantiles", "time"):
-        raise ValueError(f"kind must be 'quantiles' or 'time', but is {kind!r}")
-    data = read_dataset(residuals, name="residuals")
-    if kind == "time":
-        timeline = Timeline(residuals, index, data.n_rows)
+    if kind not in (kinds := ("quantiles", "time", "autocorrelation")):
+        raise ValueError(f"kind must be one of {kinds}, but is {kind!r}")
+    data = read_dataset(residuals, lengths, name="residuals")
+    names: Any = data.schema.columns or range(data.n_columns) if columns is None else columns
+    if isinstance(names, str) or len(names) != data.n_columns:
+        raise ValueError(f"columns must list {data.n_columns} names, but is {columns!r:.200}")
+    if kind == "autocorrelation":
+        n_lags = min(checks.read_count(max_lag, "max_lag"), int(data.lengths.max()) - 1)
+        ax = axes(ax)
+        lines = [_draw_autocorrelation(ax, data, at, n_lags) for at in range(data.n_columns)]
+        ax.axhline(0, color="black", linewidth=0.8)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.set_xlabel("lag")
+    elif kind == "time":
+        timeline = Timeline(residuals, index, data.bounds)
         ax = axes(ax, WIDE)
         lines = [draw_line(ax, timeline, each, f"C{at}") for at, each in enumerate(data.values.T)]
         for level in ndtri([0.025, 0.975]):
@@ -207,10 +245,31 @@ def residuals(
         lines = [ax.plot(*_quantile_pairs(each), ".", ms=4)[0] for each in data.values.T]
         ax.axline((0, 0), slope=1, color="black", linewidth=0.8)
         ax.set_xlabel("normal quantile")
-    ax.set_ylabel("pseudo-residual")
+    ax.set_ylabel("autocorrelation" if kind == "autocorrelation" else "pseudo-residual")
     if 1 < len(lines) <= 10:
-        legend(ax, lines, data.schema.columns or range(len(lines)), "column")
+        legend(ax, lines, list(names), "column")
     return ax
+
+
+def _draw_autocorrelation(ax: Axes, data: Dataset, at: int, n_lags: int) -> Any:
+    """With the limits that hold 95% of the estimates for white noise with the same gaps."""
+    values = data.values[:, at].astype(np.float64)
+    is_seen, lags = ~np.isnan(values), np.arange(1, n_lags + 1)
+    count = max(np.count_nonzero(is_seen), 1)
+    centred = np.where(is_seen, values - values[is_seen].sum() / count, 0)
+    sequence = np.repeat(np.arange(data.n_sequences), data.lengths)
+    sums, n_pairs = np.zeros((2, n_lags))
+    for lag in lags:
+        is_pair = (sequence[lag:] == sequence[:-lag]) & is_seen[lag:] & is_seen[:-lag]
+        sums[lag - 1] = (centred[lag:] * centred[:-lag])[is_pair].sum()
+        n_pairs[lag - 1] = np.count_nonzero(is_pair)
+    heights, colour = sums / (np.square(centred).sum() or np.nan), f"C{at}"
+    places = lags + 0.6 * ((at + 0.5) / data.n_columns - 0.5)
+    (dots,) = ax.plot(places, heights, "o", ms=3, color=colour)
+    ax.vlines(places, 0, heights, color=colour, linewidth=1)
+    for level in ndtri([0.025, 0.975]):
+        ax.plot(lags, level * np.sqrt(n_pairs) / count, "--", color=colour, linewidth=0.8)
+    return dots
 
 
 def _quantile_pairs(values: Array) -> tuple[Array, Array]:

@@ -1,9 +1,10 @@
 """Plots of states and their probabilities over time."""
 
+from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import QuadMesh
@@ -17,27 +18,39 @@ from fasthmm._data import Dataset, read_dataset
 from fasthmm._docstrings import shared_parameters
 from fasthmm._inference.paths import segments
 from fasthmm._typing import Array
-from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, Timeline, axes, bins, legend, state_names
+from fasthmm.plot._canvas import (
+    AS_TEXT,
+    MOST_NAMED,
+    MOST_PANELS,
+    Timeline,
+    axes,
+    bins,
+    colours_of,
+    legend,
+    panels,
+    state_names,
+)
 
 WIDE = (9.0, 3.2)
 _MOST_COLUMNS, _MOST_ROWS = 2000, 100  # Of cells, which are then about as fine as pixels.
 _SHADE = 0.45  # Of a state's colour, so that the data stands out.
-_INKS = ("black", "navy", "darkred", "darkgreen", "indigo", "saddlebrown")
+_INKS = ("black", "crimson", "darkgreen", "blue", "darkviolet", "saddlebrown")
 
 
 @shared_parameters
 def states(
     X: ArrayLike | None,
     path: ArrayLike,
+    lengths: ArrayLike | None = None,
     *,
     index: ArrayLike | None = None,
     labels: ArrayLike | None = None,
-    ax: Axes | None = None,
+    ax: Axes | Sequence[Axes] | None = None,
 ) -> Axes:
-    """Draw the data as lines, over a band in the colour of each row's state.
+    """Draw each column in a panel, over a band in the colour of each row's state.
 
-    Where states change too often to be drawn one by one, each stretch of the band is split from
-    bottom to top by their shares.
+    A dashed line marks where a sequence begins. Where states change too often to be drawn one by
+    one, each stretch of the band is split from bottom to top by their shares.
 
     Parameters
     ----------
@@ -45,12 +58,14 @@ def states(
         The data, with a line for each column. With None there is only the band.
     path : array-like of shape (T,)
         The state of each row, as from `predict`.
-    index, labels, ax
+    lengths, index, labels
+    ax : matplotlib.axes.Axes or a list of them, optional
+        One for each column, or one for all. By default they are in a new figure.
 
     Returns
     -------
     matplotlib.axes.Axes
-        The axes that were drawn on.
+        The first panel.
 
     Examples
     --------
@@ -58,7 +73,7 @@ def states(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['low', 'high']
     """
-    visits = read_dataset(path, one_column=True, name="path")
+    visits = read_dataset(path, lengths, one_column=True, name="path")
     if visits.has_missing:
         raise ValueError("path must give a state for every row, but has missing values")
     visits.require_counts()
@@ -68,37 +83,46 @@ def states(
     data = None if X is None else read_dataset(X)
     if data is not None and data.n_rows != visits.n_rows:
         raise ValueError(f"X has {data.n_rows} rows, but path has {visits.n_rows}")
-    timeline = Timeline(path if X is None else X, index, visits.n_rows)
+    sequences = visits if data is None or visits.n_sequences > 1 else data
+    timeline = Timeline(path if X is None else X, index, sequences.bounds)
+    n_columns = 1 if data is None else data.n_columns
+    is_shared = isinstance(ax, Axes) or (ax is None and n_columns > MOST_PANELS)
+    all_axes = panels(ax, 1 if is_shared else n_columns, "columns", over_time=True)
 
-    ax, colours = axes(ax, WIDE), _colours(n_states)
+    colours = _colours(n_states)
     bounds, cells = _band(visits.values[:, 0].astype(np.int64))
     corners = np.meshgrid(timeline.edges(bounds), np.linspace(0, 1, len(cells) + 1))
     shades = _faded(colours.to_rgba(cells)).reshape(-1, 4)
-    band = QuadMesh(np.stack(corners, axis=-1), facecolors=shades, antialiased=False, zorder=0)
-    band.set(transform=ax.get_xaxis_transform(), rasterized=cells.size > _MOST_COLUMNS)
-    ax.add_collection(band, autolim=False)
+    for at, own in enumerate(all_axes):
+        band = QuadMesh(np.stack(corners, axis=-1), facecolors=shades, antialiased=False, zorder=0)
+        band.set(transform=own.get_xaxis_transform(), rasterized=cells.size > _MOST_COLUMNS)
+        own.add_collection(band, autolim=False)
+        if data is None:
+            own.set_yticks([])
+        lines = [] if data is None else _draw_lines(own, timeline, data, X, at, is_shared)
+        timeline.mark(own)
+        if ax is None and own is not all_axes[-1]:
+            own.set_xlabel("")
 
     handles: list[Any] = []
     if n_states <= MOST_NAMED:
         handles = [Patch(color=shade) for shade in _faded(colours.to_rgba(np.arange(n_states)))]
         names = [f"state {name}" for name in names] if given is None else names
     else:
-        ax.figure.colorbar(colours, ax=ax, label="state", alpha=_SHADE)
+        all_axes[0].figure.colorbar(colours, ax=all_axes, label="state", alpha=_SHADE)
         names = []
-    if data is None:
-        ax.set_yticks([])
-    elif 1 < len(lines := _draw_lines(ax, timeline, data, X)) <= len(_INKS):
+    if data is not None and 1 < len(lines) <= len(_INKS):
         handles += lines
         names += map(str, data.schema.columns or [f"column {at}" for at in range(len(lines))])
     if handles:
-        legend(ax, handles, names, None)
-    timeline.mark(ax)
-    return ax
+        legend(all_axes[0], handles, names, None)
+    return all_axes[0]
 
 
 @shared_parameters
 def probabilities(
     probabilities: ArrayLike,
+    lengths: ArrayLike | None = None,
     *,
     index: ArrayLike | None = None,
     labels: ArrayLike | None = None,
@@ -112,7 +136,7 @@ def probabilities(
     ----------
     probabilities : array-like of shape (T, K)
         The result of `filter` or `predict_proba`.
-    index, labels, ax
+    lengths, index, labels, ax
 
     Returns
     -------
@@ -125,12 +149,12 @@ def probabilities(
     >>> ax.get_ylabel()
     'probability'
     """
-    data = read_dataset(probabilities, name="probabilities")
+    data = read_dataset(probabilities, lengths, name="probabilities")
     if data.low < 0 or data.high > 1 + 1e-6:
         data.require(lambda block: (block >= 0) & (block <= 1 + 1e-6), "numbers from 0 to 1")
     n_states = data.n_columns
     names = state_names(data.schema.columns if labels is None else labels, n_states)
-    timeline = Timeline(probabilities, index, data.n_rows)
+    timeline = Timeline(probabilities, index, data.bounds)
     bounds = bins(data.n_rows, _MOST_COLUMNS)
     means = np.add.reduceat(data.values, bounds[:-1], dtype=float) / np.diff(bounds)[:, None]
 
@@ -156,9 +180,7 @@ def _colours(n_states: int) -> ScalarMappable:
     """Up to `MOST_NAMED`, a state has the same colour whatever the number of states."""
     if n_states > MOST_NAMED:
         return ScalarMappable(Normalize(-0.5, n_states - 0.5), "turbo")
-    pairs = colormaps["tab20"]
-    dark_then_light = pairs(np.r_[0:20:2, 1:20:2])
-    return ScalarMappable(Normalize(-0.5, 19.5), ListedColormap(dark_then_light))
+    return ScalarMappable(Normalize(-0.5, 19.5), ListedColormap(colours_of(MOST_NAMED)))
 
 
 def _faded(colours: Array) -> Array:
@@ -177,28 +199,33 @@ def _band(path: Array) -> tuple[Array, Array]:
     return bounds, by_column[bounds[:-1] + (heights * sizes).astype(np.int64)]
 
 
-def _draw_lines(ax: Axes, timeline: Timeline, data: Dataset, X: Any) -> list[Line2D]:
-    lines = [
-        draw_line(ax, timeline, column, _INKS[at % len(_INKS)])
-        for at, column in enumerate(data.values.T)
-    ]
-    if data.n_columns == 1:
-        name = data.schema.columns[0] if data.schema.columns else getattr(X, "name", None)
-        ax.set_ylabel("" if name is None else str(name), **AS_TEXT)
-        symbols = data.schema.symbols.get(0, ())
-        if 0 < len(symbols) <= MOST_NAMED:
-            ax.set_yticks(range(len(symbols)), [str(symbol) for symbol in symbols], **AS_TEXT)
-    return lines
+def _draw_lines(
+    ax: Axes, timeline: Timeline, data: Dataset, X: Any, at: int, is_shared: bool
+) -> list[Line2D]:
+    """The column `at` with its name and symbols, or all columns if they share the axes."""
+    if is_shared and data.n_columns > 1:
+        inks = zip(data.values.T, cycle(_INKS))
+        return [draw_line(ax, timeline, column, ink) for column, ink in inks]
+    unnamed = f"column {at}" if data.n_columns > 1 else getattr(X, "name", None)
+    name = data.schema.columns[at] if data.schema.columns else unnamed
+    line = draw_line(ax, timeline, data.values[:, at], _INKS[0])
+    ax.set_ylabel("" if name is None else str(name), **AS_TEXT)
+    if 0 < len(symbols := data.schema.symbols.get(at, ())) <= MOST_NAMED:
+        ax.set_yticks(range(len(symbols)), [str(symbol) for symbol in symbols], **AS_TEXT)
+    return [line]
 
 
 def draw_line(ax: Axes, timeline: Timeline, values: Array, colour: str) -> Line2D:
     """A line with gaps. Of very many rows it keeps the extremes of each stretch, as pixels do."""
     places, values = timeline.places, values.astype(np.float64)
-    opacity = 1.0 if len(values) <= _MOST_COLUMNS else 0.4  # A solid blot would hide the states.
+    opacity = float(np.clip(400 / len(values), 0.4, 1))  # A solid blot would hide the states.
     if len(values) > 10 * _MOST_COLUMNS:
         firsts = bins(len(values), 2 * _MOST_COLUMNS)[:-1]
         extremes = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
         places, values = np.repeat(places[firsts], 2), np.column_stack(extremes).ravel()
+    elif len(starts := timeline.starts):  # No line joins two sequences.
+        places = np.insert(places, starts, places[starts])
+        values = np.insert(values, starts, np.nan)
     gaps = np.pad(np.isnan(values), 1, constant_values=True)
     alone = gaps[:-2] & gaps[2:] & ~gaps[1:-1]  # A line would not show these.
     dots: dict[str, Any] = {"marker": ".", "markevery": alone, "ms": 3} if alone.any() else {}
