@@ -941,9 +941,10 @@ class BaseHMM(BaseEstimator):
         random_state: Seed = None,
         currstate: int | None = None,
         *,
+        lengths: ArrayLike | None = None,
         covariates: Data | None = None,
     ) -> tuple[Array, Array]:
-        """Draw one sequence and its states.
+        """Draw one sequence and its states, or several that are stacked.
 
         Parameters
         ----------
@@ -952,6 +953,8 @@ class BaseHMM(BaseEstimator):
         random_state
         currstate : int, optional
             The first state. By default it is drawn from `startprob_`.
+        lengths : array-like of int, optional
+            The number of rows in each sequence. Their sum takes the place of `n_samples`.
         covariates
 
         Returns
@@ -974,14 +977,9 @@ class BaseHMM(BaseEstimator):
         if currstate is not None and checks.read_count(currstate, "currstate", 0) >= model.n_states:
             raise ValueError(f"currstate must be below {model.n_states}, but is {currstate}")
         rng = self._generator(random_state)
-        states, table = np.empty(0, np.int64), None
-        if n_rows:
-            table = self._read_covariates(model, covariates, np.array([0, n_rows]))
-            if self._must_end:
-                states = sampling.sample_to_end(model, n_rows, currstate, rng)
-            else:
-                states = model.sample_states(n_rows, currstate, table, rng)
-        rows = model.emission.sample_at(states, table, rng)
+        bounds = np.array([0, n_rows]) if lengths is None else sampling.read_bounds(lengths, n_rows)
+        table = self._read_covariates(model, covariates, bounds) if bounds[-1] else None
+        rows, states = sampling.sample(model, bounds, currstate, table, self._must_end, rng)
         return with_labels(rows, self._input_schema().symbols), states
 
     def get_stationary_distribution(self) -> Array:

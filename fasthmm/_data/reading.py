@@ -217,6 +217,19 @@ def read_layout(X: Any, one_column: bool, name: str) -> tuple[Table, np.ndarray 
     return table_of(loaded, name), None
 
 
+def as_rows(X: Any, width: int | None) -> Any:
+    """A list of 1-D arrays as a table, if they are as wide as the model. Anything else as it is."""
+    if not (isinstance(X, list | tuple) and X and width) or row_names(X) is not None:
+        return X
+    if is_row(X[0]) or n_dimensions(X[0]) != 1 or len(X[0]) != width:
+        return X
+    if any(n_dimensions(item) != 1 or len(item) != width for item in X):
+        return X
+    if set(map(type, X)) == {np.ndarray}:
+        return Table(join_arrays(X).reshape(len(X), width))
+    return as_table(X, "X")
+
+
 def as_list(X: Any) -> Any:
     """Whatever counts as a list, as one. Anything else as it is."""
     return list(X) if isinstance(X, deque | UserList | ValuesView) else X
@@ -231,10 +244,20 @@ def _is_one_table(items: Sequence[Any], one_column: bool) -> bool:
     """Whether the containers in a list are its rows or its named columns, and not sequences."""
     if row_names(items) is not None:  # Where only one column fits, several fields are sequences.
         return column_names(items) is not None and not (one_column and len(items) > 1)
+    if one_column and _are_token_lists(items):
+        return False
     plain = all(issubclass(kind, list | tuple) for kind in set(map(type, items)))
     if not plain and not all(isinstance(item, list | tuple) or is_row(item) for item in items):
         return False
     return is_row(next(filter(len, items), ()))
+
+
+def _are_token_lists(items: Sequence[Any]) -> bool:
+    """Whether these are lists of strings, and not the rows of one column."""
+    if len(items) < 2 or set(map(type, items)) != {list} or set(map(len, items)) == {1}:
+        return False
+    first = next((token for item in items for token in item if token is not None), None)
+    return isinstance(first, str | bytes)
 
 
 def _read_sequences(items: Sequence[Any], one_column: bool, name: str) -> tuple[Table, np.ndarray]:

@@ -10,6 +10,7 @@ from fasthmm._data.dataset import row_slices
 from fasthmm._data.tables import Table, as_table, is_nested, load, table_of
 from fasthmm._model.emission import Emission
 from fasthmm._typing import Array
+from fasthmm.emissions.independent import Independent, reads_own_symbols
 
 
 class Excerpt(NamedTuple):
@@ -48,6 +49,11 @@ def excerpts(items: list[Any], emission: Emission) -> list[Excerpt]:
 
     They hold each symbol, as often as `min_count` asks, and each way of declaring categories.
     """
+    if isinstance(emission, Independent) and reads_own_symbols(emission):
+        raise ValueError(
+            "a fit to a Dask bag counts the symbols of one column only, so it takes no min_count "
+            "or unknown_symbols within Independent"
+        )
     items, min_count = as_sequences(items), getattr(emission, "min_count", None)
     data = emission.replace(min_count=None, unknown_symbols="error").read(items, None, None)
     kinds = map(_kind, reversed(items))

@@ -1,10 +1,16 @@
 """Whole paths from the posterior: filter forward, then draw backward."""
 
 import math
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from fasthmm._data import checks
+from fasthmm._data.arguments import read_lengths
 from fasthmm._data.checks import require_result_fits
+from fasthmm._data.covariates import Covariates
+from fasthmm._data.tables import join_arrays
 from fasthmm._engine import ImpossibleSequence, stays
 from fasthmm._inference.edges import TransitionEdges
 from fasthmm._inference.filtering import CONTINUES, Chunk, ChunkedFilter
@@ -16,6 +22,41 @@ from fasthmm._simd.vectors import load_integer
 from fasthmm._typing import Array
 from fasthmm.emissions.categorical import Categorical
 from fasthmm.transitions.start import FreeStart
+
+
+def read_bounds(lengths: Any, n_samples: int) -> Array:
+    """The row offsets of sequences that are to be drawn. An `n_samples` of 1 is the default."""
+    sizes = checks.as_floats(lengths, "lengths")
+    checks.require_between(sizes, "lengths", "finite and positive", 0.0)
+    require_result_fits(n_rows := math.ceil(sizes.sum()), 1, "a sample with these lengths")
+    if n_samples not in (1, n_rows):
+        raise ValueError(f"lengths sum to {n_rows}, but n_samples is {n_samples}")
+    return read_lengths(lengths, n_rows)
+
+
+def sample(
+    model: Model,
+    bounds: Array,
+    first: int | None,
+    covariates: Covariates | None,
+    must_end: bool,
+    rng: np.random.Generator,
+) -> tuple[Array, Array]:
+    """The rows and the states of sequences, each from the state `first` if that is given."""
+    paths, emission, ends = [], model.emission, bounds.tolist()
+    if not ends[-1]:
+        return emission.sample_at(states := np.empty(0, np.int64), None, rng), states
+    pieces = []
+    for begin, end in pairwise(ends):
+        own = covariates and covariates[begin:end]
+        if must_end:
+            paths.append(sample_to_end(model, end - begin, first, rng))
+        else:
+            paths.append(model.sample_states(end - begin, first, own, rng))
+        if emission.n_lags:  # No sequence may see the rows of the one before.
+            pieces.append(emission.sample_at(paths[-1], own, rng))
+    states = join_arrays(paths)
+    return join_arrays(pieces) if pieces else emission.sample_at(states, covariates, rng), states
 
 
 def sample_to_end(model: Model, n_rows: int, first: int | None, rng: np.random.Generator) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from fasthmm._data import Dataset, Schema, named_columns, read_dataset
 from fasthmm._data.covariates import Covariates
 from fasthmm._data.named_columns import Names
+from fasthmm._data.reading import as_rows
 from fasthmm._data.symbols import preview
 from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.part import Parameter, Part
@@ -170,6 +171,7 @@ class Emission(Part):
 
     def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         """Read the user's data. Without a `schema` its columns and symbols are learned."""
+        X = as_rows(X, self.n_columns()) if isinstance(X, list | tuple) else X
         return read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
 
     def for_gradient(self) -> Self:

@@ -9,6 +9,8 @@ import numpy as np
 from fasthmm._data import Dataset, Schema, read_dataset
 from fasthmm._data.covariates import Covariates
 from fasthmm._data.named_columns import Names
+from fasthmm._data.reading import as_rows, read_layout
+from fasthmm._data.tables import Column, Table
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.emission import ColumnGroup, Emission
 from fasthmm._model.part import Parameter, derived
@@ -16,6 +18,7 @@ from fasthmm._simd import recordable
 from fasthmm._typing import Array
 from fasthmm.emissions._keys import Key, Layout, locate, only_named, read_keys, split
 from fasthmm.emissions._normal.rows import keep_rows, past_lags
+from fasthmm.emissions.categorical import Categorical
 
 
 @dataclass(eq=False)
@@ -199,7 +202,12 @@ class Independent(Emission):
         names = {column for key in keys for column in key if isinstance(column, str)}
         if len(names) == self.n_columns():
             X = only_named(X, names)
-        data = read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
+        if schema is not None and isinstance(X, list | tuple):
+            X = as_rows(X, self.n_columns())
+        if reads_own_symbols(self):
+            data = self._read_by_parts(X, lengths, schema)
+        else:
+            data = read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
         shown = data.schema.columns or data.origin.columns
         if shown is None and names and schema is None and self.columns is None:
             raise ValueError(
@@ -210,6 +218,39 @@ class Independent(Emission):
             return data
         found, own = (sum(layout, ()) for layout in (locate(keys, shown), self.layout()))
         return data.select_columns(np.take(found, np.argsort(own)))
+
+    def _read_by_parts(self, X: Any, lengths: Any, schema: Schema | None) -> Dataset:
+        """`read_dataset`, after the parts that pool or skip symbols have coded their columns."""
+        table, own_lengths = read_layout(X, False, "X")
+        table = table.for_model(schema and schema.columns, "X")
+        is_ambiguous = own_lengths is not None and lengths is not None
+        if is_ambiguous or not len(table) or table.shape[1] != self.n_columns():
+            self.layout(data := read_dataset(X, lengths, schema=schema))  # One says what is wrong.
+            return data
+        found = locate(self._keys(), table.names) if table.names else self.layout()
+        place = dict(zip(sum(self.layout(), ()), sum(found, ()), strict=True))
+        columns = list(table.columns())
+        labels: dict[int, Array] = {}
+        known = {} if schema is None else dict(schema.symbols)
+        for family, (position, *_), key in self.column_groups():
+            if not reads_own_symbols(family):
+                continue
+            at = place[position]
+            own = schema and Schema(None, {0: known.pop(at)} if at in known else {})
+            try:
+                coded = family.read(Table([columns[at]]), None, own)
+            except ValueError as error:
+                raise ValueError(f"in the part for {key!r}: {error}") from None
+            columns[at] = Column(coded.values[:, 0])
+            if coded.schema.symbols:
+                labels[at] = coded.schema.symbols[0]
+        lengths = lengths if own_lengths is None else own_lengths
+        others = schema and Schema(schema.columns, known)
+        data = read_dataset(Table(columns, table.names), lengths, schema=others)
+        data.schema = Schema(
+            data.schema.columns, dict(sorted((data.schema.symbols | labels).items()))
+        )
+        return data
 
     def check_data(self, data: Dataset) -> None:
         self.layout(data)  # Its message names the column.
@@ -390,6 +431,12 @@ def _own(prefix: str, part: Emission, names: Mapping[str, Any] | Set[str]) -> se
 def _require_fitting(part: Emission, n_columns: int) -> None:
     if part.n_columns() not in (None, n_columns):
         raise ValueError(f"the family takes {part.n_columns()} columns, but has {n_columns}")
-    # These settings act while a family reads X, which a part never does.
-    if getattr(part, "min_count", None) or getattr(part, "unknown_symbols", "error") != "error":
-        raise ValueError("min_count and unknown_symbols are not available within Independent")
+
+
+def reads_own_symbols(family: Emission) -> bool:
+    """Whether it, or a family within it, pools or skips symbols as it reads them."""
+    if isinstance(family, Independent):
+        return any(map(reads_own_symbols, family.parts.values()))
+    return isinstance(family, Categorical) and (
+        family.min_count is not None or family.unknown_symbols != "error"
+    )

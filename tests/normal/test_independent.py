@@ -123,7 +123,7 @@ def test_a_part_with_lags():
         ({"size": Gaussian(), 0: Gaussian()}, "column 'size' has 2"),
         ({("size", "x"): NORMAL}, "in the part for 'size,x': the family takes 1 columns"),
         ({"size": Gaussian(), "x": LogNormal()}, "positive numbers.*row 0, column 'x'"),
-        ({"x": Categorical(min_count=2)}, "not available within Independent"),
+        ({"x": Categorical(min_count=2)}, "in the part for 'x'.*whole numbers"),
     ],
 )
 def test_bad_parts(parts, message):
