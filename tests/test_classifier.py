@@ -48,6 +48,12 @@ def test_a_symbol_that_a_class_lacks_does_not_rule_it_out(kind, symbols):
     assert classifier.predict([[a] * 9 + [c], [c] * 9 + [a]]).tolist() == [0, 1]
 
 
+def test_sequences_of_named_rows():
+    X = [[{"a": 1, "b": 9}, {"b": 8, "a": 2}], [{"a": 9, "b": 1}]]
+    classifier = HMMClassifier(fasthmm.PoissonHMM(1)).fit(X, [0, 1])
+    assert classifier.predict([[{"b": 1, "a": 8}], [{"b": 8, "a": 1}]]).tolist() == [1, 0]
+
+
 def test_a_clone_keeps_starting_values():
     model = fasthmm.GaussianHMM(2, init_params="smc")
     model.transmat_ = np.eye(2)

@@ -97,8 +97,12 @@ def read_groups(groups: Any) -> Grouping:
         except TypeError:
             raise ValueError("groups must hold IDs such as numbers or strings") from None
         is_missing = np.array(list(map(_is_missing, seen)))[codes]
+    elif categories is not None:
+        is_missing = np.array([*map(_is_missing, categories), True])[ids]
     else:
-        is_missing = ids != ids if categories is None else ids < 0
+        is_missing = (
+            np.char.str_len(np.char.strip(ids)) == 0 if ids.dtype.kind in "SU" else ids != ids
+        )
     if is_missing.any():
         raise ValueError(f"groups lacks an ID at row {is_missing.argmax()}")
     # Only the first row of each run of one ID is sorted, which is quick if they are adjacent.
@@ -114,6 +118,8 @@ def read_groups(groups: Any) -> Grouping:
 
 
 def _is_missing(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return not value.strip()  # Some readers of CSV leave an empty cell so.
     return value is None or is_instance(value, "pandas.api.typing", "NAType") or value != value
 
 

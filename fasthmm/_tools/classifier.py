@@ -14,7 +14,7 @@ from fasthmm._data import checks
 from fasthmm._data.arguments import read_lengths
 from fasthmm._data.groups import Grouping, sort_arguments
 from fasthmm._data.reading import as_list, read_layout
-from fasthmm._data.tables import column_names, is_instance
+from fasthmm._data.tables import column_names, is_instance, n_dimensions
 from fasthmm._docstrings import shared_parameters
 from fasthmm._fit.fit import Fit
 from fasthmm._model.observations import refuse_bag
@@ -303,7 +303,7 @@ def _read_sequences(
         if isinstance(X, np.ndarray) and X.ndim == 2:
             X = X[:, :, None]
         elif isinstance(X, list | tuple) and column_names(X) is None:
-            X = [np.array(each, object) if type(each) in (list, tuple) else each for each in X]
+            X = [np.array(each, object) if _is_flat_list(each) else each for each in X]
     table, own = read_layout(X, lengths is None, "X")
     if (own is None) == (lengths is None):
         raise ValueError(
@@ -311,6 +311,10 @@ def _read_sequences(
         )
     data["lengths"] = np.diff(read_lengths(lengths, len(table))) if own is None else own
     return data | {"X": table}, None
+
+
+def _is_flat_list(item: Any) -> bool:
+    return type(item) in (list, tuple) and n_dimensions(item) == 1
 
 
 def _read_classes(y: Any, lengths: Array, grouping: Grouping | None) -> Array:
