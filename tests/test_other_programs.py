@@ -147,7 +147,7 @@ class WithoutY(fasthmm.GaussianHMM):
 
 
 BY_SEQUENCE = "a weight belongs to a sequence, not to a row"
-IN_ORDER = "a row's state depends on its neighbours"
+IN_ORDER = "a row's state depends on its neighbours, and score_samples returns a pair"
 WORDING = "the input is refused, but not in scikit-learn's words"
 CANNOT_APPLY = {
     "check_sample_weights_pandas_series": BY_SEQUENCE,
@@ -172,5 +172,7 @@ CHECKS = list(estimator_checks_generator(WithoutY(2, n_init=1, n_iter=3, random_
 @pytest.mark.parametrize(("model", "check"), CHECKS, ids=[each.func.__name__ for _, each in CHECKS])
 def test_scikit_learns_checks(model, check):
     if reason := CANNOT_APPLY.get(check.func.__name__):
+        with pytest.raises((AssertionError, IndexError, TypeError, ValueError)):
+            check(model)
         pytest.skip(reason)
     check(model)

@@ -163,3 +163,21 @@ def test_refusals_open_no_figure(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
     assert not pyplot.get_fignums()
+
+
+def test_groups_are_drawn_one_after_another():
+    ids, path = AWKWARD * 3, [0, 1, 1, 0, 0, 1]
+    frame = pd.DataFrame({"id": ids, "x": [0.0, 6, 5, 1, 2, 7]})
+    dates = pd.date_range("2024-01-01", periods=6, tz="Asia/Tokyo")[[0, 3, 1, 4, 2, 5]]
+    for ax in (
+        plot.states(frame, path, groups="id"),
+        plot.residuals(frame[["x"]].to_numpy(), groups=ids, kind="time", index=dates),
+    ):
+        assert_array_equal(ax.lines[0].get_ydata(), [0, 5, 2, np.nan, 6, 1, 7])
+        assert texts(ax.texts) == AWKWARD
+    assert texts(plot.probabilities(np.eye(2)[path], groups=ids).texts) == AWKWARD
+    assert texts(plot.states(None, path, groups=ids).texts) == AWKWARD
+    assert plot.dwell_times(preset(), path, groups=ids).patches[0].get_data().values[0] == 1
+    grouped = plot.densities(preset(), frame, groups="id")
+    stacked = plot.densities(preset(), [0.0, 5, 2, 6, 1, 7], [3, 3])
+    assert_array_equal(grouped.lines[0].get_ydata(), stacked.lines[0].get_ydata())

@@ -106,7 +106,8 @@ def test_rows_and_criteria_need_no_data(tmp_path):
     assert "Its data" not in fasthmm.load(FOLDER / "GaussianHMM.hmm").summary()
     model.means_ = model.means_ + 1
     assert "AIC" not in model.summary()
-    for arguments in {"sample_weight": [2]}, {"states": np.arange(1200) // 20 % 2}:
+    known = {"states": np.arange(1200) // 20 % 2}, {"transcripts": [[0, 1] * 30]}
+    for arguments in {"sample_weight": [2]}, *known:
         assert "1,200 rows. For AIC and BIC, call" in model.fit(X, **arguments).summary()
 
 

@@ -8,12 +8,13 @@ from matplotlib import colormaps, dates
 from matplotlib.axes import Axes
 
 from fasthmm._data import checks
+from fasthmm._data.groups import sort_arguments
 from fasthmm._data.tables import as_plain
 from fasthmm._typing import Array
 
 MOST_NAMED = 20  # States that a legend or an axis names one by one.
 MOST_PANELS = 9
-_MOST_STARTS = 100  # Of sequences. More marks would hide the data.
+_MOST_STARTS, _MOST_IDS = 100, 12  # Of sequences that are marked, and named.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -97,6 +98,24 @@ def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], title: str | 
         text.set(text=str(name), **AS_TEXT)
 
 
+def by_group(
+    groups: Any, lengths: Any, X: Any, path: Any, index: Any
+) -> tuple[Any, Any, Any, Any, Sequence[Any]]:
+    """`lengths`, `X`, `path` and `index` with each group's rows together, and the groups' IDs."""
+    if groups is None:
+        return lengths, X, path, index, ()
+    given = {"X": path if X is None else X, "lengths": lengths}
+    grouping = sort_arguments(groups, given)
+    if X is None:
+        path = given["X"]
+    else:
+        X, path = given["X"], None if path is None else grouping.sorted(path, "path")
+    if index is not None and grouping.order is not None:
+        is_pandas = hasattr(index, "is_monotonic_increasing") and len(index) == len(grouping.order)
+        index = index.take(grouping.order) if is_pandas else grouping.sorted(index, "index")
+    return grouping.lengths, X, path, index, list(grouping.ids)
+
+
 class Timeline:
     """Where each row lies on the x axis: at `index`, at the data's own index, or at its number."""
 
@@ -148,6 +167,14 @@ class Timeline:
         )
         padded = np.concatenate([[places[0] - first], places, [places[-1] + last]])
         return (padded[rows] + padded[rows + 1]) / 2
+
+    def name_sequences(self, ax: Axes, ids: Sequence[Any]) -> None:
+        if not 0 < len(ids) <= _MOST_IDS:
+            return
+        ends = self.edges(np.r_[0, self.starts, len(self.places)])
+        style = {"ha": "center", "va": "bottom", "size": "small", **AS_TEXT}
+        for middle, name in zip((ends[1:] + ends[:-1]) / 2, ids, strict=True):
+            ax.text(middle, 1.01, str(name), transform=ax.get_xaxis_transform(), **style)
 
     def mark(self, ax: Axes) -> None:
         if self.is_dated:

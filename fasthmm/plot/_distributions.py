@@ -11,11 +11,12 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from fasthmm._data import checks, read_dataset
+from fasthmm._data.groups import takes_groups
 from fasthmm._docstrings import shared_parameters
 from fasthmm._inference.paths import segments
 from fasthmm._model.emission import Emission
 from fasthmm._typing import Array, Data
-from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, colours_of, legend, names_of, panels
+from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, by_group, colours_of, legend, names_of, panels
 from fasthmm.transitions import ContinuousTime, SemiMarkov
 
 if TYPE_CHECKING:  # It would load scikit-learn.
@@ -39,11 +40,13 @@ class _Panel(NamedTuple):
 
 
 @shared_parameters
+@takes_groups()
 def densities(
     model: BaseHMM,
     X: Data,
     lengths: ArrayLike | None = None,
     *,
+    groups: Data | str | None = None,
     covariates: Data | None = None,
     column: str | int | None = None,
     bins: int = 40,
@@ -59,7 +62,7 @@ def densities(
     ----------
     model : estimator
         A fitted model whose emissions depend on the state alone.
-    X, lengths, covariates
+    X, lengths, groups, covariates
     column : str or int, optional
         The name or position of the one column to draw. By default all are drawn.
     bins : int
@@ -82,7 +85,7 @@ def densities(
     """
     parts, bins = model._model(), checks.read_count(bins, "bins")
     names, data = names_of(model, labels), model._observe(parts, X, lengths, covariates).data
-    titles: Sequence[Any] = getattr(parts.emission, "columns", None) or data.schema.columns or ()
+    titles: Sequence[Any] = data.schema.columns or getattr(parts.emission, "columns", None) or ()
     if not titles and (name := getattr(X, "name", None)) is not None and data.n_columns == 1:
         titles = [name]
     chosen = _chosen(column, titles, data.n_columns)
@@ -182,6 +185,7 @@ def dwell_times(
     path: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     *,
+    groups: Data | str | None = None,
     labels: ArrayLike | None = None,
     ax: Axes | Sequence[Axes] | None = None,
 ) -> Axes:
@@ -197,7 +201,7 @@ def dwell_times(
     path : array-like of shape (T,), optional
         States, as from `predict`, whose stays are drawn as a histogram. The first and last stay of
         each sequence are left out, since they may have been cut short.
-    lengths, labels
+    lengths, groups, labels
     ax : matplotlib.axes.Axes or a list of them, optional
         One for each panel. By default they are in a new figure.
 
@@ -227,6 +231,8 @@ def dwell_times(
         raise ValueError("the dwell times depend on covariates, whose means only a fit records")
     else:
         leaving = 1 - checks.read_transmat(matrix, "transmat_", len(names)).diagonal()
+    if path is not None:
+        lengths, _, path, *_ = by_group(groups, lengths, None, path, None)
     stays = _stays(path, lengths, len(names))
     held = ", at the covariates' means" if part.log_odds() is not None else ""
     held = ", at the baseline" if is_continuous and part.refers_to_covariates() else held

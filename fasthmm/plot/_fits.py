@@ -13,12 +13,13 @@ from scipy.special import ndtr, ndtri
 
 from fasthmm._data import Dataset, checks, read_dataset
 from fasthmm._docstrings import shared_parameters
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Data
 from fasthmm.plot._canvas import (
     AS_TEXT,
     MOST_NAMED,
     Timeline,
     axes,
+    by_group,
     legend,
     read_interval,
     state_names,
@@ -186,6 +187,7 @@ def residuals(
     residuals: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
+    groups: Data | str | None = None,
     kind: Literal["quantiles", "time", "autocorrelation"] = "quantiles",
     max_lag: int = 30,
     columns: ArrayLike | None = None,
@@ -200,7 +202,7 @@ def residuals(
     ----------
     residuals : array-like of shape (T, D)
         The result of `pseudo_residuals`.
-    lengths
+    lengths, groups
     kind : {"quantiles", "time", "autocorrelation"}
         What to draw.
     max_lag : int
@@ -222,6 +224,7 @@ def residuals(
     """
     if kind not in (kinds := ("quantiles", "time", "autocorrelation")):
         raise ValueError(f"kind must be one of {kinds}, but is {kind!r}")
+    lengths, residuals, _, index, ids = by_group(groups, lengths, residuals, None, index)
     data = read_dataset(residuals, lengths, name="residuals")
     names: Any = data.schema.columns or range(data.n_columns) if columns is None else columns
     if isinstance(names, str) or len(names) != data.n_columns:
@@ -240,6 +243,7 @@ def residuals(
         for level in ndtri([0.025, 0.975]):
             ax.axhline(level, color="black", linestyle="--", linewidth=0.8)
         timeline.mark(ax)
+        timeline.name_sequences(ax, ids)
     else:
         ax = axes(ax)
         lines = [ax.plot(*_quantile_pairs(each), ".", ms=4)[0] for each in data.values.T]

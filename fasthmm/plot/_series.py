@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from fasthmm._data import Dataset, read_dataset
 from fasthmm._docstrings import shared_parameters
 from fasthmm._inference.paths import segments
-from fasthmm._typing import Array
+from fasthmm._typing import Array, Data
 from fasthmm.plot._canvas import (
     AS_TEXT,
     MOST_NAMED,
@@ -25,6 +25,7 @@ from fasthmm.plot._canvas import (
     Timeline,
     axes,
     bins,
+    by_group,
     colours_of,
     legend,
     panels,
@@ -43,6 +44,7 @@ def states(
     path: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
+    groups: Data | str | None = None,
     index: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     ax: Axes | Sequence[Axes] | None = None,
@@ -58,7 +60,7 @@ def states(
         The data, with a line for each column. With None there is only the band.
     path : array-like of shape (T,)
         The state of each row, as from `predict`.
-    lengths, index, labels
+    lengths, groups, index, labels
     ax : matplotlib.axes.Axes or a list of them, optional
         One for each column, or one for all. By default they are in a new figure.
 
@@ -73,6 +75,7 @@ def states(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['low', 'high']
     """
+    lengths, X, path, index, ids = by_group(groups, lengths, X, path, index)
     visits = read_dataset(path, lengths, one_column=True, name="path")
     if visits.has_missing:
         raise ValueError("path must give a state for every row, but has missing values")
@@ -104,6 +107,7 @@ def states(
         if ax is None and own is not all_axes[-1]:
             own.set_xlabel("")
 
+    timeline.name_sequences(all_axes[0], ids)
     handles: list[Any] = []
     if n_states <= MOST_NAMED:
         handles = [Patch(color=shade) for shade in _faded(colours.to_rgba(np.arange(n_states)))]
@@ -124,6 +128,7 @@ def probabilities(
     probabilities: ArrayLike,
     lengths: ArrayLike | None = None,
     *,
+    groups: Data | str | None = None,
     index: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     ax: Axes | None = None,
@@ -136,7 +141,7 @@ def probabilities(
     ----------
     probabilities : array-like of shape (T, K)
         The result of `filter` or `predict_proba`.
-    lengths, index, labels, ax
+    lengths, groups, index, labels, ax
 
     Returns
     -------
@@ -149,6 +154,7 @@ def probabilities(
     >>> ax.get_ylabel()
     'probability'
     """
+    lengths, probabilities, _, index, ids = by_group(groups, lengths, probabilities, None, index)
     data = read_dataset(probabilities, lengths, name="probabilities")
     if data.low < 0 or data.high > 1 + 1e-6:
         data.require(lambda block: (block >= 0) & (block <= 1 + 1e-6), "numbers from 0 to 1")
@@ -173,6 +179,7 @@ def probabilities(
         ax.set_ylabel("state")
         ax.yaxis.set_major_locator(MaxNLocator(integer=True))
     timeline.mark(ax)
+    timeline.name_sequences(ax, ids)
     return ax
 
 
