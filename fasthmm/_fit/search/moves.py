@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fasthmm._fit.search.assigned import posteriors
+from fasthmm._fit.search.assigned import assigned_statistics, posteriors
 from fasthmm._fit.search.features import (
     covariances_by_group,
     moving_average,
@@ -16,11 +16,12 @@ from fasthmm._fit.search.features import (
 )
 from fasthmm._fit.search.misfit import Residuals
 from fasthmm._fit.search.partitions import halved_by_role
-from fasthmm._fit.search.starts import Starts
+from fasthmm._fit.search.starts import Starts, hedged
 from fasthmm._model.model import Model
 from fasthmm._typing import Array
 
 _SHARE_BY_ROLE = 0.7
+_MOST_SHIFTED = 3  # States.
 _LEAST_ROWS = 8  # Of a state that is worth splitting.
 _TELLING = 2.0  # Standard deviations more than chance gives.
 _OUTLYING = 6.0  # Deviations of a row's residual.
@@ -78,6 +79,25 @@ class Moves:
         for state in states.tolist():
             if self._dependences[0][state] > _TELLING:
                 yield from (self._split(*pair, state, guided=True) for pair in self.merges[:2])
+
+    def earlier_changes(self) -> Iterator[Model]:
+        """Starts in which the visits to a rare state of an autoregression begin or end earlier.
+
+        The row after a change of level has the leverage to bend the wrong state to itself, and EM
+        cannot take it away.
+        """
+        model, starts, path = self.model, self.starts, self.path
+        lasts = np.flatnonzero(path[:-1] != path[1:])
+        densities = self._residuals.of_sample + self._residuals.usual[path]
+        for state in np.argsort(self.posteriors.sum(axis=0), kind="stable")[:_MOST_SHIFTED]:
+            before = lasts[path[lasts + 1] == state]
+            worst = before[np.argsort(densities[before], kind="stable")[:1]]
+            for rows, label in (worst, state), (lasts[path[lasts] == state], -1):
+                guess = path.copy()
+                guess[rows] = label
+                sums = assigned_statistics(model.emission, starts.sample, guess, model.n_states)
+                start = model._replace(emission=model.emission.m_step(sums, starts.unset))
+                yield hedged(start, starts.neutral, starts.unset, len(path))
 
     def _splits(self) -> Iterator[Model]:
         splits = np.argsort(self._dependences[0], kind="stable")[::-1]

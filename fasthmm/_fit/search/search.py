@@ -174,7 +174,8 @@ class Search:
                     break
                 n_failed += len(batch)
             else:
-                return
+                if not (self.template.emission.n_lags and race.enter(moves.earlier_changes())):
+                    return
 
     def _patience(self, race: Race, moves: Moves) -> int:
         """An optimum that few runs have found is one of many, and so less likely to be the best."""

@@ -108,13 +108,23 @@ class Ties:
         if not (theirs.is_suspect or always_untied):
             return False
         ours, unit = self.audit(rival), self.sample.mean_weight
-        counted = ~(ours.memorised | theirs.memorised)
+
+        def counted(gains: Array) -> Array:
+            """A model gets no credit for rows that it has memorised, but a loss there is a loss."""
+            rows = ~(ours.memorised | theirs.memorised)
+            for sign, one, other in (1, ours, theirs), (-1, theirs, ours):
+                own = one.memorised & ~other.memorised
+                rows |= own & (sign * gains[own].sum() < 0)
+            return rows
+
         # Ties do not come between two models that give states to the same ones.
         is_level = np.array_equal(ours.held, theirs.held)
         if is_level and (theirs.holds_outcome or not always_untied):
-            return bool((ours.by_row - theirs.by_row)[counted].sum() > 0)
+            gains = ours.by_row - theirs.by_row
+            return bool(gains[counted(gains)].sum() > 0)
         self.have_mattered = True
-        as_they_are, adjusted = (ours.untied_by_row - theirs.untied_by_row)[:, counted]
+        gains = ours.untied_by_row - theirs.untied_by_row
+        as_they_are, adjusted = gains[:, counted(gains[1])]
         # Adjusting forgives a state that ties have distorted. If that costs a rival more than it
         # gains, it must win by two standard errors (Vuong, 1989).
         is_distorted = as_they_are.sum() < -adjusted.sum()
