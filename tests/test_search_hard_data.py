@@ -253,6 +253,12 @@ def test_angles_tied_up_to_rounding():
         pytest.param(3400, id="a state of one value among overlapping ones"),
         pytest.param(2874, id="a state of one value and a lone code"),
         pytest.param(3318, id="a rare state with many parameters"),
+        pytest.param(3621, id="a state of one value next to a rare state"),
+        pytest.param(5008, id="a state of one value at the edge of the data"),
+        pytest.param(5373, id="a state of one value but for its last digits"),
+        pytest.param(4224, id="a code that could stretch a component"),
+        pytest.param(5791, id="a lone code under heavy tails"),
+        pytest.param(4143, id="an episode at a far level of an autoregression"),
     ],
 )
 def test_awkward_data_matches_em_from_the_truth(seed):

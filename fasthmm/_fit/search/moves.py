@@ -95,9 +95,25 @@ class Moves:
             for rows, label in (worst, state), (lasts[path[lasts] == state], -1):
                 guess = path.copy()
                 guess[rows] = label
-                sums = assigned_statistics(model.emission, starts.sample, guess, model.n_states)
-                start = model._replace(emission=model.emission.m_step(sums, starts.unset))
-                yield hedged(start, starts.neutral, starts.unset, len(path))
+                yield hedged(self._refitted(model, guess), starts.neutral, starts.unset, len(path))
+
+    def _refitted(self, model: Model, path: Array) -> Model:
+        sums = assigned_statistics(model.emission, self.starts.sample, path, model.n_states)
+        return model._replace(emission=model.emission.m_step(sums, self.starts.unset))
+
+    def _farthest_alone(self, kept: int, freed: int) -> Model:
+        """A state for the very worst rows, such as a lone code, and with no share in any other.
+
+        A state with heavy tails would go back to those, and take the code for an outlier.
+        """
+        by_row = self._residuals.of_sample
+        rows = np.flatnonzero(by_row <= by_row.min() / 2)
+        path = np.where(self.path == freed, kept, self.path)
+        path[rows] = freed
+        start = self._start(path, [kept, freed, *set(self.path[rows].tolist())])
+        if self.starts.progress is not None:  # Its states have been renamed.
+            return start
+        return _spliced(self._refitted(start, path), start, [freed])
 
     def _splits(self) -> Iterator[Model]:
         splits = np.argsort(self._dependences[0], kind="stable")[::-1]
@@ -114,6 +130,8 @@ class Moves:
             for rows in outliers, self._episode, self._like(outliers, 0):
                 if len(rows):
                     yield self._transferred(rows, *merge)
+            if len(outliers):
+                yield self._farthest_alone(*merge)
         hosts = np.argsort(self.posteriors.sum(axis=0), kind="stable")[: n_states * len(outliers)]
         for turn in itertools.count():
             if turn < len(hosts):

@@ -35,6 +35,7 @@ _ROUNDING = 1.5e-8  # Of a column's range. Values that agree to half the digits 
 _NEARLY_ALL = 0.9  # Of a state's rows. A stray row may keep a collapsed state off its floor.
 _MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
 _THINNEST_EDGE = 10  # Times as sparse as the data behind it, and a tie lies apart from the data.
+_OUT_OF_REACH = 30  # Times the range of the central values.
 _SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it,
 _NARROWER = 4  # and is so many times as narrow as the others.
 
@@ -46,6 +47,7 @@ class Column(NamedTuple):
     is_continuous: Array  # Of each row: neither missing nor with a probability of its own.
     is_outcome: Array  # Of each group: rounding cannot explain its size.
     is_remote: Array  # Of each group: it needs a state, lest it stretch another. So does a code.
+    codes: Array  # The rows with a value that no state could reach, even if it comes only once.
     step: float  # Of the grid that the column is rounded to, or 0.
 
 
@@ -117,14 +119,17 @@ class Ties:
                 rows |= own & (sign * gains[own].sum() < 0)
             return rows
 
-        # Ties do not come between two models that give states to the same ones.
-        is_level = np.array_equal(ours.held, theirs.held)
+        # Ties do not come between two models that give as many states to the same ones.
+        is_level = ours.n_holding == theirs.n_holding and np.array_equal(ours.held, theirs.held)
         if is_level and (theirs.holds_outcome or not always_untied):
             gains = ours.by_row - theirs.by_row
             return bool(gains[counted(gains)].sum() > 0)
         self.have_mattered = True
         gains = ours.untied_by_row - theirs.untied_by_row
         as_they_are, adjusted = gains[:, counted(gains[1])]
+        if ours.gathers(theirs.held & self.untied.is_outcome):
+            # Both give the ties a state. The rival's has other rows too, and pays for fitting both.
+            return bool(min(as_they_are.sum(), 0) + adjusted.sum() > unit)
         # Adjusting forgives a state that ties have distorted. If that costs a rival more than it
         # gains, it must win by two standard errors (Vuong, 1989).
         is_distorted = as_they_are.sum() < -adjusted.sum()
@@ -140,12 +145,15 @@ class Audit:
         self.ties, self.model = weakref.proxy(ties), model
         # The values that are outcomes, and onto which their state has collapsed.
         self.held = np.zeros(ties.sample.data.values.shape[::-1], bool)
+        self.n_holding = 0  # Such states, counted in each column.
         self.memorised = np.zeros(ties.sample.n_rows, bool)
         if ties.columns:
             for family, positions, _ in model.emission.column_groups(ties.sample.data):
                 if not ties.columns.keys().isdisjoint(positions):
                     self._inspect(family.unimodal(), positions)
-        self.holds_outcome = bool(self.held.any())
+        self.holds_outcome = self.n_holding > 0
+        for column in ties.columns.values():
+            self.memorised[column.codes] = False
         self.is_suspect = self.holds_outcome or bool(self.memorised.any())
 
     @cached_property
@@ -159,6 +167,13 @@ class Audit:
     @cached_property
     def untied_by_row(self) -> Array:
         return self.ties.untied.scores(self.model, self.posteriors)
+
+    def gathers(self, values: Array) -> bool:
+        """Whether one state has nearly all the rows of these `(D, T)` values, and mostly those."""
+        own = self.posteriors[values.any(axis=0)].sum(axis=0)
+        return bool(
+            ((own > _NEARLY_ALL * own.sum()) & (2 * own > self.posteriors.sum(axis=0))).any()
+        )
 
     def _inspect(self, family: Emission, positions: list[int]) -> None:
         """The states of `family` are those of the model, or the components of its mixtures."""
@@ -183,9 +198,10 @@ class Audit:
             densities = np.where(is_seen, log_densities()[np.arange(len(states)), states], 0.0)
             usual = np.bincount(states, densities, n_states) / np.maximum(sizes, 1)
             # A rare state that is about as wide as the others has gained nothing by its size.
+            # Chance differences in width add up over the columns as their root.
             others = np.sort(usual[(sizes > 0) & ~is_tiny])
             ordinary = others[(len(others) - 1) // 2] if len(others) else -np.inf
-            is_tiny &= usual > ordinary + len(columns) * math.log(_NARROWER)
+            is_tiny &= usual > ordinary + math.sqrt(len(columns)) * math.log(_NARROWER)
             for state in np.flatnonzero(is_tiny):
                 rows = np.flatnonzero((states == state) & is_seen)
                 self.memorised[rows[np.argsort(-densities[rows])[:n_needed]]] = True
@@ -202,6 +218,7 @@ class Audit:
                 )
                 is_collapsed &= ~column.is_remote[groups]
                 if (holds := is_collapsed & column.is_outcome[groups]).any():
+                    self.n_holding += int(holds.sum())
                     self.held[positions[i]] = holds[states] & (column.groups == groups[states])
                 is_collapsed &= ~column.is_outcome[groups]
             if is_collapsed.any():
@@ -224,6 +241,7 @@ class Untied:
                     if outcomes[:, position].any():
                         step = ties.columns[position].step
                         _uncensor(values[:, position], own, outcomes[:, position], step, rng)
+        self.is_outcome = outcomes.T > 0
         untied = np.where(outcomes > 0, np.nan, values)
         untied = np.column_stack([untied, *_indicators(outcomes, values == values)])
         self.sample = ties.sample.with_data(Dataset(untied, data.bounds, Schema(None, {})))
@@ -310,12 +328,14 @@ def _find_ties(values: Array) -> Column | None:
     # One value, give or take its last digits, may fill all the central rows.
     unique = ordered[np.diff(ordered, prepend=-np.inf) > 0]
     n_outer, width = (len(unique) + 16) // 20, ordered[-1 - tail] - ordered[tail]
-    tolerance = _ROUNDING * max(width, unique[-1 - n_outer] - unique[n_outer])
+    extent = max(width, unique[-1 - n_outer] - unique[n_outer])
+    tolerance = _ROUNDING * extent
     if ordered[-1] - ordered[0] <= tolerance:
         return None
+    codes = np.flatnonzero(abs(values - ordered[len(ordered) // 2]) > _OUT_OF_REACH * extent)
     if not (ordered[n_repeats:] - ordered[:-n_repeats] <= tolerance).any():
         never = np.zeros(1, bool)
-        return Column(np.zeros(len(values), np.int64), seen, never, never, 0.0)
+        return Column(np.zeros(len(values), np.int64), seen, never, never, codes, 0.0)
     firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > tolerance)
     distinct, repeats = ordered[firsts], np.diff(firsts, append=len(ordered)) - 1.0
     is_tied, is_remote, gaps = repeats >= n_repeats, _lie_apart(distinct), np.diff(distinct)
@@ -328,7 +348,7 @@ def _find_ties(values: Array) -> Column | None:
         is_outcome |= _are_spikes(repeats * ~is_remote) | (len(distinct) == 2)
     groups = (is_tied.cumsum() * is_tied)[distinct.searchsorted(values, "right") - 1] * seen
     is_outcome, is_remote = (np.append(False, each[is_tied]) for each in (is_outcome, is_remote))
-    return Column(groups, seen, is_outcome, is_remote, step)
+    return Column(groups, seen, is_outcome, is_remote, codes, step)
 
 
 def _are_in_excess(repeats: Array) -> Array:
