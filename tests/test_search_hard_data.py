@@ -259,6 +259,7 @@ def test_angles_tied_up_to_rounding():
         pytest.param(4224, id="a code that could stretch a component"),
         pytest.param(5791, id="a lone code under heavy tails"),
         pytest.param(4143, id="an episode at a far level of an autoregression"),
+        pytest.param(2589, id="an autoregression that saturates at a far level"),
     ],
 )
 def test_awkward_data_matches_em_from_the_truth(seed):

@@ -23,6 +23,13 @@ def by_level(features: Features, n_states: int, rng: np.random.Generator) -> Arr
     return _k_means(features.plain, n_states, rng)
 
 
+def by_first_columns(
+    features: Features, width: int, n_states: int, rng: np.random.Generator
+) -> Array:
+    """By level alone, for a family that has more features after the `width` of the data."""
+    return _k_means(features.plain[:, :width], n_states, rng)
+
+
 def by_few_columns(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states that differ in some columns, which others would drown."""
     width = features.plain.shape[1]

@@ -70,6 +70,10 @@ class Starts:
             yield kind(self.features, n_states, self.rng)
             if turn == 0:
                 yield from partitions.by_ties(self.features, n_states, self.rng)
+            if kind is partitions.by_level and self.neutral.emission.n_lags:
+                # Its many features of dynamics can drown levels that lie far apart.
+                width = self.sample.data.n_columns
+                yield partitions.by_first_columns(self.features, width, n_states, self.rng)
 
     def named(self, path: Array) -> Array:
         """`path`, with its states renamed to suit an order in time, and then known states."""

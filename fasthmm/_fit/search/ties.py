@@ -216,6 +216,8 @@ class Audit:
                 is_collapsed |= (shares > _NEARLY_ALL) & (
                     column.is_outcome[groups] | (not is_harmless)
                 )
+                if not column.is_outcome[1:].all():  # A grid's floor lets neighbours in as well.
+                    is_collapsed |= on_floor[:, i] & column.is_outcome[groups]
                 is_collapsed &= ~column.is_remote[groups]
                 if (holds := is_collapsed & column.is_outcome[groups]).any():
                     self.n_holding += int(holds.sum())
