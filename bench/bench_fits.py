@@ -12,12 +12,12 @@ from time import perf_counter
 import hmmlearn.hmm
 import numpy as np
 import pytest
+from numba.core.registry import CPUDispatcher
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import fasthmm
 from bench.machine import CORES
 from bench.timing import Call, best_times
-from fasthmm._simd import jit
 
 SEED = int(os.environ.get("SEED", 10_000))
 
@@ -152,7 +152,7 @@ def test_gil(record, monkeypatch, work, n_states, n_rows):
     if work == "1,000 steps":
         model = from_a_start(fasthmm, model, 1000)
     model.set_params(n_jobs=1, random_state=0)
-    inside, dispatch = [0.0], jit._dispatch
+    inside = [0.0]
 
     def timed(*arguments):
         begun = perf_counter()
@@ -160,7 +160,8 @@ def test_gil(record, monkeypatch, work, n_states, n_rows):
         inside[0] += perf_counter() - begun
         return result
 
-    monkeypatch.setattr(jit, "_dispatch", timed)
+    dispatch = CPUDispatcher.__call__
+    monkeypatch.setattr(CPUDispatcher, "__call__", timed, raising=False)
     found = []
     for _ in range(4):
         call = getattr(copy.deepcopy(model), work if hasattr(model, work) else "fit")

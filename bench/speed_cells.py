@@ -187,7 +187,8 @@ def slow_down(part: str, factor: float) -> None:
         from fasthmm._kernels.forward import forward
 
         kind = type(forward)
-        forward.__class__ = type(kind.__name__, (kind,), {"__call__": slowed(kind.__call__)})
+        call = slowed(lambda *arguments: kind.__call__(*arguments))
+        forward.__class__ = type(kind.__name__, (kind,), {"__call__": call})
 
 
 def turn(name: str, work: Work) -> float:

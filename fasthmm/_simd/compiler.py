@@ -68,7 +68,7 @@ def _unbox(api: Any, kind: Any, value: ir.Value) -> ir.Value:
             builder.module, signature, "PyLong_AsUnsignedLongLongMask"
         )
         return context.cast(builder, builder.call(read, [value]), types.int64, kind)
-    return recording._decode(context, builder, kind, lambda: builder.ptrtoint(value, word))
+    return recording.decode(context, builder, kind, lambda: builder.ptrtoint(value, word))
 
 
 def _wrapper_module(context: Any, descriptor: Any) -> ir.Module:

@@ -69,17 +69,11 @@ class _CacheOfSingleEntries(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
-class _Kernel(CPUDispatcher):
+class _Kernel(recording.Recorded, CPUDispatcher):
     def __init__(self, function: Callable[..., Any]) -> None:
         options = {"nopython": True, "nogil": True, **_FLAGS}
         super().__init__(function, {}, options, pipeline_class=Compiler)
         self._entries: dict[bytes, int] = {}
-
-    def __call__(self, *arguments: Any) -> Any:
-        result = _dispatch(self, *arguments)
-        if (active := _thread.recording) is not None:
-            active.add(self._entry(arguments), arguments, result)
-        return result
 
     def compile(self, signature: Any) -> Any:
         # A compile makes a great many objects, for which Python would search its heap many times.
@@ -89,17 +83,13 @@ class _Kernel(CPUDispatcher):
                 stack.callback(gc.enable)
             return super().compile(signature)
 
-    def _entry(self, arguments: tuple[Any, ...]) -> int:
-        """The address of the version that takes these arguments."""
+    def entry(self, arguments: tuple[Any, ...]) -> int:
         key = compute_fingerprint(arguments)
         if key not in self._entries:
             compiled = self.overloads[tuple(map(numba.typeof, arguments))]
             name = recording.entry_name(compiled.fndesc)
             self._entries[key] = compiled.library.get_pointer_to_function(name)
         return self._entries[key]
-
-
-_dispatch, _thread = CPUDispatcher.__call__, recording.thread
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ Only kernel calls are recorded. Code that is to be replayed obeys two rules, wit
   stops where a result differs from the recorded one, since Python would have gone another way.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -39,6 +40,36 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+class Recorded:
+    """The first base class of kernels. It gets between their calls only while a thread records."""
+
+    n_recordings = 0
+    lock = threading.Lock()
+
+    def entry(self, arguments: tuple[Any, ...]) -> int:
+        """The address of the version that takes these arguments."""
+        raise NotImplementedError
+
+    def _call(self, *arguments: Any) -> Any:
+        result = super().__call__(*arguments)  # type: ignore[misc]
+        if (active := thread.recording) is not None:
+            active.add(self.entry(arguments), arguments, result)
+        return result
+
+
+def _count_recordings(change: int) -> None:
+    with Recorded.lock:
+        Recorded.n_recordings += change
+        if Recorded.n_recordings:
+            Recorded.__call__ = Recorded._call  # type: ignore[method-assign]
+        else:
+            del Recorded.__call__
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Recorded.lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
 class Recording:
     """The kernel calls that this thread makes within a `with` block.
 
@@ -53,11 +84,13 @@ class Recording:
         self.kept: list[Any] = []  # All that the words point to.
 
     def __enter__(self) -> Self:
+        _count_recordings(1)
         self._outer, thread.recording = thread.recording, self
         return self
 
     def __exit__(self, *_: object) -> None:
         thread.recording = self._outer
+        _count_recordings(-1)
 
     def add(self, entry: int, arguments: tuple[Any, ...], result: int | None) -> None:
         if result is not None and not isinstance(result, int):
@@ -72,7 +105,7 @@ class Recording:
         self.words[self._last + 1] = _ANY
 
     def _encode(self, values: Iterable[Any], words: list[int]) -> None:
-        """The reverse of `_decode`. Floats go by way of an array, so that they can change."""
+        """The reverse of `decode`. Floats go by way of an array, so that they can change."""
         for value in values:
             kind = type(value)
             if kind is _ARRAY:
@@ -103,7 +136,7 @@ def _array_fields(builder: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     return [builder.load(builder.gep(fields, [_WORD(at)])) for at in (0, 2, 3)]
 
 
-def _decode(context: Any, builder: ir.IRBuilder, kind: Any, read: Callable[[], ir.Value]) -> Any:
+def decode(context: Any, builder: ir.IRBuilder, kind: Any, read: Callable[[], ir.Value]) -> Any:
     """The next argument of a recorded call, which has the Numba type `kind`."""
     if isinstance(kind, types.Array):
         data, *extents = _array_fields(builder, read())
@@ -120,7 +153,7 @@ def _decode(context: Any, builder: ir.IRBuilder, kind: Any, read: Callable[[], i
         pointer = context.get_value_type(kind).as_pointer()
         return builder.load(builder.inttoptr(_array_fields(builder, read())[0], pointer))
     if isinstance(kind, types.BaseTuple):
-        items = [_decode(context, builder, each, read) for each in kind]
+        items = [decode(context, builder, each, read) for each in kind]
         return context.make_tuple(builder, kind, items)
     if kind is types.none:
         return context.get_dummy_value()
@@ -143,7 +176,7 @@ def entry_module(context: Any, descriptor: Any) -> ir.Module:
     def read() -> ir.Value:
         return builder.load(builder.gep(entry.args[0], [_WORD(next(positions))]))
 
-    arguments = [_decode(context, builder, kind, read) for kind in kinds]
+    arguments = [decode(context, builder, kind, read) for kind in kinds]
     status, result = context.call_conv.call_function(
         builder, callee, result_kind, kinds, arguments, attrs=("noinline",)
     )
