@@ -5,7 +5,6 @@ import contextlib
 import inspect
 import io
 import logging
-import os
 import sys
 import time
 import warnings
@@ -17,9 +16,7 @@ import numpy as np
 
 from fasthmm import HMM, emissions, left_to_right, transitions, vhmm
 from fasthmm._inference import arrays
-from fasthmm._kernels.forward import forward
-from fasthmm._simd import compiler
-from fasthmm._simd.layout import gather
+from fasthmm._simd import cache, compiler
 from fasthmm._typing import Array
 
 _STATE_COUNTS = (2, 3, 4, 5, 20)  # Chains of up to four states each have kernels of their own.
@@ -167,8 +164,7 @@ def main() -> None:
     families, steps = parser.parse_args().families, _steps()
     if unknown := [name for name in families if name not in steps]:
         parser.error(f"{unknown[0]} is not a built-in family of fasthmm.emissions")
-    folders = [each.stats.cache_path for each in (forward, gather)]  # type: ignore[attr-defined]
-    if not all(folders):
+    if not (folder := cache.writable_folder()):
         sys.exit("No cache can be written. Set NUMBA_CACHE_DIR to a folder that is writable.")
     with contextlib.redirect_stderr(io.StringIO()):  # The progress below says as much.
         compiler.announce()
@@ -180,7 +176,7 @@ def main() -> None:
         start = time.perf_counter()
         steps[name]()
         print(f": {time.perf_counter() - start:.1f} s", flush=True)
-    print(f"The cache is under {os.path.commonpath(folders)}")
+    print(f"The cache is in {folder}")
     print("It is specific to this model of CPU. On another, kernels compile again on first use.")
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -317,7 +318,7 @@ def test_a_kernel_gets_its_arguments_and_raises_its_errors():
     assert gc.isenabled()
 
 
-def test_it_works_where_nothing_can_be_written():
+def test_it_works_where_nothing_can_be_written(tmp_path):
     # File modes do not stop root, so the calls that would write are made to fail.
     read_only = """
 import os
@@ -325,7 +326,46 @@ def refuse(*args, **kwargs):
     raise PermissionError("read-only file system")
 os.makedirs = refuse
 """
-    assert finish(start(read_only + SMALL_KERNEL.format(dtypes=["i4"]))) == "0"
+    code, cache = SMALL_KERNEL.format(dtypes=["i4"]), {"NUMBA_CACHE_DIR": str(tmp_path)}
+    hits = [finish(start(first + code, **cache)) for first in (read_only, "", read_only)]
+    assert hits == ["0", "0", "1"]
+
+
+def copy_package(folder):
+    ignored = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(fasthmm.__path__[0], folder / "fasthmm", ignore=ignored)
+
+
+def count_hits(path, **environment):
+    first = f"import sys; sys.path.insert(0, {str(path)!r})"
+    last = "assert sys.modules['fasthmm'].__file__.startswith(sys.path[0])"
+    return int(finish(start(first + SMALL_KERNEL.format(dtypes=["i4"]) + last, **environment)))
+
+
+def test_the_cache_follows_all_the_source_and_stays_bounded(tmp_path):
+    package, cache = (
+        copy_package(tmp_path),
+        {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path)},
+    )
+    versions = package / "__pycache__" / "fasthmm-kernels"
+    for age in range(7):
+        (versions / f"old{age}").mkdir(parents=True)
+        os.utime(versions / f"old{age}", (100 - age, 100 - age))
+    assert count_hits(tmp_path, **cache) == 0
+    os.utime(package / "_kernels" / "checks.py", (0, 0))
+    assert count_hits(tmp_path, **cache) == 1
+    with open(package / "plot" / "_fits.py", "a") as unrelated:
+        unrelated.write("# Edited.\n")
+    assert count_hits(tmp_path, **cache) == 0
+    names = sorted(each.name for each in versions.iterdir())
+    assert len(names) == 5 and names[2:] == ["old0", "old1", "old2"]
+
+
+def test_it_runs_from_a_zip_and_caches(tmp_path):
+    copy_package(tmp_path / "source")
+    archive = shutil.make_archive(str(tmp_path / "packed"), "zip", tmp_path / "source")
+    cache = {"NUMBA_CACHE_DIR": "", "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    assert [count_hits(archive, **cache) for _ in range(2)] == [0, 1]
 
 
 @posix_only

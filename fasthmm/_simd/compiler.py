@@ -6,6 +6,7 @@ kernel. This file holds all that depends on the private classes of its compiler.
 """
 
 import contextlib
+import pickle
 import sys
 from functools import cache
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, compiler, lowering
+from numba.core import cgutils, codegen, compiler, lowering, serialize
 from numba.core.compiler_machinery import register_pass
 from numba.core.typed_passes import NativeLowering
 
@@ -145,3 +146,11 @@ class Compiler(compiler.CompilerBase):
         ]
         pipeline.finalize()
         return [pipeline]
+
+
+def to_bytes(compiled: Any) -> bytes:
+    return serialize.dumps(compiled._reduce())
+
+
+def from_bytes(content: bytes, context: Any) -> Any:
+    return compiler.CompileResult._rebuild(context, *pickle.loads(content))
