@@ -395,11 +395,7 @@ class BaseHMM(BaseEstimator):
             from fasthmm import _distributed as distributed
 
             return distributed.score(self, X, lengths, states, transcripts, covariates)
-        return add_up(
-            self.score_sequences(
-                X, lengths, states=states, transcripts=transcripts, covariates=covariates
-            )
-        )
+        return add_up(self._scores(X, lengths, covariates, states, transcripts))
 
     @shared_parameters
     @takes_groups()
@@ -432,9 +428,7 @@ class BaseHMM(BaseEstimator):
         >>> model.score_sequences(X, lengths=[3, 5]).shape
         (2,)
         """
-        model = self._model()
-        observed = self._observe(model, X, lengths, covariates, states, transcripts)
-        return observed.by_sequence(engine.score(observed.problem(model)))
+        return self._scores(X, lengths, covariates, states, transcripts)
 
     @shared_parameters
     @takes_groups(None, 0)
@@ -1463,6 +1457,11 @@ class BaseHMM(BaseEstimator):
             return observed
         names = self._state_names(model.n_states)
         return Transcribed(observed, *read_transcripts(transcripts, data.n_sequences, names))
+
+    def _scores(self, X: Any, lengths: Any, *known: Any) -> Array:
+        model = self._model()
+        observed = self._observe(model, X, lengths, *known)
+        return observed.by_sequence(engine.score(observed.problem(model)))
 
     def _chunked(
         self, X: Any, lengths: Any, covariates: Any, states: Any = None, goes_on: bool = False

@@ -274,7 +274,7 @@ def test_memory_holds_no_matrix_for_each_row():
     n_rows, n_states = 100_000, 12
     emission = Gaussian(np.arange(n_states)[:, None], np.ones((n_states, 1)))
     chain = ContinuousTime(0, rates=np.full((n_states, n_states), 0.01))
-    model = HMM(n_states, emission, transitions=chain, n_iter=1, n_jobs=1)
+    model = HMM(n_states, emission, transitions=chain, n_iter=1, n_init=1, random_state=0, n_jobs=1)
     X, time = np.random.default_rng(0).uniform(0, 11, n_rows), np.arange(n_rows) ** 1.01
     model.fit(X[:500], covariates=time[:500])
     tracemalloc.start()
