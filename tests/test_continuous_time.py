@@ -271,7 +271,7 @@ def test_a_refit_may_change_the_transition_model_or_its_columns():
 
 
 def test_memory_holds_no_matrix_for_each_row():
-    n_rows, n_states = 100_000, 12
+    n_rows, n_states = 400_000, 12  # Enough for the table to dwarf the largest window.
     emission = Gaussian(np.arange(n_states)[:, None], np.ones((n_states, 1)))
     chain = ContinuousTime(0, rates=np.full((n_states, n_states), 0.01))
     model = HMM(n_states, emission, transitions=chain, n_iter=1, n_init=1, random_state=0, n_jobs=1)
