@@ -247,3 +247,12 @@ def test_the_stationary_distribution_reads_its_row_by_name_and_sees_masks():
         assert_allclose(model.get_stationary_distribution(row), expected, rtol=1e-15)
     with pytest.raises(ValueError, match="finite numbers"):
         model.get_stationary_distribution(np.ma.array([0.3, 0.9], mask=[False, True]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_rank_of_many_rows_of_indicators_leaves_out_their_sum(seed):
+    rng = np.random.default_rng(seed)
+    covariates = np.eye(4)[rng.choice(4, 300_000, p=rng.dirichlet([3] * 4))]
+    model = fasthmm.HMM(2, Gaussian([[0.0], [1.0]], [[1.0], [1.0]]), n_init=1, n_iter=1)
+    model.fit(rng.normal(size=len(covariates)), covariates=covariates)
+    assert model.covariate_rank_ == 3

@@ -473,3 +473,15 @@ def test_a_negative_binomial_without_slopes_is_the_plain_one(intercept, dispersi
     assert_allclose(found[1][0], found[0][0], 1e-10)
     if not intercept:  # Large counts enter the plain family's gradient by a quadrature.
         assert_allclose(found[1][1]["dispersions"], found[0][1]["dispersions"], 1e-4)
+
+
+def test_a_cubic_in_the_calendar_year_fits_as_one_in_the_centred_year():
+    rng = np.random.default_rng(0)
+    years = rng.uniform(2000, 2020, 1000)
+    X, scores = 0.01 * (years - 2010) ** 3 + rng.normal(size=1000), []
+    for origin in (0, 2010):
+        powers = (years[:, None] - origin) ** np.arange(1, 4)
+        model = HMM(1, Regression(Gaussian(), on=[0, 1, 2])).fit(X, covariates=powers)
+        scores.append(model.score(X, covariates=powers))
+        assert model.emission_.rank == 3
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)

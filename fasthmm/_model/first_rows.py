@@ -1,29 +1,16 @@
 """A start that differs among sequences, which the engine gets as a factor of their first rows."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from fasthmm._engine import Likelihoods, Statistics, Window, Wrapped
+from fasthmm._model.kept_rows import KeptRows
 from fasthmm._simd import recordable
 from fasthmm._typing import Array
 
-FIRST_STATES = "first states"  # Among the statistics of transitions: a `FirstStates`.
-
-
-class FirstStates:
-    """Blocks of first rows: their transitions' inputs, and their weighted posteriors."""
-
-    def __init__(self) -> None:
-        self.blocks: list[tuple[Array, Array]] = []
-
-    def __iadd__(self, other: "FirstStates") -> Self:
-        self.blocks += other.blocks
-        return self
-
-    def __imul__(self, weight: float) -> Self:
-        self.blocks = [(inputs, weight * posteriors) for inputs, posteriors in self.blocks]
-        return self
+# Among the statistics of transitions: `KeptRows` of first rows' inputs, and of their posteriors.
+FIRST_STATES = "first states"
 
 
 class Started(Wrapped):
@@ -60,7 +47,7 @@ class Started(Wrapped):
         out[steps, :, lanes] += self.log_starts[sequences]
 
     def new_statistics(self) -> Statistics:
-        return self.likelihoods.new_statistics() | {FIRST_STATES: FirstStates()}
+        return self.likelihoods.new_statistics() | {FIRST_STATES: KeptRows()}
 
     def accumulate(self, window: Window, observed: Any, weights: Array, sums: Statistics) -> None:
         own, steps, lanes, sequences = observed

@@ -8,6 +8,7 @@ import numpy as np
 from fasthmm._data import Dataset, checks
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.emission import Emission
+from fasthmm._model.kept_rows import KeptRows
 from fasthmm._model.part import Domain, Parameter
 from fasthmm._typing import Array, Values
 
@@ -286,21 +287,6 @@ class _Sums:
         return self
 
 
-class _Rows:
-    """Blocks of rows with their weights in each state, from which Q follows at any parameters."""
-
-    def __init__(self) -> None:
-        self.blocks: list[tuple[Array, Array]] = []
-
-    def __iadd__(self, other: Self) -> Self:
-        self.blocks += other.blocks
-        return self
-
-    def __imul__(self, weight: float) -> Self:
-        self.blocks = [(X, weights * weight) for X, weights in self.blocks]
-        return self
-
-
 class _CustomLikelihoods(Likelihoods):
     def __init__(self, family: CustomEmission, data: Dataset) -> None:
         self.family, self.data, self.name = family, data, type(family).__name__
@@ -331,7 +317,7 @@ class _CustomLikelihoods(Likelihoods):
         out.transpose(0, 2, 1)[seen] = densities
 
     def new_statistics(self) -> Statistics:
-        return {"own": _Sums({})} | ({"rows": _Rows()} if self.family._keeps_rows else {})
+        return {"own": _Sums({})} | ({"rows": KeptRows()} if self.family._keeps_rows else {})
 
     def accumulate(
         self, window: Window, observed: tuple[Array, Array], weights: Array, sums: Statistics

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fasthmm import _engine as engine
-from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._engine import Statistics
 from fasthmm._engine.problem import Smoothed
 from fasthmm._engine.workspace import aligned_empty
-from fasthmm._kernels.semirings import SCALED
+from fasthmm._model.kept_rows import KeptRows
 from fasthmm._simd import recordable
 from fasthmm._simd.elementary import exp, log
 from fasthmm._simd.jit import inline, kernel
@@ -40,7 +39,7 @@ from fasthmm._simd.vectors import (
     where,
 )
 from fasthmm._typing import Array
-from fasthmm.transitions._regression import Departures
+from fasthmm.transitions._by_row import RowChain, RowMatrices
 
 GAP, SEEN, FIRST_COVARIATE = range(3)
 # `SEEN` is the exact state that a row is known to be in, or else: that it is in none of them; that
@@ -76,11 +75,6 @@ class Generator(NamedTuple):
         if not len(baseline):
             _tabulate(new, _NO_INPUTS, _allocate(_SQUARES, width, LANES))
         return new
-
-    def scratch(self, take: Any = None) -> tuple[Array, Array]:
-        """The kernels' `work` and `weights`."""
-        take, (n_terms, width) = take or _allocate, self.powers.shape
-        return take(_SQUARES + _KEPT_SQUARES, width, LANES), take(_STEPS, n_terms, LANES)
 
 
 _NO_INPUTS = np.zeros((1, FIRST_COVARIATE, LANES))
@@ -396,37 +390,32 @@ def _conclude(
     restore_mode(mode)
 
 
-class _Matrices(Likelihoods):
+class ContinuousMatrices(RowMatrices):
     def __init__(self, generator: Generator, inputs: Array) -> None:
-        self.generator, self.inputs, self.width = generator, inputs, inputs.shape[1]
         n_states = len(generator.rates)
-        self.cost = n_states**2 * (0.7 * n_states + 1 if len(generator.baseline) else 0.6)
+        super().__init__(n_states, inputs, 0.7 * n_states + 1 if len(generator.baseline) else 0.6)
+        self.generator = generator
 
-    def read(self, window: Window) -> Array:
-        return window.gather(self.inputs)
+    def scratch(self, take: Any) -> tuple[Array, Array]:
+        """The kernels' `work` and `weights`."""
+        take, (n_terms, width) = take or _allocate, self.generator.powers.shape
+        return take(_SQUARES + _KEPT_SQUARES, width, LANES), take(_STEPS, n_terms, LANES)
 
-    def probability(self, window: Window, observed: Array, out: Array) -> bool:
-        self._fill(window, observed, False, out)
-        return True
-
-    def log_density(self, window: Window, observed: Array, out: Array) -> None:
-        self._fill(window, observed, True, out)
-
-    def _fill(self, window: Window, observed: Array, in_logs: bool, out: Array) -> None:
-        scratch = self.generator.scratch(window.take)
-        for begin, end in window.slices(self.cost, 0, window.n_steps):
-            fill_matrices(self.generator, observed[begin:end], in_logs, *scratch, out[begin:end])
+    def fill(self, inputs: Array, in_logs: bool, scratch: tuple[Array, ...], out: Array) -> None:
+        fill_matrices(self.generator, inputs, in_logs, *scratch, out)
 
 
-class ContinuousChain(engine.VaryingChain):
+class ContinuousChain(RowChain):
     """Its statistics are the expected "jumps" `[i, j]` and "durations" `[i]`.
 
     With covariates, "moments" `[i, j]` sums them over the jumps, as offsets from the baseline, and
     "departures" keeps each row's offsets and durations.
     """
 
+    matrices: ContinuousMatrices
+
     def __init__(self, generator: Generator, inputs: Array) -> None:
-        super().__init__(len(generator.rates), _Matrices(generator, inputs))
+        super().__init__(len(generator.rates), ContinuousMatrices(generator, inputs))
         self.generator, self._varies = generator, len(generator.baseline) > 0
 
     def n_statistics(self) -> int:
@@ -436,15 +425,13 @@ class ContinuousChain(engine.VaryingChain):
         rates, slopes, _, _, powers = self.generator
         counts: Statistics = {"jumps": recordable.zeros(rates.shape)}
         if self._varies:
-            return counts | {"moments": np.zeros(slopes.shape), "departures": Departures()}
+            return counts | {"moments": np.zeros(slopes.shape), "departures": KeptRows()}
         return counts | {"series": recordable.zeros((len(powers), rates.size))}
 
     def count(self, smoothed: Smoothed, counts: Statistics) -> None:
         window, inputs, generator = smoothed.window, smoothed.covariates, self.generator
-        matrices: Any = smoothed.transitions[-1]  # In scaled numbers they are the probabilities.
-        if smoothed.semiring is not SCALED:
-            self.matrices.probability(window, inputs, matrices := window.buffer(self.n_edges))
-        xi, scratch = self.xi(smoothed), generator.scratch(window.take)
+        matrices, xi = self.probabilities(smoothed), self.xi(smoothed)
+        scratch = self.matrices.scratch(window.take)
         sums = counts.get("series", _NO_SERIES), counts["jumps"]
         for steps in window.slices(3 * self.matrices.cost, window.begin, window.end):
             own = slice(*steps)

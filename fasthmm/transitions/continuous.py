@@ -16,6 +16,7 @@ from fasthmm._data.covariates import (
     transition_inputs,
 )
 from fasthmm._engine import Chain, Statistics
+from fasthmm._model.basis import Basis
 from fasthmm._model.chain import Transitions
 from fasthmm._model.part import Parameter
 from fasthmm._simd.jit import kernel
@@ -31,10 +32,9 @@ from fasthmm.transitions._exponential import (
     OBSERVED,
     SEEN,
     ContinuousChain,
+    ContinuousMatrices,
     Generator,
-    fill_matrices,
 )
-from fasthmm.transitions._regression import Basis
 from fasthmm.transitions._stationary import stationary_distribution
 
 RATES = Parameter("rates", "t", "non-negative", (0, 1))
@@ -372,12 +372,8 @@ class ContinuousTime(Transitions):
         return Generator.of(self.rates, slopes, self._baseline, self._exact)
 
     def matrices(self, covariates: Array | None) -> Array:
-        inputs, generator = self._required(covariates), self._generator()
-
-        def fill(lanes: Array, out: Array) -> None:
-            fill_matrices(generator, lanes, False, *generator.scratch(), out)
-
-        return _by_row.stacked(fill, inputs, len(self.rates))
+        inputs = self._required(covariates)
+        return ContinuousMatrices(self._generator(), inputs).stacked()
 
     def chain(self, covariates: Array | None) -> Chain:
         inputs = self._required(covariates)

@@ -17,6 +17,7 @@ from fasthmm._data.covariates import (
 )
 from fasthmm._data.dataset import row_slices
 from fasthmm._engine import Statistics
+from fasthmm._model.basis import Basis
 from fasthmm._model.chain import Transitions
 from fasthmm._model.first_rows import FIRST_STATES
 from fasthmm._model.part import Parameter
@@ -24,7 +25,8 @@ from fasthmm._simd import recordable
 from fasthmm._typing import Array, ArrayLike
 from fasthmm.transitions import _by_row
 from fasthmm.transitions._equilibria import Equilibria
-from fasthmm.transitions._regression import Basis, LogitChain, Regression, fill_matrices
+from fasthmm.transitions._logit_chain import LogitChain, LogitMatrices
+from fasthmm.transitions._logit_m_step import LogitRegression
 from fasthmm.transitions._stationary import closed_classes, stationary_distribution, without_zeros
 from fasthmm.transitions.constant import TRANSMAT, Constant
 
@@ -77,7 +79,7 @@ class Logit(Constant):
     closed_form, is_recordable = False, True
     _basis: Basis = field(init=False, repr=False)
     # The coefficients that a short step led to, and the regression of that step.
-    _last_step: tuple[Array, Regression] | None = field(default=None, init=False, repr=False)
+    _last_step: tuple[Array, LogitRegression] | None = field(default=None, init=False, repr=False)
 
     def __init__(
         self,
@@ -259,12 +261,8 @@ class Logit(Constant):
         return covariates
 
     def matrices(self, covariates: Array | None) -> Array:
-        covariates, coefs = self._required(covariates), self._barred()
-
-        def fill(lanes: Array, out: Array) -> None:
-            fill_matrices(coefs, lanes, False, out)
-
-        return _by_row.stacked(fill, covariates, len(coefs))
+        covariates = self._required(covariates)
+        return LogitMatrices(self._barred(), covariates).stacked()
 
     def chain(self, covariates: Array | None) -> engine.Chain:
         covariates = self._required(covariates)
@@ -272,16 +270,11 @@ class Logit(Constant):
 
     def equilibrium(self) -> Array:
         """At the mean covariates of the fit."""
-        is_fitting = hasattr(self, "_basis")
-        return stationary_distribution(
-            self.attributes()["transmat"] if is_fitting else self.transmat
-        )
+        return stationary_distribution(self.attributes()["transmat"])
 
     def equilibria(self, covariates: Array) -> Array:
-        if (
-            not (possible := self._possible()).all()
-            and closed_classes(without_zeros(1.0 * possible)).any()
-        ):
+        possible = self._possible()
+        if not possible.all() and closed_classes(without_zeros(1.0 * possible)).any():
             raise ValueError(
                 "with covariates and stationary=True every state must lead to every other, but the "
                 "zeros of transmat_ rule that out"
@@ -303,10 +296,8 @@ class Logit(Constant):
         terms = np.column_stack([np.ones(len(whitened)), whitened])
         for rows, equilibria in self._equilibria(covariates):
             own, by_logit = equilibria.q_function(weights[rows])
-            value, gradient = (
-                value + own,
-                gradient + np.einsum("sij,sz->ijz", by_logit, terms[rows]),
-            )
+            value += own
+            gradient += np.einsum("sij,sz->ijz", by_logit, terms[rows])
         return value, gradient
 
     def _stationary_step(self, statistics: Statistics) -> Self:
@@ -358,7 +349,7 @@ class Logit(Constant):
             separated=_separated(regression.unbounded(), self._estimated()), _last_step=None
         )
 
-    def _regression(self, statistics: Statistics) -> Regression:
+    def _regression(self, statistics: Statistics) -> LogitRegression:
         """The prior counts as `transmat_prior` - 1 transitions seen at the mean covariates."""
         extra = None
         if (self._prior != 1).any():
@@ -367,7 +358,7 @@ class Logit(Constant):
             stored = transmat.tocoo().coords if checks.is_sparse(transmat) else extra == 0
             extra[stored] = self._prior - 1
             extra *= self._possible()
-        return Regression(self._barred(), self._basis, statistics, extra)
+        return LogitRegression(self._barred(), self._basis, statistics, extra)
 
     def walk(self, covariates: Array | None, uniforms: Array, path: Array) -> None:
         n_states = len(self.transition_coefs)

@@ -5,16 +5,15 @@ covariate then costs digits, and those that are constant or collinear have dropp
 """
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fasthmm._data import Dataset
-from fasthmm._data.dataset import row_slices
 from fasthmm._engine import Window
 from fasthmm._engine.workspace import Workspace
+from fasthmm._model.basis import Basis
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.vectors import LANES, load, maximum, minimum, splat, store
@@ -24,49 +23,23 @@ from fasthmm.emissions._keys import remembered
 
 _COLLINEAR = 1e-12  # A share of variance below this is taken for rounding.
 _TILE_FLOATS = 2**19
-_ROUNDING = 4 * sys.float_info.epsilon
 
 
-class Basis(NamedTuple):
-    """The regressors after the first are `whitener @ (x - centres)`, and no longer than 1."""
+class Regressors(NamedTuple):
+    """Those after the first are `whitener @ (x - centres)`, and no longer than 1."""
 
     centres: Array  # (C,)
     whitener: Array  # (rank, C)
     loadings: Array  # (1 + C, 1 + rank). It takes the regressors back to (1, x).
 
-
-def find_basis(x: Array) -> Basis:
-    """From at least one row of covariates."""
-    blocks = [x[rows].T for rows in row_slices(len(x), x.shape[1] + 1)]
-
-    def by_block(work: Any) -> Array:
-        return np.array([work(np.ascontiguousarray(block)) for block in blocks])
-
-    low, high = by_block(lambda b: b.min(axis=1)).min(0), by_block(lambda b: b.max(axis=1)).max(0)
-    middles, reach = low / 2 + high / 2, high / 2 - low / 2
-    scales = 1 / np.where(reach > _ROUNDING * abs(middles), reach, np.inf)
-    centres = middles + by_block(lambda b: ((b - middles[:, None]) / len(x)).sum(axis=1)).sum(0)
-
-    def products(block: Array) -> Array:
-        scaled = (block - centres[:, None]) * scales[:, None]
-        return np.einsum("it,jt->ij", scaled, scaled)
-
-    scatter = by_block(products).sum(axis=0)
-    sizes = np.sqrt(np.where(scales > 0, scatter.diagonal(), 1.0))
-    variances, axes = np.linalg.eigh(scatter / sizes / sizes[:, None])
-    kept = variances > _COLLINEAR
-    roots, axes = np.sqrt(variances[kept]), axes[:, kept]
-    whitener = (axes / roots).T * (scales / sizes)
-
-    def longest(block: Array) -> float:
-        white = np.einsum("ic,ct->it", whitener, block - centres[:, None])
-        return float(np.einsum("it,it->t", white, white).max())
-
-    radius = math.sqrt(by_block(longest).max()) or 1.0
-    loadings = np.zeros((1 + len(centres), 1 + len(roots)))
-    loadings[0, 0], loadings[1:, 0] = 1.0, centres
-    loadings[1:, 1:] = axes * (roots * radius) * (sizes * reach)[:, None]
-    return Basis(centres, np.ascontiguousarray(whitener / radius), loadings)
+    @classmethod
+    def of(cls, basis: Basis) -> Self:
+        kept, radius = basis.varying, basis.radius or 1.0
+        whitener = np.ascontiguousarray(basis.whiten.T[kept] / radius)
+        loadings = np.zeros((1 + len(basis.centre), 1 + len(whitener)))
+        loadings[0, 0], loadings[1:, 0] = 1.0, basis.centre
+        loadings[1:, 1:] = basis.restore[:, kept] * radius
+        return cls(basis.centre, whitener, loadings)
 
 
 class Design:
@@ -76,15 +49,15 @@ class Design:
         self.data, self.table, self.n_slopes, self._key = data, table, n_slopes, key
 
     @property
-    def basis(self) -> Basis:
+    def basis(self) -> Regressors:
         return remembered(self.data, ("basis", self._key), self._find_basis)
 
-    def _find_basis(self) -> Basis:
+    def _find_basis(self) -> Regressors:
         x = self.table[:, : self.n_slopes]
         if self.data.has_missing:  # A covariate tells nothing where no value is seen.
             seen = np.concatenate([(block == block).any(axis=1) for block in self.data.blocks()])
             x = x[seen] if seen.any() else x[:1]
-        return find_basis(x)
+        return Regressors.of(Basis.of(x))
 
     def regressors(self, rows: slice) -> Array:
         centres, whitener, _ = self.basis
