@@ -10,7 +10,6 @@ from fasthmm._data.dataset import row_slices
 from fasthmm._data.tables import Table, as_table, is_nested, load, table_of
 from fasthmm._model.emission import Emission
 from fasthmm._typing import Array
-from fasthmm.emissions.independent import Independent, reads_own_symbols
 
 
 class Excerpt(NamedTuple):
@@ -49,7 +48,7 @@ def excerpts(items: list[Any], emission: Emission) -> list[Excerpt]:
 
     They hold each symbol, as often as `min_count` asks, and each way of declaring categories.
     """
-    if isinstance(emission, Independent) and reads_own_symbols(emission):
+    if emission.reads_own_symbols and emission.n_named_symbols() is None:
         raise ValueError(
             "a fit to a Dask bag counts the symbols of one column only, so it takes no min_count "
             "or unknown_symbols within Independent"

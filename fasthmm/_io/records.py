@@ -12,10 +12,10 @@ from fasthmm._fit.online import Running
 from fasthmm._io.registry import newer
 from fasthmm._model.model import Sums
 from fasthmm.emissions import custom, gamma, von_mises
+from fasthmm.emissions._autoregression.least_squares import LagRegression
 from fasthmm.emissions._histograms import Tally
 from fasthmm.emissions._linear import Spread
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions.autoregressive import Regression
 
 # The names and fields are part of the format. If a class changes, convert here.
 _RECORDS: dict[str, tuple[Any, str]] = {
@@ -26,7 +26,7 @@ _RECORDS: dict[str, tuple[Any, str]] = {
     ),
     "sums": (Sums, "log_likelihood starts transitions emission"),
     "moments": (Moments, "count mean scatter"),
-    "regression": (Regression, "slopes moments"),
+    "regression": (LagRegression, "slopes moments"),
     "spread": (Spread, "divergence count mean scatter"),
     "tally": (Tally, "table"),
     "custom": (custom._Sums, "arrays"),

@@ -46,6 +46,7 @@ class Emission(Part):
 
     discrete = False  # Whether observations are whole numbers.
     takes_labels = False  # Whether strings and categories may stand for those numbers.
+    reads_own_symbols = False  # Whether `read` pools or skips some of them.
     n_lags = 0  # Rows at the start of each sequence that are conditioned on, not modelled.
     n_state_lags = 0  # Earlier states on which a row depends. With any, see `of_histories`.
     circular = False  # Whether observations are angles.

@@ -24,8 +24,8 @@ _SHARE_OF_VARIANCE = 1e-3  # The default prior scale.
 _LEAST_SPARE_DOF = 1e-9
 
 
-class Belief(NamedTuple):
-    """The mean rests on `beta` rows. The precision rests on `dof` rows of scatter `scale`."""
+class Conjugate(NamedTuple):
+    """A prior or posterior: `means` rests on `beta` rows, and `scale` is the scatter of `dof`."""
 
     means: Array
     beta: Array
@@ -54,7 +54,7 @@ class NormalWishart(Gaussian):
 
     closed_form, is_recordable = False, True
     n_values_averaged = 2**21
-    _before: Belief = field(init=False, repr=False)
+    _before: Conjugate = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         dof = Parameter("dof", "c", "positive", () if self.covariance_type == "tied" else (0,))
@@ -77,7 +77,7 @@ class NormalWishart(Gaussian):
                 limit = self._dof_limit(size)
                 checks.require_between(value, name, f"above {limit} for {size} columns", limit)
         spread = _SHARE_OF_VARIANCE * np.fmax(variances, floors.floor_at(centre, ready._floor))
-        prior = Belief(
+        prior = Conjugate(
             checks.broadcast(means, "means_prior", (n_states, size)),
             read_positive(self.beta_prior, "beta_prior", (n_states,), 1.0),
             dof,
@@ -107,19 +107,19 @@ class NormalWishart(Gaussian):
         prior, family = self._before, super().initialize(n_states, data, rng)
         return family.replace(beta=prior.beta + data.n_rows, dof=np.array(prior.dof + data.n_rows))
 
-    def _flat(self, belief: Belief) -> Belief:
+    def _flat(self, distribution: Conjugate) -> Conjugate:
         """As the kernels take it, with a `dof` and a 2-D `scale` for each distinct precision."""
-        checks.require_shape(belief.means, "means_prior", self.means.shape, "that of means_")
+        checks.require_shape(distribution.means, "means_prior", self.means.shape, "that of means_")
         size = self.means.shape[1]
         rows = 1 if self.covariance_type == "spherical" else size
-        means, beta, dof, scale = (np.ascontiguousarray(each, np.float64) for each in belief)
-        return Belief(
+        means, beta, dof, scale = (np.ascontiguousarray(each, np.float64) for each in distribution)
+        return Conjugate(
             means, beta, dof, scale.reshape(len(dof), rows, size if self.has_matrices else 1)
         )
 
-    def _current(self) -> Belief:
+    def _current(self) -> Conjugate:
         """With `covars` in place of the scale."""
-        return self._flat(Belief(self.means, self.beta, self.dof, self.covars))
+        return self._flat(Conjugate(self.means, self.beta, self.dof, self.covars))
 
     def likelihoods(self, data: Dataset) -> Likelihoods:  # type: ignore[override]
         _log_factors(self._current(), log_factors := np.empty(len(self.means)))
@@ -145,7 +145,7 @@ class NormalWishart(Gaussian):
         gaps = (
             sums["gaps"] if "gaps" in sums and not self.has_matrices else np.zeros(old.means.shape)
         )
-        new = Belief(*(np.empty(each.shape) for each in old))
+        new = Conjugate(*(np.empty(each.shape) for each in old))
         _update(
             moments.count, moments.mean, moments.scatter, gaps, prior, old, "means" in free, new
         )
@@ -160,43 +160,49 @@ class NormalWishart(Gaussian):
 
     def attributes(self) -> dict[str, Any]:
         """The point estimates, the prior and the posterior."""
-        after = Belief(
+        after = Conjugate(
             self.means, self.beta, self.dof, self.covars * per_entry(self.dof, self.covars)
         )
         return {"means": self.means, "covars": self.covars} | {
             f"{name}_{stage}": value if np.ndim(value) else float(value)
-            for stage, belief in (("prior", self._before), ("posterior", after))
-            for name, value in belief._asdict().items()
+            for stage, distribution in (("prior", self._before), ("posterior", after))
+            for name, value in distribution._asdict().items()
         }
 
 
 @inline
-def _valid_dof(belief: Belief, g: int) -> float:
+def _valid_dof(distribution: Conjugate, g: int) -> float:
     """An extrapolated step knows only that `dof` is positive."""
-    least = belief.scale.shape[2] - 1 + _LEAST_SPARE_DOF
-    return belief.dof[g] if belief.dof[g] > least else least
+    least = distribution.scale.shape[2] - 1 + _LEAST_SPARE_DOF
+    return distribution.dof[g] if distribution.dof[g] > least else least
 
 
 @inline
-def _gamma_shape(belief: Belief, dof: float, r: int) -> float:
+def _gamma_shape(distribution: Conjugate, dof: float, r: int) -> float:
     """That of the r-th independent Gamma factor of a precision's determinant."""
-    _, n_rows, width = belief.scale.shape
-    return belief.means.shape[1] / n_rows * (dof - (r if width > 1 else 0)) / 2
+    _, n_rows, width = distribution.scale.shape
+    return distribution.means.shape[1] / n_rows * (dof - (r if width > 1 else 0)) / 2
 
 
 @kernel
-def _log_factors(belief: Belief, out: Array) -> None:
+def _log_factors(distribution: Conjugate, out: Array) -> None:
     """E[log density], less the log-density under the expected mean and precision."""
-    size, n_rows = belief.means.shape[1], belief.scale.shape[1]
+    size, n_rows = distribution.means.shape[1], distribution.scale.shape[1]
     for k in range(len(out)):
-        dof, mean_log = _valid_dof(belief, k % len(belief.dof)), 0.0
+        dof, mean_log = _valid_dof(distribution, k % len(distribution.dof)), 0.0
         for r in range(n_rows):
-            mean_log += digamma(_gamma_shape(belief, dof, r)) / n_rows
-        out[k] = size / 2 * (mean_log - math.log(_gamma_shape(belief, dof, 0)) - 1 / belief.beta[k])
+            mean_log += digamma(_gamma_shape(distribution, dof, r)) / n_rows
+        out[k] = (
+            size
+            / 2
+            * (mean_log - math.log(_gamma_shape(distribution, dof, 0)) - 1 / distribution.beta[k])
+        )
 
 
 @kernel
-def _divergence(now: Belief, prior: Belief, roots: Array, prior_roots: Array, out: Array) -> None:
+def _divergence(
+    now: Conjugate, prior: Conjugate, roots: Array, prior_roots: Array, out: Array
+) -> None:
     """From the prior. `now` has `covars` for its scale. Of matrices, `roots` are the whiteners."""
     (n_states, size), (n_precisions, n_rows, width) = now.means.shape, now.scale.shape
     value = 0.0
@@ -239,10 +245,10 @@ def _update(
     mean: Array,
     scatter: Array,
     gaps: Array,
-    prior: Belief,
-    old: Belief,
+    prior: Conjugate,
+    old: Conjugate,
     moves_means: bool,
-    new: Belief,
+    new: Conjugate,
 ) -> None:
     """The conjugate update, with `covars` for the scales of `old` and `new`.
 

@@ -1,6 +1,7 @@
 """Families with one value of each parameter for each state and column."""
 
 import math
+from collections.abc import Set
 from functools import cache
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ class ByColumn(Emission):
     """Parameters are `(K, D)`. A `(K,)` stands for one column if `takes_vectors`."""
 
     takes_vectors = True
+    has_zeros = False  # Whether it has a mass at zero.
 
     def checked(self, n_states: int) -> Self:
         family = super().checked(n_states)
@@ -42,6 +44,47 @@ class ByColumn(Emission):
         what = f"the parameters of {n_states:,} states and {data.n_columns:,} columns"
         checks.require_room(n_states * data.n_columns, what, "Use fewer of either.")
         return self
+
+    def _with_estimates(self, estimates: Array, free: Set[str]) -> Self:
+        """A copy with those in `free` of the `estimates`, which are in the declaration's order."""
+        named = zip(self.parameters(), estimates, strict=False)
+        return self.replace(**{each.name: value for each, value in named if each.name in free})
+
+
+class Capped(ByColumn):
+    """A family with densities, whose states would close in on tied values but for a cap."""
+
+    log_scale = False  # Whether values are positive, and their spread is that of their logs.
+    closed_form = False  # A very tight state gets its last digits from a second step.
+    _cap: Array  # For each column, the largest precision that the data supports. `prepare` sets it.
+
+    def precisions(self) -> Array:
+        """Roughly 1 / variance as `(K, D)`. The M-step keeps it at `_cap` or below."""
+        raise NotImplementedError
+
+    def prepare(self, n_states: int, data: Dataset) -> Self:
+        values = data.values[:: floors.sample_stride(data.n_rows)].astype(np.float64)
+        if self.log_scale:
+            values[values == 0] = np.nan
+            offsets = np.log(np.maximum(values / np.fmax.reduce(values), 5e-324))
+        else:
+            offsets = values - np.fmin.reduce(values)
+        cap = np.maximum(floors.resolution(offsets), _FINEST) ** -2
+        return super().prepare(n_states, data).replace(_cap=cap)
+
+    def continuous(self, data: Dataset) -> Array:
+        if not self.log_scale:
+            return data.values.astype(np.float64)
+        values = np.where(data.values > 0, data.values, np.nan) if data.low <= 0 else data.values
+        return np.log(values, dtype=np.float64)
+
+    def floored(self, variances: Array, data: Dataset) -> Self:
+        if self.log_scale:  # Rounding to a fixed step gives logarithms no one floor.
+            return self
+        return self.replace(_cap=1 / np.maximum(1 / self._cap, variances))
+
+    def collapsed(self) -> Array:
+        return self.precisions() >= self._cap / 2
 
 
 def require_counts(data: Dataset) -> None:
@@ -70,11 +113,17 @@ def share(part: Real, rest: Real, otherwise: Real) -> Real:
     return found.at_most((rest > 0.0).choose(1 - 2**-53, 1.0))
 
 
-def log_terms(counts: Array, chances: Array) -> tuple[float, Array]:
-    """Σ counts · log chances, in which 0 log 0 is 0, and its gradient."""
-    slopes = np.divide(counts, chances, out=np.zeros(chances.shape), where=chances > 1e-300)
+def log_terms(counts: Array, probs: Array) -> tuple[float, Array]:
+    """Σ counts · log probs, in which 0 log 0 is 0, and its gradient."""
+    slopes = np.divide(counts, probs, out=np.zeros(probs.shape), where=probs > 1e-300)
     with np.errstate(divide="ignore"):
-        return float((counts * np.log(np.where(counts == 0, 1, chances))).sum()), slopes
+        return float((counts * np.log(np.where(counts == 0, 1, probs))).sum()), slopes
+
+
+def binomial_terms(hits: Array, misses: Array, probs: Array) -> tuple[float, Array]:
+    """Σ hits · log probs + misses · log(1 - probs), and its gradient."""
+    (of_hits, up), (of_misses, down) = log_terms(hits, probs), log_terms(misses, 1 - probs)
+    return of_hits + of_misses, up - down
 
 
 def gamma_terms(shapes: Array) -> tuple[Array, Array]:
@@ -88,21 +137,6 @@ def gamma_terms(shapes: Array) -> tuple[Array, Array]:
         np.where(shapes < 300, small * np.log(small) - small - gammaln(small), series),
         np.where(shapes < 300, np.log(small) - digamma(small), slope),
     )
-
-
-def sample_rows(values: Array) -> Array:
-    """A bounded number of evenly spaced rows, as float64."""
-    return values[:: -(-len(values) // floors.SAMPLE_ROWS)].astype(np.float64)
-
-
-def precision_cap(offsets: Array) -> Array:
-    """For each column, the largest 1 / variance that its resolution supports."""
-    return np.maximum(floors.resolution(offsets), _FINEST) ** -2
-
-
-def at_cap(precisions: Array, cap: Array) -> Array:
-    """Which states and columns only the cap holds."""
-    return precisions >= cap / 2
 
 
 @cache

@@ -11,24 +11,21 @@ import numpy as np
 from fasthmm._data import Dataset
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._typing import Array, ArrayLike
-from fasthmm.emissions._by_column import LEAST_WEIGHT, ByColumn, at_cap, precision_cap, sample_rows
+from fasthmm.emissions._by_column import LEAST_WEIGHT, Capped
 
 
-class Univariate(ByColumn):
+class Univariate(Capped):
     """A continuous distribution for each state and column, with `(K, D)` parameters.
 
-    Write the methods that raise NotImplementedError here, and `parameters`, `q_function`,
-    `sample`, `mean` and `cdf`. An `x` is `(n, 1, D)`, so it broadcasts against the parameters.
-    Results at missing values are ignored, and so are NumPy's warnings.
+    Write the methods that raise NotImplementedError here, and `parameters`, `precisions`,
+    `q_function`, `sample`, `mean` and `cdf`. An `x` is `(n, 1, D)`, so it broadcasts against the
+    parameters. Results at missing values are ignored, and so are NumPy's warnings.
 
     A family in kernels overrides `likelihoods` and `m_step`, and then needs no `log_density`,
     `statistics` or `estimate`.
     """
 
     support = "finite numbers"  # Completes the message "X must hold ...".
-    log_scale = False  # Whether values are positive, and their spread is that of their logs.
-    closed_form = False
-    _cap: Array  # For each column, the largest precision that the data supports. `prepare` sets it.
 
     def in_support(self, x: Array) -> Array:
         """Which values are valid."""
@@ -53,18 +50,9 @@ class Univariate(ByColumn):
         """The parameters of one state that roughly fits the values, at least one, of a column."""
         raise NotImplementedError
 
-    def precisions(self) -> Array:
-        """Roughly 1 / variance as `(K, D)`. `estimate` keeps it at `_cap` or below."""
-        raise NotImplementedError
-
     def check_data(self, data: Dataset) -> None:
         super().check_data(data)
         data.require(lambda X: self.in_support(X.astype(np.float64)), self.support)
-
-    def prepare(self, n_states: int, data: Dataset) -> Self:
-        values = self._on_scale(sample_rows(data.values))
-        cap = precision_cap(values - np.fmin.reduce(values))
-        return super().prepare(n_states, data).replace(_cap=cap)
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         seen = (column[column == column].astype(np.float64) for column in data.values.T)
@@ -83,22 +71,8 @@ class Univariate(ByColumn):
             new = self.estimate(sums, own)
         return self.with_values({name: np.where(has_weight, new[name], old[name]) for name in own})
 
-    def _on_scale(self, values: Array) -> Array:
-        return np.log(values, dtype=np.float64) if self.log_scale else values.astype(np.float64)
-
     def embed(self, data: Dataset) -> Array:
-        return self._on_scale(data.values)
-
-    def continuous(self, data: Dataset) -> Array:
-        return self._on_scale(data.values)
-
-    def floored(self, variances: Array, data: Dataset) -> Self:
-        if self.log_scale:  # Rounding to a fixed step gives logarithms no one floor.
-            return self
-        return self.replace(_cap=1 / np.maximum(1 / self._cap, variances))
-
-    def collapsed(self) -> Array:
-        return at_cap(self.precisions(), self._cap)
+        return self.continuous(data)
 
 
 class _UnivariateLikelihoods(Likelihoods):

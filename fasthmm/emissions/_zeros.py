@@ -27,7 +27,7 @@ class WithZeroMass(ByColumn):
     zero_mass: Values
 
     @property
-    def has_zeros(self) -> bool:
+    def has_zeros(self) -> bool:  # type: ignore[override]
         return self.zero_mass is not False and self.zero_mass is not np.False_
 
     def values(self) -> dict[str, Any]:

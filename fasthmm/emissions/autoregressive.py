@@ -1,31 +1,29 @@
 """Real vectors that follow a linear recursion of their own in each state."""
 
-import math
 from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import itemgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from fasthmm._data import Dataset, checks
 from fasthmm._data.dataset import row_slices
 from fasthmm._docstrings import shared_parameters
-from fasthmm._engine import Likelihoods, Statistics, Window
+from fasthmm._engine import Likelihoods, Statistics
 from fasthmm._model.history import count_histories, list_histories
 from fasthmm._model.part import Parameter
 from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
-from fasthmm._simd.vectors import LANES, dot, load, maximum, splat, store, where
+from fasthmm._simd.vectors import load
 from fasthmm._typing import Array, Values
-from fasthmm.emissions import _hamilton as hamilton
+from fasthmm.emissions._autoregression import hamilton
+from fasthmm.emissions._autoregression.least_squares import LagRegression, after_zeros, regress
+from fasthmm.emissions._autoregression.likelihoods import LagLikelihoods
 from fasthmm.emissions._normal import covariance_types, floors
-from fasthmm.emissions._normal.floors import floor_near
-from fasthmm.emissions._normal.gaps import Conditionals, Gaps, find_gaps
-from fasthmm.emissions._normal.matrices import diagonalise, solve, whiten, whiteners_and_peaks
+from fasthmm.emissions._normal.matrices import solve, whiten, whiteners_and_peaks
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions._normal.rows import count_seen, keep_rows, past_lags
 from fasthmm.emissions.gaussian import AroundGaussian, Gaussian, with_closed_form
 
 _INTERCEPTS = Parameter("intercepts", "m", "real")
@@ -33,8 +31,6 @@ _MEANS = Parameter("means", "m", "real")
 _COEFFICIENTS = Parameter("coefficients", "a", "real")
 _NEARBY_ROWS = 15  # Over which `embed` judges the dynamics.
 _MOST_PRODUCTS = 32  # Of pairs of columns and lags in `embed`; past it, each column's own lags.
-_ROUNDING_OF_SUMS = 100.0  # The variance of a prediction's rounding, in that of one value's.
-_COLLINEAR = 1e-12  # An eigenvalue of the lags' correlations below this is taken for rounding.
 
 
 @shared_parameters
@@ -146,9 +142,7 @@ class Autoregressive(AroundGaussian):
         # A series that wanders has noise far finer than the spacing of a sample of its values.
         stride = floors.sample_stride(data.n_rows - 1)
         later, earlier = data.values[1::stride].astype(np.float64), data.values[:-1:stride]
-        floor = np.minimum(family._floor, floors.resolution(later - earlier) ** 2)
-        rounding = floors.floor_at(np.fmax.reduce(abs(later), initial=0), np.zeros(1))
-        return family.replace(_floor=np.maximum(floor, _ROUNDING_OF_SUMS * rounding))
+        return family.replace(_floor=floors.residual_floor(family._floor, later, later - earlier))
 
     def count_informative(self, data: Dataset) -> Array:
         """The rows that have a value and all their lags, and those that gaps silence."""
@@ -208,7 +202,7 @@ class Autoregressive(AroundGaussian):
         rows = rows[~np.isnan(rows).any(axis=1)]
         if len(rows) > 2 * rows.shape[1]:  # Fewer would be fitted all too well.
             moments = Moments.of_rows(rows[None], np.ones((len(rows), 1)))
-            sums = {"regression": Regression(family._slopes(), moments)}
+            sums = {"regression": LagRegression(family._slopes(), moments)}
             family = family.m_step(sums, family.values().keys())
         return family.take_states(np.zeros(n_states, np.int64))
 
@@ -251,22 +245,22 @@ class Autoregressive(AroundGaussian):
             family.covars = recordable.rearranged(self.covars, take)
         return family
 
-    def _about_means(self, regression: "Regression") -> tuple[Statistics, Array]:
+    def _about_means(self, regression: LagRegression) -> tuple[Statistics, Array]:
         """The sums of the series less its means, and `hamilton.normal_equations`."""
         histories, slopes = self._histories(len(regression.slopes)), self._slopes()
         moments = regression.under(recordable.rearranged(slopes, itemgetter(histories[:, -1])))
         errors = hamilton.about_means(moments, histories, self.means, slopes)
         whiteners, _ = whiteners_and_peaks(self._matrices())
-        sums = {"regression": Regression(slopes, errors.pooled(len(slopes)))}
+        sums = {"regression": LagRegression(slopes, errors.pooled(len(slopes)))}
         return sums, hamilton.normal_equations(errors, histories, slopes, whiteners)
 
-    def _m_step_of_means(self, regression: "Regression", free: Set[str]) -> Self:
+    def _m_step_of_means(self, regression: LagRegression, free: Set[str]) -> Self:
         """The best means for the present dynamics, and then the best dynamics for those."""
         family, size = self, self.means.size
         if "means" in free:
             means, unused = recordable.copy(self.means), np.zeros((1, size))
             products = self._about_means(regression)[1][None]
-            _regress(unused, unused, products, means.reshape(1, 1, size))
+            regress(unused, unused, products, means.reshape(1, 1, size))
             family = self.replace(means=means)
         centred = self._with_intercepts(np.zeros(self.means.shape))
         centred = centred.m_step(family._about_means(regression)[0], free - {"means"})
@@ -294,7 +288,7 @@ class Autoregressive(AroundGaussian):
         regression, slopes, noise = sums["regression"], self._slopes(), self.as_normal()
         residuals, n_lags = regression.residuals(slopes, full=noise.has_matrices), slopes.shape[2]
         value, of_noise = noise.q_function({"moments": residuals})
-        products = regression.under(slopes).scatter_about(_after_zeros(self.intercepts, n_lags))
+        products = regression.under(slopes).scatter_about(after_zeros(self.intercepts, n_lags))
         of_slopes = solve(whiten(self._matrices()), products[:, n_lags:, :n_lags])
         return value, {
             "intercepts": of_noise["means"],
@@ -466,124 +460,6 @@ def _nearby(values: Array) -> Array:
     return total / np.where(count > 0, count, np.nan)
 
 
-class _Rows(NamedTuple):
-    x: Array  # It begins `order` steps early, and has 0 for what is missing.
-    usable: Array  # 1 in the rows that have a value and all their lags.
-    gaps: Gaps | None  # Those of the usable rows.
-
-
-class LagLikelihoods(Likelihoods):
-    """`slopes` is as in `Regression`, and `covars` is `(K, D, D)`. Its sum is "regression"."""
-
-    def __init__(self, intercepts: Array, slopes: Array, covars: Array, data: Dataset) -> None:
-        self.intercepts, self.slopes, self.data = intercepts, slopes, data
-        n_states, size, n_lags = slopes.shape
-        self.order, (whiteners, self.peaks) = n_lags // size, whiteners_and_peaks(covars)
-        self.filters, self.shifts = (
-            np.empty((n_states, size, n_lags + size)),
-            np.empty((n_states, size)),
-        )
-        _find_filters(whiteners, intercepts, slopes, self.filters, self.shifts)
-        if data.has_missing and size > 1:
-            self.conditionals = Conditionals(intercepts, covars, whiteners, slopes)
-        self.width, self.n_statistics = size + n_states + 2, n_states * (n_lags + size + 1) ** 2
-        self.cost = n_states + 0.6 * size + 0.03 * self.n_statistics + 0.06 * slopes.size
-
-    def read(self, window: Window) -> _Rows:
-        order, size = self.order, self.data.n_columns
-        x = window.gather(self.data.values, order, window.take(window.n_steps + order, size, LANES))
-        usable, gaps = past_lags(window, self.data.bounds, order), None
-        if self.data.has_missing:
-            seen = count_seen(window, x)
-            for lag in range(order):
-                usable *= seen[lag : lag + len(usable)] == size
-            usable *= seen[order:] > 0
-            if size > 1 and len((found := find_gaps(x, order, usable)).steps):
-                gaps = found
-            np.copyto(x, 0.0, where=np.isnan(x))
-        return _Rows(x, usable, gaps)
-
-    def log_density(self, window: Window, observed: _Rows, out: Array) -> None:
-        x, usable, gaps = observed
-        model = self.filters, self.shifts, self.peaks
-
-        def of_whole_rows(x: Array, *states: int) -> None:
-            for begin, end in window.slices(self.cost, 0, len(out)):
-                rows = x[begin:].reshape(-1, LANES)
-                _densities(rows, usable[begin:], *states, *model, out[begin:end])
-
-        if gaps is None:
-            of_whole_rows(x, 0, len(self.slopes))
-        else:
-            self.conditionals.log_density(window, x, gaps, of_whole_rows, out)
-
-    def new_statistics(self) -> Statistics:
-        return {"regression": Regression(self.slopes)}
-
-    def accumulate(self, window: Window, observed: _Rows, weights: Array, sums: Statistics) -> None:
-        (x, usable, gaps), moments = observed, sums["regression"].moments
-        keep_rows(usable, weights, kept := window.buffer(len(self.slopes)))
-        centres = _after_zeros(self.intercepts, n_lags := self.slopes.shape[2])
-        centres[:, :n_lags] = x[window.begin : window.begin + self.order, :, 0].ravel()
-        if gaps is None:
-            moments.add_window(window, x, kept, centres, slopes=self.slopes)
-        else:
-            self.conditionals.accumulate(window, x, gaps, kept, kept, centres, moments)
-
-
-@kernel
-def _find_filters(
-    whiteners: Array, intercepts: Array, slopes: Array, filters: Array, shifts: Array
-) -> None:
-    """With these, filters @ (lags, x) - shifts is the whitened residual."""
-    n_states, size, n_lags = slopes.shape
-    for k in range(n_states):
-        for i in range(size):
-            row, shifts[k, i] = filters[k, i], 0.0
-            for j in range(n_lags):
-                row[j] = 0.0
-            for m in range(size):
-                row[n_lags + m] = factor = whiteners[k, i, m]
-                shifts[k, i] += factor * intercepts[k, m]
-                for j in range(n_lags if m <= i else 0):
-                    row[j] -= factor * slopes[k, m, j]
-
-
-@kernel
-def _densities(
-    x: Array,
-    usable: Array,
-    first_state: int,
-    end_state: int,
-    filters: Array,
-    shifts: Array,
-    peaks: Array,
-    out: Array,
-) -> None:
-    """`x` is `[step · D + column, lane]`, so that a row and its lags lie together."""
-    _, size, width = filters.shape
-    for k in range(first_state, end_state):
-        for t in range(len(out)):
-            distance = splat(0.0)
-            for i in range(size % 4):
-                a = splat(-load(shifts, k, i))
-                for j in range(width - size + i + 1):
-                    a += load(x, t * size + j) * load(filters, k, i, j)
-                distance += a * a
-            for i in range(size % 4, size, 4):
-                a, b = splat(-load(shifts, k, i)), splat(-load(shifts, k, i + 1))
-                c, e = splat(-load(shifts, k, i + 2)), splat(-load(shifts, k, i + 3))
-                for j in range(width - size + i + 4):
-                    value = load(x, t * size + j)
-                    a += value * load(filters, k, i, j)
-                    b += value * load(filters, k, i + 1, j)
-                    c += value * load(filters, k, i + 2, j)
-                    e += value * load(filters, k, i + 3, j)
-                distance += (a * a + b * b) + (c * c + e * e)
-            density = maximum(load(peaks, k) - 0.5 * distance, -math.inf)  # Overflow gives NaN.
-            store(out, where(load(usable, t, 0) > 0.0, density, 0.0), t, k)
-
-
 @kernel
 def _run_recursion(slopes: Array, states: Array, paths: Array) -> None:
     """Each row of `paths` is a history and then shocks, flattened. They become the series."""
@@ -595,126 +471,3 @@ def _run_recursion(slopes: Array, states: Array, paths: Array) -> None:
                 for j in range(n_lags):
                     value += load(slopes, states[path, t], i, j) * load(paths, path, t * size + j)
                 paths[path, n_lags + t * size + i] = value
-
-
-class Regression:
-    """The `moments` of rows (lags, residual), where residual = x - `slopes` · lags.
-
-    `slopes` is `(K, D, L)`, for L = order · D lags with the oldest first. Moments of x itself
-    would lose the residuals' variance by cancellation when the lags explain nearly all of it.
-    """
-
-    __slots__ = ("moments", "slopes")
-
-    def __init__(self, slopes: Array, moments: Moments | None = None) -> None:
-        n_states, size, n_lags = slopes.shape
-        self.slopes, self.moments = slopes, moments or Moments(n_states, n_lags + size, full=True)
-
-    def __iadd__(self, other: Self) -> Self:
-        if other.slopes is not self.slopes:
-            self.moments, self.slopes = self.under(other.slopes), other.slopes
-        self.moments += other.moments
-        return self
-
-    def __imul__(self, weight: float) -> Self:
-        self.moments *= weight
-        return self
-
-    def under(self, slopes: Array) -> Moments:
-        """The moments that other slopes would have given."""
-        (n_states, size, n_lags), moments = slopes.shape, self.moments
-        width = n_lags + size  # The sums may have come from a file.
-        if (self.slopes.shape, moments.scatter.shape) != (slopes.shape, (n_states, width, width)):
-            raise ValueError(f"the sums are for slopes of {self.slopes.shape}, not {slopes.shape}")
-        mean, scatter = recordable.copy(moments.mean), recordable.copy(moments.scatter)
-        _change_slopes(self.slopes, slopes, mean, scatter)
-        return Moments.of(moments.count, mean, scatter)
-
-    def residuals(self, slopes: Array, *, full: bool) -> Moments:
-        """The moments of x - `slopes` · lags."""
-        moments, own = self.under(slopes), slice(slopes.shape[2], None)
-        return Moments.of(
-            recordable.rearranged(moments.count, lambda each: each[:, own]),
-            recordable.rearranged(moments.mean, lambda each: each[:, own]),
-            recordable.rearranged(
-                moments.scatter,
-                lambda each: each[:, own, own] if full else each.diagonal(0, 1, 2)[:, own, None],
-            ),
-        )
-
-    def best_slopes(self, old: Array, intercepts: Array | None) -> Array:
-        """With `intercepts` held, or else free. What the data leave open stays as in `old`."""
-        moments, slopes, n_lags = self.under(old), recordable.copy(old), old.shape[2]
-        scatter = moments.scatter
-        if intercepts is not None:
-            scatter = moments.scatter_about(_after_zeros(intercepts, n_lags))
-        _regress(moments.count, moments.mean, scatter, slopes)
-        return slopes
-
-
-def _regress(count: Array, mean: Array, scatter: Array, slopes: Array) -> None:
-    n_lags = slopes.shape[2]
-    scratch = np.empty((2, n_lags, n_lags)), np.empty((4, n_lags)), np.empty(n_lags)
-    _add_least_squares(count, mean, scatter, *scratch, slopes)
-
-
-def _after_zeros(intercepts: Array, n_lags: int) -> Array:
-    """The point (lags, residual) through which each state's regression passes."""
-    points = np.zeros((len(intercepts), n_lags + intercepts.shape[1]))
-    for k in range(len(points)):
-        recordable.assign(points[k, n_lags:], intercepts[k])
-    return points
-
-
-@kernel
-def _change_slopes(old: Array, new: Array, mean: Array, scatter: Array) -> None:
-    """Take (new - old) · lags off the residuals: in the mean, the scatter's rows, its columns."""
-    n_states, size, n_lags = new.shape
-    for k in range(n_states):
-        for i in range(size):
-            for j in range(n_lags):
-                change = new[k, i, j] - old[k, i, j]
-                mean[k, n_lags + i] -= change * mean[k, j]
-                for m in range(n_lags + size if change else 0):
-                    store(
-                        scatter,
-                        load(scatter, k, n_lags + i, m) - change * load(scatter, k, j, m),
-                        k,
-                        n_lags + i,
-                        m,
-                    )
-        for i in range(size):
-            for j in range(n_lags):
-                scatter[k, j, n_lags + i] = scatter[k, n_lags + i, j]
-                change = new[k, i, j] - old[k, i, j]
-                for m in range(n_lags, n_lags + size):
-                    scatter[k, m, n_lags + i] -= change * scatter[k, m, j]
-
-
-@kernel
-def _add_least_squares(
-    count: Array,
-    mean: Array,
-    scatter: Array,
-    scratch: Array,
-    work: Array,
-    units: Array,
-    slopes: Array,
-) -> None:
-    """Add the residuals' regression on the lags, along each axis on which the lags vary."""
-    n_states, size, n_lags = slopes.shape
-    correlations, axes = scratch[0], scratch[1]
-    for k in range(n_states):
-        for i in range(n_lags):
-            varies = scatter[k, i, i] > count[k, i] * floor_near(mean[k, i], 0.0)
-            units[i] = 1 / math.sqrt(scatter[k, i, i]) if varies else 0.0
-            for j in range(i + 1):
-                correlations[i, j] = correlations[j, i] = scatter[k, i, j] * units[i] * units[j]
-        diagonalise(correlations, axes, work)
-        for a in range(n_lags):
-            for j in range(n_lags):
-                axes[a, j] *= units[j]
-            for i in range(size if work[0, a] > _COLLINEAR else 0):
-                along = dot(scatter[k, n_lags + i], 0, axes[a], 0, n_lags) / work[0, a]
-                for j in range(n_lags):
-                    slopes[k, i, j] += along * axes[a, j]

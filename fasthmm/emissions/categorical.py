@@ -81,6 +81,10 @@ class Categorical(Emission):
     def n_columns(self) -> int:
         return 1
 
+    @property
+    def reads_own_symbols(self) -> bool:  # type: ignore[override]
+        return self.min_count is not None or self.unknown_symbols != "error"
+
     def read(self, X: Any, lengths: Any, schema: Schema | None, n_jobs: int | None = 1) -> Dataset:
         if self.min_count is not None:
             n_preset = None if self.emissionprob is None else self._alphabet_size()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -37,7 +37,7 @@ _VALUE, _LOG, _POSITIVE, _ZERO = range(4)
 
 
 @dataclass(eq=False)
-class Gamma(WithZeroMass):
+class Gamma(WithZeroMass, columns.Capped):
     """Positive sizes, such as step lengths or rainfall, which may also be exactly zero.
 
     With the shape a = (μ / sd)², the density is (1 - p₀) (a / μ)ᵃ xᵃ⁻¹ exp(-a x / μ) / Γ(a). The
@@ -66,9 +66,8 @@ class Gamma(WithZeroMass):
     sds: Values = None
     zero_mass: Values = False
 
-    closed_form = False  # A very tight state gets its last digits from a second step.
+    log_scale = True
     is_recordable = True
-    _cap: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS[: 2 + self.has_zeros]
@@ -100,10 +99,7 @@ class Gamma(WithZeroMass):
     def prepare(self, n_states: int, data: Dataset) -> Self:
         if data.high > _LARGEST_VALUE:
             data.require(lambda x: x <= _LARGEST_VALUE, "numbers of size 1e150 at most")
-        values = columns.sample_rows(data.values)
-        values[values == 0] = np.nan
-        logs = np.log(np.maximum(values / np.fmax.reduce(values), 5e-324))
-        return super().prepare(n_states, data).replace(_cap=columns.precision_cap(logs))
+        return super().prepare(n_states, data)
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         positive = data.values > 0
@@ -126,8 +122,7 @@ class Gamma(WithZeroMass):
         _maximize(sums["features"], *moments, self._cap, "means" in free, *old, new)
         if "means" in free and "sds" not in free:
             _maximize_means(*moments, self.means, self.sds, new[0])
-        fitted = zip(self.parameters(), new, strict=False)
-        return self.replace(**{each.name: value for each, value in fitted if each.name in free})
+        return self._with_estimates(new, free)
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         positive, shapes = _spread_of(sums["features"]), self.shapes()
@@ -143,9 +138,8 @@ class Gamma(WithZeroMass):
         }
         if not self.has_zeros:
             return value, gradient
-        zeros, up = columns.log_terms(sums["features"][:, _ZERO], self.zero_mass)
-        others, down = columns.log_terms(count, 1 - self.zero_mass)
-        return value + zeros + others, gradient | {"zero_mass": up - down}
+        more, by_mass = columns.binomial_terms(sums["features"][:, _ZERO], count, self.zero_mass)
+        return value + more, gradient | {"zero_mass": by_mass}
 
     def embed(self, data: Dataset) -> Array:
         """Logarithms, with zeros at half the least positive value."""
@@ -153,11 +147,8 @@ class Gamma(WithZeroMass):
         least = np.fmin.reduce(np.where(values > 0, values, np.nan))
         return np.log(np.where(values == 0, np.maximum(least / 2, 5e-324), values))
 
-    def continuous(self, data: Dataset) -> Array:
-        return np.log(np.where(data.values > 0, data.values, np.nan), dtype=np.float64)
-
-    def collapsed(self) -> Array:
-        return columns.at_cap(self.shapes(), self._cap)
+    def precisions(self) -> Array:
+        return self.shapes()
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         shapes = self.shapes()
@@ -259,9 +250,8 @@ def _find_spread(features: Array, moments: Array) -> None:
             rounding = count * FEATURE_ROUNDING * (1 + math.fabs(log_mean))
             store(moments, count, 0, k, d)
             store(moments, mean, 1, k, d)
-            store(
-                moments, maximum(count * log_mean - load(features, k, _LOG, d), rounding), 2, k, d
-            )
+            scatter = count * log_mean - load(features, k, _LOG, d)
+            store(moments, maximum(scatter, rounding), 2, k, d)
 
 
 @kernel
@@ -298,9 +288,8 @@ def _maximize(
             store(new, mean, 0, k, d)
             store(new, sd, 1, k, d)
             if features.shape[1] > _ZERO:
-                store(
-                    new, share(load(features, k, _ZERO, d), count, load(zero_mass, k, d)), 2, k, d
-                )
+                mass = share(load(features, k, _ZERO, d), count, load(zero_mass, k, d))
+                store(new, mass, 2, k, d)
 
 
 @kernel

@@ -18,7 +18,6 @@ from fasthmm._simd import recordable
 from fasthmm._typing import Array
 from fasthmm.emissions._keys import Key, Layout, locate, only_named, read_keys, split
 from fasthmm.emissions._normal.rows import keep_rows, past_lags
-from fasthmm.emissions.categorical import Categorical
 
 
 @dataclass(eq=False)
@@ -70,6 +69,10 @@ class Independent(Emission):
     @property
     def n_lags(self) -> int:  # type: ignore[override]
         return max(part.n_lags for part in self.parts.values())
+
+    @property
+    def reads_own_symbols(self) -> bool:  # type: ignore[override]
+        return any(part.reads_own_symbols for _, part in self._prefixed())
 
     @derived
     def _keys(self) -> tuple[Key, ...]:
@@ -204,7 +207,7 @@ class Independent(Emission):
             X = only_named(X, names)
         if schema is not None and isinstance(X, list | tuple):
             X = as_rows(X, self.n_columns())
-        if reads_own_symbols(self):
+        if self.reads_own_symbols:
             data = self._read_by_parts(X, lengths, schema)
         else:
             data = read_dataset(X, lengths, schema=schema, n_jobs=n_jobs)
@@ -233,7 +236,7 @@ class Independent(Emission):
         labels: dict[int, Array] = {}
         known = {} if schema is None else dict(schema.symbols)
         for family, (position, *_), key in self.column_groups():
-            if not reads_own_symbols(family):
+            if not family.reads_own_symbols:
                 continue
             at = place[position]
             own = schema and Schema(None, {0: known.pop(at)} if at in known else {})
@@ -431,12 +434,3 @@ def _own(prefix: str, part: Emission, names: Mapping[str, Any] | Set[str]) -> se
 def _require_fitting(part: Emission, n_columns: int) -> None:
     if part.n_columns() not in (None, n_columns):
         raise ValueError(f"the family takes {part.n_columns()} columns, but has {n_columns}")
-
-
-def reads_own_symbols(family: Emission) -> bool:
-    """Whether it, or a family within it, pools or skips symbols as it reads them."""
-    if isinstance(family, Independent):
-        return any(map(reads_own_symbols, family.parts.values()))
-    return isinstance(family, Categorical) and (
-        family.min_count is not None or family.unknown_symbols != "error"
-    )

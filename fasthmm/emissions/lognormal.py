@@ -10,12 +10,12 @@ from fasthmm._data import Dataset
 from fasthmm._docstrings import shared_parameters
 from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.part import Parameter
-from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load, splat, store, where
 from fasthmm._typing import Array, Values
 from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.density import NormalLikelihoods
+from fasthmm.emissions._normal.rows import take_logs
 from fasthmm.emissions.gaussian import AroundGaussian, with_closed_form
 
 
@@ -119,19 +119,12 @@ def _logs_of(values: Array, data: Dataset) -> Dataset:
 class _LogLikelihoods(NormalLikelihoods):
     def read(self, window: Window) -> Array:
         x = super().read(window)
-        _take_logs(x)
+        take_logs(x)
         return x
 
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
         super().log_density(window, observed, out)
         _change_variable(observed, out)
-
-
-@kernel
-def _take_logs(x: Array) -> None:
-    for t in range(len(x)):
-        for d in range(x.shape[1]):
-            store(x, log(load(x, t, d)), t, d)
 
 
 @kernel

@@ -107,11 +107,9 @@ class NegativeBinomial(WithZeroMass):
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
         own = _NegativeBinomialLikelihoods(self.means, self.dispersions, data)
-        return (
-            ZeroInflatedLikelihoods(own, self._log_zeros(), self.zero_mass)
-            if self.has_zeros
-            else own
-        )
+        if not self.has_zeros:
+            return own
+        return ZeroInflatedLikelihoods(own, self._log_zeros(), self.zero_mass)
 
     def _log_zeros(self) -> Array:
         _find_log_zeros(self.means, self.dispersions, logs := np.empty(self.means.shape))
@@ -126,8 +124,7 @@ class NegativeBinomial(WithZeroMass):
             _maximize_with_mass(*points, *fits, *old, *zeros, new)
         else:
             _maximize(*points, *fits, *old, new)
-        fitted = zip(self.parameters(), new, strict=False)
-        return self.replace(**{each.name: value for each, value in fitted if each.name in free})
+        return self._with_estimates(new, free)
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         x, weights, used = histograms.quadrature(

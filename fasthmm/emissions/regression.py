@@ -14,7 +14,7 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter
 from fasthmm._typing import Array, Values
 from fasthmm.emissions._keys import remembered
-from fasthmm.emissions._regression import links, normal
+from fasthmm.emissions._regression import linked_families, normal
 from fasthmm.emissions._regression.design import Design
 from fasthmm.emissions._regression.response import Response, local_slopes, residuals_of_one_state
 from fasthmm.emissions.bernoulli import Bernoulli
@@ -28,10 +28,10 @@ _COEFFICIENTS = Parameter("coefficients", "a", "real")
 _RESPONSES: dict[type, Response] = {
     Gaussian: normal.Normal(),
     StudentT: normal.Student(),
-    Poisson: links.PoissonResponse(),
-    NegativeBinomial: links.NegativeBinomialResponse(),
-    Gamma: links.GammaResponse(),
-    Bernoulli: links.BernoulliResponse(),
+    Poisson: linked_families.PoissonResponse(),
+    NegativeBinomial: linked_families.NegativeBinomialResponse(),
+    Gamma: linked_families.GammaResponse(),
+    Bernoulli: linked_families.BernoulliResponse(),
 }
 _PRIORS_ON_MEANS = "means_weight", "lambdas_prior", "lambdas_weight"
 
@@ -114,6 +114,11 @@ class Regression(Emission):
     @property
     def takes_labels(self) -> bool:  # type: ignore[override]
         return self.family.takes_labels
+
+    @property
+    def _jumps_at_zero(self) -> bool:
+        """Whether a family of continuous values has a mass at zero."""
+        return "zero_mass" in self.family.values() and not self.discrete
 
     # Parameters and settings.
 
@@ -289,7 +294,7 @@ class Regression(Emission):
         design = self._design(data)[0]
         values = self._response.rough_predictors(data.values.astype(np.float64))
         residuals = residuals_of_one_state(values, design, slice(None))
-        zeros = [data.values == 0] if data.low == 0 and isinstance(self.family, Gamma) else []
+        zeros = [data.values == 0] if data.low == 0 and self._jumps_at_zero else []
         return np.hstack([residuals, local_slopes(residuals, design), *zeros])
 
     def continuous(self, data: Dataset) -> Array | None:
@@ -329,7 +334,7 @@ class Regression(Emission):
 
     def row_cdf(self, data: Dataset, weights: Array) -> Array:
         by_row, values = self.at(data.covariates), np.nan_to_num(data.values.astype(np.float64))
-        if not (self.discrete or getattr(self.family, "has_zeros", False)):
+        if not (self.discrete or self._jumps_at_zero):
             return by_row.cdf(values)
         below = values - 1 if self.discrete else np.nextafter(values, -np.inf)
         return (by_row.cdf(values) + by_row.cdf(below)) / 2

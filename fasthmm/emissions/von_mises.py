@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -30,7 +30,7 @@ _COSINE, _SINE, _SEEN = range(3)  # The features.
 
 
 @dataclass(eq=False)
-class VonMises(columns.ByColumn):
+class VonMises(columns.Capped):
     """Angles in radians, with the density exp(κ cos(x - μ)) / (2π I₀(κ)).
 
     Data may run from -π to π or from 0 to 2π. Fitted means and samples run from -π to π, `mean`
@@ -55,10 +55,8 @@ class VonMises(columns.ByColumn):
     means: Values = None
     concentrations: Values = None
 
-    closed_form = False  # A very tight state gets its last digits from a second step.
     circular = True
     is_recordable = True
-    _cap: Array = field(init=False, repr=False)
 
     def parameters(self) -> tuple[Parameter, ...]:
         return _PARAMETERS
@@ -68,11 +66,6 @@ class VonMises(columns.ByColumn):
         if max(data.high, -data.low) > _FULL_TURN:
             what = "angles in radians, from -2π to 2π"
             data.require(lambda x: (x >= -_FULL_TURN) & (x <= _FULL_TURN), what)
-
-    def prepare(self, n_states: int, data: Dataset) -> Self:
-        angles = columns.sample_rows(data.values)
-        cap = columns.precision_cap(angles - np.fmin.reduce(angles))
-        return super().prepare(n_states, data).replace(_cap=cap)
 
     def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
         total = np.nansum(np.exp(1j * data.values.astype(np.float64)), axis=0, keepdims=True)
@@ -94,8 +87,7 @@ class VonMises(columns.ByColumn):
     def _fitted(self, points: Spread, free: Set[str]) -> Self:
         moments, new = (points.count, points.mean, points.scatter), np.empty((2, *self.means.shape))
         _maximize(*moments, self._cap, "means" in free, self.means, self.concentrations, new)
-        fitted = zip(self.parameters(), new, strict=True)
-        return self.replace(**{each.name: value for each, value in fitted if each.name in free})
+        return self._with_estimates(new, free)
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         from scipy.special import i0e, i1e
@@ -120,14 +112,8 @@ class VonMises(columns.ByColumn):
         angles = data.values.astype(np.float64)
         return np.hstack((np.cos(angles), np.sin(angles)))
 
-    def continuous(self, data: Dataset) -> Array:
-        return data.values.astype(np.float64)
-
-    def floored(self, variances: Array, data: Dataset) -> Self:
-        return self.replace(_cap=1 / np.maximum(1 / self._cap, variances))
-
-    def collapsed(self) -> Array:
-        return columns.at_cap(self.concentrations, self._cap)
+    def precisions(self) -> Array:
+        return self.concentrations
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         means = _wrapped(self.means).take(states, axis=0)

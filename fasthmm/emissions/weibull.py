@@ -21,6 +21,7 @@ from fasthmm._simd.jit import inline, kernel
 from fasthmm._simd.vectors import LANES, load, maximum, minimum, splat, store, total, where
 from fasthmm._typing import Array, ArrayLike, Values
 from fasthmm.emissions._by_column import LEAST_WEIGHT
+from fasthmm.emissions._normal.rows import take_logs
 from fasthmm.emissions._univariate import Univariate
 
 _PARAMETERS = Parameter("shapes", "e", "positive"), Parameter("scales", "e", "positive")
@@ -113,7 +114,7 @@ class _WeibullLikelihoods(Likelihoods):
         self.cost = 2.0 * data.n_columns + 2.0 * self.shapes.size
 
     def read(self, window: Window) -> Array:
-        _take_logs(logs := window.gather(self.values))
+        take_logs(logs := window.gather(self.values))
         return logs
 
     def log_density(self, window: Window, observed: Array, out: Array) -> None:
@@ -127,13 +128,6 @@ class _WeibullLikelihoods(Likelihoods):
         lanes, given = window.take(_N_SUMS, LANES), (self.shapes, self.scales)
         for begin, end in window.slices(self.cost, window.begin, window.end):
             _add_sums(observed[begin:end], weights[begin:end], *given, lanes, sums["series"])
-
-
-@kernel
-def _take_logs(values: Array) -> None:
-    for t in range(len(values)):
-        for d in range(values.shape[1]):
-            store(values, log(load(values, t, d)), t, d)
 
 
 @kernel

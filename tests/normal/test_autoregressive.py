@@ -8,8 +8,8 @@ from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
 
 import fasthmm
 from fasthmm.emissions import Autoregressive
+from fasthmm.emissions._autoregression.least_squares import LagRegression
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions.autoregressive import Regression
 from tests import oracles
 from tests.normal.helpers import (
     KINDS,
@@ -144,7 +144,7 @@ def test_sums_under_different_slopes_add_up():
 
     def regression(rows, slopes):
         stacked = np.hstack([rows[:, :2], rows[:, 2:] - rows[:, :2] @ slopes[0].T])
-        return Regression(slopes, Moments.of_rows(stacked[None], np.ones((len(rows), 1))))
+        return LagRegression(slopes, Moments.of_rows(stacked[None], np.ones((len(rows), 1))))
 
     total = regression(rows[:25], slopes[0])
     total += regression(rows[25:], slopes[1])

@@ -9,7 +9,7 @@ from fasthmm.emissions import Autoregressive, Gaussian, GaussianMixture, LogNorm
 from fasthmm.emissions._normal import floors
 from fasthmm.emissions._normal.matrices import diagonalise, whiten
 from fasthmm.emissions._normal.moments import Moments
-from fasthmm.emissions.student import best_tails
+from fasthmm.emissions._student.m_step import best_tails
 from tests.normal.helpers import (
     KINDS,
     as_matrices,

@@ -21,6 +21,7 @@ LARGEST_VALUE = 1e150  # Past this, sums of squares overflow.
 _SHARE_OF_SPACING = 0.01
 _RUN = 8  # Neighbouring values over which the spacing is averaged, so that one near tie is no sign.
 _ROUNDING = 4 * sys.float_info.epsilon
+_ROUNDING_OF_SUMS = 100.0  # The variance of a prediction's rounding, in that of one value's.
 _LEAST_UNEXPLAINED = 1e-8  # Of a column's variance, given the other columns.
 
 
@@ -110,6 +111,12 @@ def floor_at(means: Any, floor: Any) -> Any:
 
 
 floor_near = inline(floor_at)
+
+
+def residual_floor(floor: Array, values: Array, residuals: Array) -> Array:
+    """`floor`, lowered to the resolution of the `residuals`, but above a prediction's rounding."""
+    rounding = floor_at(np.fmax.reduce(abs(values), initial=0), 0.0)
+    return np.maximum(np.minimum(floor, resolution(residuals) ** 2), _ROUNDING_OF_SUMS * rounding)
 
 
 def shared_floors(means: Array, floor: Array, n_groups: int) -> Array:

@@ -86,7 +86,7 @@ def _group_gaps(
 class Conditionals:
     """What each state's normal distribution makes of rows with gaps.
 
-    With `slopes`, as in `Regression`, the means are intercepts and buffers begin with the lags.
+    With `slopes`, as in `LagRegression`, the means are intercepts and buffers begin with the lags.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Small kernels on whole rows of `[step, column, lane]` buffers."""
 
 from fasthmm._engine import Window
+from fasthmm._simd.elementary import log
 from fasthmm._simd.jit import kernel
 from fasthmm._simd.vectors import load, splat, store, where
 from fasthmm._typing import Array
@@ -30,6 +31,14 @@ def keep_rows(wanted: Array, values: Array, out: Array) -> None:
         keep = load(wanted, t, 0) > 0.0
         for k in range(out.shape[1]):
             store(out, where(keep, load(values, t, k), 0.0), t, k)
+
+
+@kernel
+def take_logs(values: Array) -> None:
+    """Of a `[step, column, lane]` buffer, in place."""
+    for t in range(len(values)):
+        for d in range(values.shape[1]):
+            store(values, log(load(values, t, d)), t, d)
 
 
 def past_lags(window: Window, bounds: Array, n_lags: int) -> Array:

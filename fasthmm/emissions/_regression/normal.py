@@ -28,10 +28,9 @@ from fasthmm.emissions._normal.matrices import LOG_ROOT_TWO_PI, solve, whiten
 from fasthmm.emissions._normal.moments import Moments
 from fasthmm.emissions._regression.design import Change, Design, Expansion, predict, tiles
 from fasthmm.emissions._regression.response import Response, residuals_of_one_state
+from fasthmm.emissions._student.likelihoods import StudentLikelihoods
 from fasthmm.emissions.gaussian import Gaussian
-from fasthmm.emissions.student import StudentLikelihoods
 
-_ROUNDING_OF_SUMS = 100.0  # The variance of a prediction's rounding, in that of one value's.
 _CANCELLED = 1e-14  # The share of a sum of squares that is left when a step explains it all.
 
 
@@ -63,10 +62,8 @@ class Normal(Response):
         # The noise about a steep line is far finer than the spacing of the values.
         rows = slice(None, None, floors.sample_stride(len(design.table)))
         values = design.data.values[rows].astype(np.float64)
-        finest = floors.resolution(residuals_of_one_state(values, design, rows)) ** 2
-        rounding = floors.floor_at(np.fmax.reduce(abs(values), initial=0), np.zeros(1))
-        floor = np.maximum(np.minimum(family._floor, finest), _ROUNDING_OF_SUMS * rounding)
-        return family.replace(_floor=floor)
+        residuals = residuals_of_one_state(values, design, rows)
+        return family.replace(_floor=floors.residual_floor(family._floor, values, residuals))
 
     def likelihoods(self, family: Any, coefficients: Array, design: Design) -> Likelihoods:
         return _ResidualLikelihoods(self.normal(family), coefficients, design)
@@ -115,9 +112,8 @@ class Student(Normal):
         before, after = (
             _moments(sums, expansion.change_to(x)).scatter for x in (coefficients, new)
         )
-        return family._better_step(
-            sums, free, family.locations, before, after, coefficients, new
-        ), new
+        family = family._better_step(sums, free, family.locations, before, after, coefficients, new)
+        return family, new
 
 
 class _Rows(NamedTuple):

@@ -1,0 +1,1 @@
+"""The machinery of `Autoregressive`: its E-step, its M-step, and both for Hamilton's form."""

@@ -1,0 +1,1 @@
+"""The machinery of `StudentT`: its E-step and its M-step."""
