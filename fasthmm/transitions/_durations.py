@@ -11,30 +11,27 @@ from typing import Any
 
 import numpy as np
 
+from fasthmm._data import checks
 from fasthmm._typing import Array
 
-LONGEST = 2**24  # Of a table.
+_LONGEST = 2**24  # Of a table.
 _NEGLIGIBLE = 40.0  # Minus the log of the share of a sum that may be left out.
+_SLACK = 4.0  # By which a given mean may exceed what a fit would go to.
+DOUBT = 0.01  # The share of a start's probabilities that is spread over all that are possible.
+_TAIL = 1e-6  # What a free table of no given size may leave out of its start.
 _MOST_GROWTH = 4.0  # Of a mean or a dispersion in one step.
 
 
 class Lengths:
     """log p as far as it matters to the first `size` entries of S and G."""
 
-    def __init__(self, family: Any, limit: int | None, size: int) -> None:
-        self.family, self.size = family, size
+    def __init__(self, durations: "Durations", size: int) -> None:
+        self.size = size
         with np.errstate(divide="ignore"):
-            if self.is_table:
-                logs = np.log(family.emissionprob[:, :limit])
-            else:
-                logs = _count_logs(*moments(family), limit, size)
+            logs = durations.logs(size)
         if logs.shape[1] <= size:
             logs = np.pad(logs, ((0, 0), (0, size + 1 - logs.shape[1])), constant_values=-np.inf)
         self.logs = logs - _log_sum(logs)
-
-    @property
-    def is_table(self) -> bool:
-        return hasattr(self.family, "emissionprob")
 
     def log_tables(self) -> Array:
         """The logs of p, S and G."""
@@ -63,39 +60,137 @@ class Lengths:
         shares = np.exp(self.logs) * np.arange(1, self.logs.shape[1] + 1)
         return shares / shares.sum(axis=1, keepdims=True)
 
-    def scores(self) -> Array:
-        """The derivatives of log p by the mean and by the dispersion."""
-        (means, dispersions), n = moments(self.family), np.arange(self.logs.shape[1])
-        means, terms = np.maximum(means, 1e-100), n / (1 + dispersions * n)
-        by_mean = n / (1 + dispersions * means)
-        scores = np.array([by_mean / means, terms.cumsum(axis=1) - terms - by_mean * means])
-        return scores - np.einsum("ikn,kn->ik", scores, np.exp(self.logs))[..., None]
 
-    def gradient(self, weights: Array) -> dict[str, Array]:
+class Durations:
+    """The lengths of stays under `family`, of which none is longer than `limit` rows."""
+
+    def __init__(self, family: Any, limit: int | None) -> None:
+        self.family, self.limit = family, limit
+
+    def check(self, most: tuple[float, float]) -> None:
+        """Refuse what is no distribution of lengths. `most` is as in `proposal`."""
+        raise NotImplementedError
+
+    def logs(self, size: int) -> Array:
+        """log p up to a constant, as far as `Lengths` needs it."""
+        raise NotImplementedError
+
+    def probabilities(self, longest: int) -> Array:
+        """p, as `(K, longest)`."""
+        n_states = len(next(iter(self.family.values().values())))
+        checks.require_result_fits(longest, 8 * n_states, f"longest={longest:,}")
+        return np.exp(Lengths(self, longest).logs[:, :longest])
+
+    def longest(self) -> int | None:
+        """The longest stay that is possible."""
+        return self.limit
+
+    def longest_drawn(self, age: int) -> int | None:
+        """The longest stay to which a uniform number can lead, from this age."""
+        return self.longest()
+
+    def usual(self) -> float:
+        """A length that nearly all stays keep within, if that is short of the longest."""
+        return math.inf
+
+    def scales(self) -> tuple[float, float]:
+        """The largest mean and dispersion, or 1 where there is none."""
+        return 1.0, 1.0
+
+    def log_gains(self) -> Array:
+        """By state, a bound on how far p(older + n) / p(younger + n) can rise with n, in logs.
+
+        The bound holds for S in place of the first p too.
+        """
+        raise NotImplementedError
+
+    def barred_entries(self) -> dict[str, Array]:
+        """Masks of the parameters' entries that the limit keeps at zero."""
+        return {}
+
+    def values_like(self, guess: "Counts") -> dict[str, Array]:
+        """Parameters under which the lengths are about those of `guess`."""
+        raise NotImplementedError
+
+    def with_prior(self, counts: Array) -> Array:
+        """The `[order, k, n]` counts of stays, and the pseudo-counts of any prior."""
+        return counts
+
+    def gradient(self, lengths: Lengths, weights: Array) -> dict[str, Array]:
         """Of Σ `weights` log p, by the family's parameters."""
-        if not self.is_table:
-            slopes = np.einsum("ikn,kn->ik", self.scores(), weights)[..., None]
-            return dict(zip(self.family.values(), slopes, strict=False))
-        table = self.family.emissionprob
-        excess = weights - weights.sum(axis=1, keepdims=True) * np.exp(self.logs)
-        return {"emissionprob": _with_width(excess, table.shape[1]) / np.where(table > 0, table, 1)}
+        raise NotImplementedError
 
     def proposal(
-        self, weights: Array, free: Set[str], most: tuple[float, float]
+        self, lengths: Lengths, weights: Array, free: Set[str], most: tuple[float, float]
     ) -> dict[str, Array]:
-        """New parameters in a direction in which Σ `weights` log p rises, by Fisher's scoring.
+        """New parameters in a direction in which Σ `weights` log p rises.
 
         `most` bounds the mean, and its product with the dispersion.
         """
-        probabilities = np.exp(self.logs)
-        if self.is_table:
-            table = self.family.emissionprob
-            return {"emissionprob": rebalanced(table, _with_width(weights, table.shape[1]))}
-        names, scores = [*self.family.values(), ""], self.scores()
+        raise NotImplementedError
+
+
+class Counts(Durations):
+    """A negative binomial or a Poisson, whose first parameter is the mean."""
+
+    def moments(self) -> tuple[Array, Array]:
+        """The `(K, 1)` means and dispersions."""
+        means, *others = self.family.values().values()
+        return means, others[0] if others else np.zeros(means.shape)
+
+    def check(self, most: tuple[float, float]) -> None:
+        if any(value is None for value in self.family.values().values()):
+            return
+        means, dispersions = self.moments()
+        if means.max() / _SLACK > most[0] or (means * dispersions).max() / _SLACK > most[1]:
+            raise ValueError("the stays are far longer than the data could show")
+        _reach(means, dispersions, self.limit, 0)
+
+    def logs(self, size: int) -> Array:
+        return _count_logs(*self.moments(), self.limit, size)
+
+    def longest_drawn(self, age: int) -> int:
+        return _reach(*self.moments(), self.limit, age + 1)
+
+    def usual(self) -> float:
+        means, dispersions = self.moments()
+        return (means + 6 * np.sqrt(means * (1 + means * dispersions))).max()
+
+    def scales(self) -> tuple[float, float]:
+        values = [*self.family.values().values(), None]
+        mean, dispersion = (1.0 if value is None else value.max() for value in values[:2])
+        return mean, dispersion
+
+    def log_gains(self) -> Array:
+        # Up to a dispersion of one, p is log-concave. Past it, p(n) is geometric times a factor
+        # that falls from one, and stays above 1 / (n · dispersion).
+        dispersions = self.moments()[1][:, 0]
+        return np.where(dispersions > 1, np.log(np.maximum(dispersions, 1) * 2.0**32), 0.0)
+
+    def values_like(self, guess: "Counts") -> dict[str, Array]:
+        return dict(zip(self.family.values(), guess.moments(), strict=False))
+
+    def _scores(self, lengths: Lengths) -> Array:
+        """The derivatives of log p by the mean and by the dispersion."""
+        (means, dispersions), n = self.moments(), np.arange(lengths.logs.shape[1])
+        means, terms = np.maximum(means, 1e-100), n / (1 + dispersions * n)
+        by_mean = n / (1 + dispersions * means)
+        scores = np.array([by_mean / means, terms.cumsum(axis=1) - terms - by_mean * means])
+        return scores - np.einsum("ikn,kn->ik", scores, np.exp(lengths.logs))[..., None]
+
+    def gradient(self, lengths: Lengths, weights: Array) -> dict[str, Array]:
+        slopes = np.einsum("ikn,kn->ik", self._scores(lengths), weights)[..., None]
+        return dict(zip(self.family.values(), slopes, strict=False))
+
+    def proposal(
+        self, lengths: Lengths, weights: Array, free: Set[str], most: tuple[float, float]
+    ) -> dict[str, Array]:
+        """By Fisher's scoring."""
+        names, scores = [*self.family.values(), ""], self._scores(lengths)
         slopes = np.einsum("ikn,kn->ik", scores, weights)
         n_stays = np.maximum(weights, 0).sum(axis=1)
-        information = np.einsum("ikn,jkn->ijk", scores * probabilities, scores) * n_stays
-        means, dispersions = (each[:, 0] for each in moments(self.family))
+        information = np.einsum("ikn,jkn->ijk", scores * np.exp(lengths.logs), scores) * n_stays
+        means, dispersions = (each[:, 0] for each in self.moments())
         inverse = (names[0] in free) / (information[0, 0] + 1e-300)
         rest = information[1, 1] * (1 + 1e-9) - information[0, 1] ** 2 * inverse
         step = (slopes[1] - information[0, 1] * inverse * slopes[0]) / np.maximum(rest, 1e-100)
@@ -106,6 +201,63 @@ class Lengths:
         room = np.maximum(np.minimum(_MOST_GROWTH * means + 1, room), means)
         moved = moved.clip(means / _MOST_GROWTH, room)
         return dict(zip(names[:-1], (moved[:, None], (dispersions + step)[:, None]), strict=False))
+
+
+class Table(Durations):
+    """A `Categorical`, with a probability for each length."""
+
+    def check(self, most: tuple[float, float]) -> None:
+        prior = checks.as_floats(self.family.emissionprob_prior, "emissionprob_prior")
+        checks.require_non_negative(prior - 1, "emissionprob_prior - 1")
+        if self.family.emissionprob is not None and not self._possible().any(axis=1).all():
+            raise ValueError(f"a state has no stay of up to max_duration={self.limit} rows")
+
+    def _possible(self) -> Array:
+        return self.family.emissionprob[:, : self.limit]
+
+    def logs(self, size: int) -> Array:
+        return np.log(self._possible())
+
+    def longest(self) -> int:
+        return int(self._possible().nonzero()[1].max()) + 1
+
+    def log_gains(self) -> Array:
+        table = self.family.emissionprob[:, : self.longest()]
+        with np.errstate(divide="ignore"):
+            return 2 * (np.log(table.max(axis=1)) - np.log(table.min(axis=1))) + np.log(table.size)
+
+    def barred_entries(self) -> dict[str, Array]:
+        if not self.limit:
+            return {}
+        return {"emissionprob": np.indices(self.family.emissionprob.shape)[1] >= self.limit}
+
+    def values_like(self, guess: Counts) -> dict[str, Array]:
+        if (size := self.family.n_symbols or self.limit) is None:
+            with np.errstate(under="ignore"):
+                lasting = Lengths(guess, _reach(*guess.moments(), None, 0)).log_tables()[1]
+            size = int(np.count_nonzero(lasting.max(axis=0) > math.log(_TAIL)))
+        table = guess.probabilities(size) + DOUBT / size
+        table[:, self.limit or size :] = 0
+        return {"emissionprob": table / table.sum(axis=1, keepdims=True)}
+
+    def with_prior(self, counts: Array) -> Array:
+        table = self.family.emissionprob
+        prior = checks.broadcast(self.family.emissionprob_prior, "the prior", table.shape)
+        extra = ((prior - 1) * (table > 0))[:, : self.limit]
+        counts = np.pad(counts, ((0, 0), (0, 0), (0, max(extra.shape[1] - counts.shape[2], 0))))
+        counts[0, :, : extra.shape[1]] += extra
+        return counts
+
+    def gradient(self, lengths: Lengths, weights: Array) -> dict[str, Array]:
+        table = self.family.emissionprob
+        excess = weights - weights.sum(axis=1, keepdims=True) * np.exp(lengths.logs)
+        return {"emissionprob": _with_width(excess, table.shape[1]) / np.where(table > 0, table, 1)}
+
+    def proposal(
+        self, lengths: Lengths, weights: Array, free: Set[str], most: tuple[float, float]
+    ) -> dict[str, Array]:
+        table = self.family.emissionprob
+        return {"emissionprob": rebalanced(table, _with_width(weights, table.shape[1]))}
 
 
 def rebalanced(probabilities: Array, weights: Array) -> Array:
@@ -120,14 +272,7 @@ def rebalanced(probabilities: Array, weights: Array) -> Array:
     return np.divide(new, totals, out=probabilities.copy(), where=totals > 1e-100)
 
 
-def moments(family: Any) -> tuple[Array, Array]:
-    """The `(K, 1)` means and dispersions of a Poisson or a negative binomial."""
-    if hasattr(family, "lambdas"):
-        return family.lambdas, np.zeros(family.lambdas.shape)
-    return family.means, family.dispersions
-
-
-def reach(means: Array, dispersions: Array, limit: int | None, size: int) -> int:
+def _reach(means: Array, dispersions: Array, limit: int | None, size: int) -> int:
     """The length of a table that leaves out nothing of S and G below `size`."""
     if limit is not None and limit <= max(size, 1024):
         return limit
@@ -137,32 +282,17 @@ def reach(means: Array, dispersions: Array, limit: int | None, size: int) -> int
     ratio = np.maximum((means + spread * bulk) / (bulk + 1), spread) / (1 + spread)
     fall = -math.log(min(max(float(ratio.max()), 1e-10), 1 - 1e-15))
     needed = min(bulk + (_NEGLIGIBLE - 2 * math.log(min(fall, 1))) / fall + 1, limit or math.inf)
-    if not needed <= LONGEST + 2 * size:
+    if not needed <= _LONGEST + 2 * size:
         raise ValueError(
-            f"durations allows stays of over {LONGEST:,} rows, which is the limit. Give shorter "
+            f"durations allows stays of over {_LONGEST:,} rows, which is the limit. Give shorter "
             "ones, or a max_duration"
         )
     return int(needed)
 
 
-def log_gains(family: Any, limit: int | None) -> Array:
-    """By state, a bound on how far p(older + n) / p(younger + n) can rise with n, in logs.
-
-    The bound holds for S in place of the first p too.
-    """
-    if hasattr(family, "emissionprob"):
-        table = family.emissionprob[:, :limit]
-        with np.errstate(divide="ignore"):
-            return 2 * (np.log(table.max(axis=1)) - np.log(table.min(axis=1))) + np.log(table.size)
-    # Up to a dispersion of one, p is log-concave. Past it, p(n) is geometric times a factor that
-    # falls from one, and stays above 1 / (n · dispersion).
-    dispersions = moments(family)[1][:, 0]
-    return np.where(dispersions > 1, np.log(np.maximum(dispersions, 1) * 2.0**32), 0.0)
-
-
 def _count_logs(means: Array, dispersions: Array, limit: int | None, size: int) -> Array:
     """log p up to a constant, from the ratios of neighbours."""
-    n = np.arange(reach(means, dispersions, limit, size) - 1)
+    n = np.arange(_reach(means, dispersions, limit, size) - 1)
     steps = np.log(means / (1 + dispersions * means) * (1 + dispersions * n) / (n + 1))
     logs = np.zeros((len(means), len(n) + 1))
     for own, row in zip(steps, logs, strict=True):  # Outward from the mode, to round least there.

@@ -19,19 +19,21 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.part import Parameter, derived
 from fasthmm._typing import Array, Values
 from fasthmm.emissions import Categorical, NegativeBinomial, Poisson
-from fasthmm.transitions import _durations
-from fasthmm.transitions._durations import Lengths
+from fasthmm.transitions._durations import DOUBT, Counts, Durations, Lengths, Table, rebalanced
 from fasthmm.transitions._stationary import stationary_distribution
 from fasthmm.transitions._stationary_m_step import LEAST_SHARE, STARTS, start_gradient
 from fasthmm.transitions.constant import TRANSMAT
 
 PREFIX = "durations."
+_KINDS: dict[type, type[Durations]] = {
+    Poisson: Counts,
+    NegativeBinomial: Counts,
+    Categorical: Table,
+}
 _SETTINGS = {"n_symbols", "emissionprob_prior"}  # Those of the families that mean something here.
 _MOST_USUAL = 900  # Tables begin no longer than this, and grow if the data needs it.
 _FIRST_LENGTH, _LEAST_FIRST_MEAN = 10.0, 0.1  # Of the stays of a start.
-_LEAST_SCALE, _MOST_SCALE, _SLACK = 2000.0, 2e5, 4.0  # See `for_sequences_of`.
-_DOUBT = 0.01  # The share of a start's probabilities that is spread over all that are possible.
-_TAIL = 1e-6  # What a free table of no given size may leave out of its start.
+_LEAST_SCALE, _MOST_SCALE = 2000.0, 2e5  # See `for_sequences_of`.
 _MOST_STEPS, _MOST_HALVINGS, _SMALL_GAIN = 4, 20, 1e-3
 
 
@@ -86,12 +88,15 @@ class SemiMarkov(Transitions):
         return TRANSMAT, *(each._replace(name=PREFIX + each.name, letter="t") for each in own)
 
     def _family(self) -> Emission:
-        if type(self.durations) not in (Poisson, NegativeBinomial, Categorical):
+        if type(self.durations) not in _KINDS:
             raise ValueError(
                 "durations must be Poisson(), NegativeBinomial() or Categorical(), "
                 f"but is {self.durations!r}"
             )
         return self.durations
+
+    def _stays(self) -> Durations:
+        return _KINDS[type(self.durations)](self.durations, self.max_duration)
 
     def values(self) -> dict[str, Any]:
         own = self._family().values()
@@ -135,19 +140,7 @@ class SemiMarkov(Transitions):
                 raise ValueError(f"{name} does not apply to the lengths of stays")
         if (family.n_columns() or 1) != 1:
             raise ValueError(f"there must be one column, but there are {family.n_columns()}")
-        if type(family) is Categorical:
-            prior = checks.as_floats(family.emissionprob_prior, "emissionprob_prior")
-            checks.require_non_negative(prior - 1, "emissionprob_prior - 1")
-            table = family.emissionprob
-            if table is not None and not table[:, :limit].any(axis=1).all():
-                raise ValueError(f"a state has no stay of up to max_duration={limit} rows")
-        elif all(value is not None for value in values.values()):
-            means, dispersions = _durations.moments(family)
-            if (
-                np.array([means, means * dispersions]).max(axis=(1, 2)) / _SLACK > self._most
-            ).any():
-                raise ValueError("the stays are far longer than the data could show")
-            _durations.reach(means, dispersions, limit, 0)
+        _KINDS[type(family)](family, limit).check(self._most)
         return family
 
     def prepare(self, n_states: int, covariates: Covariates | None) -> Self:
@@ -159,9 +152,7 @@ class SemiMarkov(Transitions):
 
         A state that is never left would otherwise go on to tables of any size.
         """
-        scale, values = max(longest, _LEAST_SCALE), [*self.durations.values().values(), None]
-        is_count = type(self.durations) is not Categorical
-        mean, dispersion = (x.max() if is_count and x is not None else 1.0 for x in values[:2])
+        scale, (mean, dispersion) = max(longest, _LEAST_SCALE), self._stays().scales()
         most = max(4 * scale, mean), max(min(scale, _MOST_SCALE), mean * dispersion)
         return self.replace(_most=most)
 
@@ -171,7 +162,7 @@ class SemiMarkov(Transitions):
             transmat = self.markov_matrix(np.full(len(self.transmat), _FIRST_LENGTH))
         others = 1 - np.eye(len(transmat))
         leaving = np.maximum((transmat * others).sum(axis=1, keepdims=True), 1 / self._most[1])
-        switches = others * (transmat + _DOUBT * leaving / len(others))
+        switches = others * (transmat + DOUBT * leaving / len(others))
         switches /= switches.sum(axis=1, keepdims=True)
         means = np.maximum(1 / leaving - 1, _LEAST_FIRST_MEAN)
         part = self.replace(transmat=switches if self.transmat is None else self.transmat)
@@ -179,29 +170,17 @@ class SemiMarkov(Transitions):
 
     def filled_like(self, guess: NegativeBinomial) -> Self:
         """A copy whose unset durations follow `guess`."""
-        family, values = self.durations, guess.values() | {"lambdas": guess.means}
-        if type(family) is Categorical and family.emissionprob is None:
-            source, size = self.replace(durations=guess), family.n_symbols or self.max_duration
-            if size is None:
-                lasting = source.log_tables(_durations.reach(*_durations.moments(guess), None, 0))[
-                    1
-                ]
-                size = int(np.count_nonzero(lasting.max(axis=0) > math.log(_TAIL)))
-            table = source.duration_probabilities(size) + _DOUBT / size
-            table[:, self.max_duration or size :] = 0
-            values["emissionprob"] = table / table.sum(axis=1, keepdims=True)
-        unset = {name: values[name] for name, value in family.values().items() if value is None}
-        return self.replace(durations=family.with_values(unset))
+        unset = [name for name, value in self.durations.values().items() if value is None]
+        values = self._stays().values_like(Counts(guess, self.max_duration)) if unset else {}
+        family = self.durations.with_values({name: values[name] for name in unset})
+        return self.replace(durations=family)
 
     def held_entries(self) -> dict[str, Array]:
         return self.barred_entries()
 
     def barred_entries(self) -> dict[str, Array]:
-        held = {"transmat": np.eye(len(self.transmat), dtype=bool)}
-        if type(self.durations) is Categorical and self.max_duration:
-            lengths = np.indices(self.durations.emissionprob.shape)[1] + 1
-            held[PREFIX + "emissionprob"] = lengths > self.max_duration
-        return held
+        own = {PREFIX + name: mask for name, mask in self._stays().barred_entries().items()}
+        return {"transmat": np.eye(len(self.transmat), dtype=bool)} | own
 
     def count_free(self, free: Set[str]) -> dict[str, int]:
         values = self.values()
@@ -259,9 +238,7 @@ class SemiMarkov(Transitions):
         array([[0.5 , 0.5 , 0.  ],
                [0.25, 0.75, 0.  ]])
         """
-        part, longest = self._for_users(), checks.read_count(longest, "longest")
-        checks.require_result_fits(longest, 8 * len(part.mean_durations()), f"longest={longest:,}")
-        return np.exp(Lengths(part.durations, part.max_duration, longest).logs[:, :longest])
+        return self._for_users()._stays().probabilities(checks.read_count(longest, "longest"))
 
     def _for_users(self) -> Self:
         values = list(self._family().values().values())
@@ -272,23 +249,19 @@ class SemiMarkov(Transitions):
     def log_tables(self, size: int) -> Array:
         """The logs of p, S and G, as `_durations` defines them."""
         with np.errstate(under="ignore"):
-            return Lengths(self.durations, self.max_duration, size).log_tables()
-
-    def _longest(self) -> int | None:
-        if type(self.durations) is not Categorical:
-            return self.max_duration
-        return int(self.durations.emissionprob[:, : self.max_duration].nonzero()[1].max()) + 1
+            return Lengths(self._stays(), size).log_tables()
 
     def chain(self, covariates: Array | None) -> StayChain:
         return self._stay_chain()
 
     @derived
     def _stay_chain(self) -> StayChain:
-        limit, usual = self._longest(), _MOST_USUAL
-        if type(self.durations) is not Categorical:
-            means, dispersions = _durations.moments(self.durations)
-            usual = int(min((means + 6 * np.sqrt(means * (1 + means * dispersions))).max(), usual))
-        gains = _durations.log_gains(self.durations, limit)
+        stays = self._stays()
+        usual, limit, gains = (
+            int(min(stays.usual(), _MOST_USUAL)),
+            stays.longest(),
+            stays.log_gains(),
+        )
         return StayChain(self.transmat, self.log_tables, usual, limit, gains, self._midway)
 
     def markov_matrix(self, mean_durations: Array) -> Array:
@@ -312,24 +285,17 @@ class SemiMarkov(Transitions):
 
     def walk_on(self, ages: Array, orders: Array, uniforms: Array, paths: Array) -> None:
         """Draw `paths[:, 1:]`, given their first states, and the ages and orders of those stays."""
-        size, limit = int(ages.max()) + paths.shape[1], self._longest()
-        if type(self.durations) is not Categorical:  # No uniform number leads farther.
-            limit = _durations.reach(*_durations.moments(self.durations), limit, ages.max() + 1)
+        oldest = int(ages.max())
+        size, limit = oldest + paths.shape[1], self._stays().longest_drawn(oldest)
         logs = self.log_tables(min(size, limit or size))
         with np.errstate(invalid="ignore", under="ignore"):
             hazards = np.nan_to_num(np.exp(logs[:2] - logs[1:]), nan=1.0)
         walk_stays(hazards, self.transmat.cumsum(axis=1), ages, orders, uniforms, paths)
 
     def _q(self, statistics: Statistics) -> _Q:
-        counts, switches = statistics[LENGTHS], statistics["transitions"]
+        counts, switches = self._stays().with_prior(statistics[LENGTHS]), statistics["transitions"]
         value = discrete.q_function(self.transmat, switches, np.ones(1))[0]
-        if type(self.durations) is Categorical:
-            table = self.durations.emissionprob
-            prior = checks.broadcast(self.durations.emissionprob_prior, "the prior", table.shape)
-            extra = ((prior - 1) * (table > 0))[:, : self.max_duration]
-            counts = np.pad(counts, ((0, 0), (0, 0), (0, max(extra.shape[1] - counts.shape[2], 0))))
-            counts[0, :, : extra.shape[1]] += extra
-        lengths = Lengths(self.durations, self.max_duration, counts.shape[2])
+        lengths = Lengths(self._stays(), counts.shape[2])
         logs = lengths.log_tables()
         value += float((counts * np.where(counts > 0, logs, 0)).sum())
         # A stay that began before the first row is divided by the mean length.
@@ -350,7 +316,8 @@ class SemiMarkov(Transitions):
     def q_function(self, statistics: Statistics) -> tuple[float, dict[str, Array]]:
         with np.errstate(under="ignore"):
             q = self._q(statistics)
-            gradient = {PREFIX + name: x for name, x in q.lengths.gradient(q.by_length).items()}
+            slopes = self._stays().gradient(q.lengths, q.by_length)
+            gradient = {PREFIX + name: x for name, x in slopes.items()}
         by_switch = q.switches / np.where(self.transmat > 0, self.transmat, 1)
         return q.value, {"transmat": by_switch} | gradient
 
@@ -361,11 +328,9 @@ class SemiMarkov(Transitions):
         part, q = self, self._q(statistics)
         for _ in range(_MOST_STEPS if names else 0):
             old, before = part.values(), q.value
-            new = {
-                PREFIX + name: x
-                for name, x in q.lengths.proposal(q.by_length, own, self._most).items()
-            }
-            new["transmat"] = _durations.rebalanced(part.transmat, q.switches)
+            proposed = part._stays().proposal(q.lengths, q.by_length, own, self._most)
+            new = {PREFIX + name: value for name, value in proposed.items()}
+            new["transmat"] = rebalanced(part.transmat, q.switches)
             for share in 0.5 ** np.arange(_MOST_HALVINGS):
                 trial = part.with_values({n: (1 - share) * old[n] + share * new[n] for n in names})
                 try:
