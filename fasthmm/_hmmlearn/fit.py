@@ -89,10 +89,8 @@ class HookedFit(Steps):
         super().__init__(estimator, observed)
         self.plain, self.template, self.source = plain, plain.template, observed
         self.monitor, self.n_iter, self.free = plain.monitor, plain.n_iter, plain.free
-        self.n_rows, self.rows = (
-            observed.n_rows,
-            rows_for_hooks(plain.template.emission, observed.data),
-        )
+        self.n_rows = observed.n_rows
+        self.rows = rows_for_hooks(plain.template.emission, observed.data)
         self.best: Model | None = None
         self.last_whole: dict[str, Any] | None = None  # The attributes after the last M-step.
 

@@ -15,10 +15,8 @@ class Replaced(engine.Table):
     def __init__(self, likelihoods: Likelihoods, log_densities: Array) -> None:
         super().__init__(log_densities)
         self.likelihoods, self.n_statistics = likelihoods, likelihoods.n_statistics
-        self.width, self.cost = (
-            likelihoods.width + log_densities.shape[1],
-            self.cost + likelihoods.cost,
-        )
+        self.width = likelihoods.width + log_densities.shape[1]
+        self.cost = self.cost + likelihoods.cost
 
     def new_statistics(self) -> Statistics:
         return self.likelihoods.new_statistics()

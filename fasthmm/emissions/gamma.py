@@ -203,10 +203,8 @@ def _find_terms(
         for d in range(means.shape[1]):
             mean, ratio = load(means, k, d), load(means, k, d) / load(sds, k, d)
             shape = minimum(maximum(ratio * ratio, 1e-300), 1e300)
-            peak, is_tight = (
-                log_peak(shape) + math.log(shape),
-                is_tight or shape >= LINEAR_PRECISION,
-            )
+            peak = log_peak(shape) + math.log(shape)
+            is_tight = is_tight or shape >= LINEAR_PRECISION
             if terms.shape[1] > _ZERO:
                 peak += math.log1p(-load(zero_mass, k, d))
                 store(terms, math.log(load(zero_mass, k, d)), k, _ZERO, d)

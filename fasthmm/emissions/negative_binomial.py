@@ -449,10 +449,8 @@ def _likeliest_dispersion(mean: float, points: Array, weights: Array, n: int) ->
             break
         if old_slope == 0 or (stride > 0 and (slope > 0) == (old_slope > 0)):
             old, old_slope = new, slope
-            new, stride = (
-                minimum(new + math.copysign(stride, slope), _LARGEST_LOG_DISPERSION),
-                2 * stride,
-            )
+            new = minimum(new + math.copysign(stride, slope), _LARGEST_LOG_DISPERSION)
+            stride = 2 * stride
             last, last_slope = old, slope
             continue
         stride = 0.0

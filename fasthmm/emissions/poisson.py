@@ -215,11 +215,9 @@ def _add_own_zeros(
     for k in range(len(mass)):
         for d in range(mass.shape[1]):
             events, rows = features[k, 0, d] + prior[0, k, d], features[k, 1, d] + prior[1, k, d]
-            sums, zeros, others = (
-                (events, rows, lambdas[k, d], fits_rates),
-                outcomes[k, 0, d],
-                outcomes[k, 1, d],
-            )
+            sums = (events, rows, lambdas[k, d], fits_rates)
+            zeros = outcomes[k, 0, d]
+            others = outcomes[k, 1, d]
             own, mass[k, d] = explain_zeros(
                 _log_zero_after, sums, -lambdas[k, d], zeros, others, mass[k, d], fits_mass
             )

@@ -92,11 +92,9 @@ class VonMises(columns.Capped):
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
         from scipy.special import i0e, i1e
 
-        points, kappa, centres = (
-            _spread_of(sums["features"]),
-            self.concentrations,
-            np.exp(1j * self.means),
-        )
+        points = _spread_of(sums["features"])
+        kappa = self.concentrations
+        centres = np.exp(1j * self.means)
         points += sums["spread"]
         count, drop = points.count, points.about(centres) / 2  # Σ weight · (1 - cos(angle - mean)).
         inverse = 1 / np.maximum(kappa, 1e4)
@@ -307,10 +305,8 @@ def _centred_densities(
         for k in range(len(peaks)):
             density = splat(0.0)
             for d in range(peaks.shape[1]):
-                angle, chord = (
-                    load(values, t, d),
-                    _squared_chord(values, features, t, d, centres[k, d]),
-                )
+                angle = load(values, t, d)
+                chord = _squared_chord(values, features, t, d, centres[k, d])
                 peak = where(angle == angle, load(peaks, k, d), 0.0)
                 density += peak - 0.5 * load(concentrations, k, d) * chord
             store(out, density, t, k)

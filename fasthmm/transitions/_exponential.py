@@ -235,16 +235,12 @@ def fill_matrices(
         if varies or not t:
             _uniformise(generator, inputs, t, work)
         n_terms, n_squares = _poisson(inputs, t, n, reach, _LONGEST, work, weights, 0)
-        slot, seen = (
-            _exponential(generator, weights, 0, n_terms, n_squares, work),
-            load(inputs, t, SEEN),
-        )
+        slot = _exponential(generator, weights, 0, n_terms, n_squares, work)
+        seen = load(inputs, t, SEEN)
         for end in generator.exact:
             is_in = where(seen == float(end), 1.0, splat(0.0))
-            may_enter, may_stay = (
-                where(seen == OBSERVED, 1.0, is_in),
-                where(seen < IN_NONE, 1.0, is_in),
-            )
+            may_enter = where(seen == OBSERVED, 1.0, is_in)
+            may_stay = where(seen < IN_NONE, 1.0, is_in)
             for i in range(n):
                 density = may_stay if i == end else splat(0.0)
                 for j in range(n):

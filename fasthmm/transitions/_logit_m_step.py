@@ -43,7 +43,8 @@ class LogitRegression:
 
     def __init__(self, coefs: Array, basis: Basis, sums: Statistics, extra: Array | None) -> None:
         """A prior's `extra` transitions count as seen at the mean covariates."""
-        self.basis, self.origin = basis, np.empty(coefs.shape)  # The same logits, from z.
+        self.basis = basis
+        self.origin: Array = np.empty(coefs.shape)  # They give the same logits from z.
         _whiten_coefs(basis.centre, basis.restore, coefs, self.origin)
         self.moments, self.information = sums["moments"], sums["information"]
         self.blocks: list[Any] = sums["departures"].blocks

@@ -429,10 +429,8 @@ class ContinuousTime(Transitions):
         offsets, durations = _rows(statistics)
         whitened = np.einsum("ct,cz->zt", offsets, self._whiten)
         for i, j in np.argwhere(rates > 0):
-            jumps, at_risk = (
-                statistics["jumps"][i, j],
-                _at_risk(slopes[i, j], offsets, durations[i]),
-            )
+            jumps = statistics["jumps"][i, j]
+            at_risk = _at_risk(slopes[i, j], offsets, durations[i])
             if SLOPES.name in free and jumps > 0:
                 moments = np.einsum("c,cz->z", statistics["moments"][i, j], self._whiten)
                 rate = None if RATES.name in free else rates[i, j]

@@ -241,10 +241,8 @@ class Logit(Constant):
         recordable.rely_on_zeros(self._stored()[0])
         if (possible := self._possible()).all():
             return self.transition_coefs
-        coefs, barriers = (
-            recordable.copy(self.transition_coefs),
-            np.zeros(self.transition_coefs.shape),
-        )
+        coefs = recordable.copy(self.transition_coefs)
+        barriers = np.zeros(self.transition_coefs.shape)
         barriers[~possible, 0] = -np.inf
         recordable.add(coefs, barriers)
         return coefs

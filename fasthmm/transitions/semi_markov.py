@@ -257,11 +257,9 @@ class SemiMarkov(Transitions):
     @derived
     def _stay_chain(self) -> StayChain:
         stays = self._stays()
-        usual, limit, gains = (
-            int(min(stays.usual(), _MOST_USUAL)),
-            stays.longest(),
-            stays.log_gains(),
-        )
+        usual = int(min(stays.usual(), _MOST_USUAL))
+        limit = stays.longest()
+        gains = stays.log_gains()
         return StayChain(self.transmat, self.log_tables, usual, limit, gains, self._midway)
 
     def markov_matrix(self, mean_durations: Array) -> Array:

@@ -29,10 +29,8 @@ class LagLikelihoods(Likelihoods):
         self.intercepts, self.slopes, self.data = intercepts, slopes, data
         n_states, size, n_lags = slopes.shape
         self.order, (whiteners, self.peaks) = n_lags // size, whiteners_and_peaks(covars)
-        self.filters, self.shifts = (
-            np.empty((n_states, size, n_lags + size)),
-            np.empty((n_states, size)),
-        )
+        self.filters = np.empty((n_states, size, n_lags + size))
+        self.shifts = np.empty((n_states, size))
         _find_filters(whiteners, intercepts, slopes, self.filters, self.shifts)
         if data.has_missing and size > 1:
             self.conditionals = Conditionals(intercepts, covars, whiteners, slopes)

@@ -39,10 +39,8 @@ def find_gaps(x: Array, n_lags: int = 0, usable: Array = _NOTHING) -> Gaps:
     places, keys = np.empty(len(x) * LANES, np.int64), np.empty(len(x) * LANES, np.uint16)
     n_rows = _list_gaps(x[n_lags:], usable, np.empty((1, LANES)), places, keys)
     steps, lanes, bounds = np.empty((3, n_rows + 1), np.int64)
-    rows, order = (
-        np.empty((n_rows, (n_lags + 1) * x.shape[1])),
-        keys[:n_rows].argsort(kind="stable"),
-    )
+    rows = np.empty((n_rows, (n_lags + 1) * x.shape[1]))
+    order = keys[:n_rows].argsort(kind="stable")
     n_groups = _group_gaps(x, places, order, steps, lanes, rows, bounds)
     return Gaps(steps[:n_rows], lanes[:n_rows], rows, bounds[: n_groups + 1])
 

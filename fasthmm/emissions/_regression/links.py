@@ -121,10 +121,8 @@ class _Rows(NamedTuple):
 class _LinkedLikelihoods(Likelihoods):
     def __init__(self, response: Linked, family: Any, coefficients: Array, design: Design) -> None:
         self.response, self.coefficients, self.design = response, coefficients, design
-        self.spreads, self.constants = (
-            response.spreads(family),
-            response.constants(family, design.data),
-        )
+        self.spreads = response.spreads(family)
+        self.constants = response.constants(family, design.data)
         self.zero_mass = family.zero_mass if family.has_zeros else None
         n_pairs, n_sums = self.spreads.size, design.n_products + design.n_slopes + 1
         self.width = 3 * design.data.n_columns + design.table.shape[1]
