@@ -1,6 +1,8 @@
 """Run a job over all rows, by the quickest route that is exact for this model and data."""
 
 import math
+from bisect import bisect
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -32,7 +34,7 @@ _TRANSFER_FROM_ROWS = 20_000
 # The padding that whole sequences may cost, against a burn-in and against the slower routes.
 _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
 _USUAL_BURN_IN = 128
-_PILOT_FROM_NANOSECONDS = 8e5
+_PILOT_FROM_NANOSECONDS, _SET_UP_NANOSECONDS = 8e5, 8e4
 _PILOT_STEPS = 16
 _PILOT_SKEW = 20.0
 _PILOT_PLACES = np.arange(LANES + 1) // 2 * 2 + 1  # In fractions of the data, the same for a pair.
@@ -108,33 +110,37 @@ def first_burn_in(problem: Problem, semiring: Semiring, demand: Demand, longest:
     if demand.n_rows * demand.row_cost < _PILOT_FROM_NANOSECONDS:
         usual = longest >= _USUAL_BURN_IN and problem.chain.may_forget()
         return _USUAL_BURN_IN if usual else math.inf
-    n_steps = _PILOT_STEPS if problem.chain.may_forget() else math.inf
-    while n_steps <= longest:
-        gap = max(_pilot_gap(problem, semiring, demand.n_rows, int(n_steps)), 1e-18)
-        if (
-            gap < 1e-3 and semiring is MAX_PLUS
-        ):  # Paths merge all at once, and some take much longer.
+    gaps = _pilot_gaps(problem, semiring, demand, longest) if problem.chain.may_forget() else ()
+    for n_steps, gap in gaps:
+        if gap >= 1e-3:
+            continue
+        if semiring is MAX_PLUS:  # Paths merge all at once, and some take much longer.
             return min(2 * n_steps + 32, longest)
-        if gap < 1e-3:
-            needed = n_steps * math.log(boundaries.TOLERANCE) / math.log(gap)
-            # Of many boundaries some take much longer, and long lanes can afford to allow for that.
-            return int(min(2.2 * needed, max(1.4 * needed, longest / 48))) + 8
-        if n_steps > longest / 2:
-            break
-        n_steps = min(4 * n_steps, longest // 2 + 1)
+        needed = n_steps * math.log(boundaries.TOLERANCE) / math.log(max(gap, 1e-18))
+        # Of many boundaries some take much longer, and long lanes can afford to allow for that.
+        return int(min(2.2 * needed, max(1.4 * needed, longest / 48))) + 8
     return math.inf
 
 
-def _pilot_gap(problem: Problem, semiring: Semiring, n_rows: int, n_steps: int) -> float:
-    """Run from two different starts at several places, and see how far apart they end."""
-    n_states, places = len(problem.start), _PILOT_PLACES * max(n_rows - n_steps, 0) // LANES
+def _pilot_gaps(
+    problem: Problem, semiring: Semiring, demand: Demand, longest: int
+) -> Iterator[tuple[int, float]]:
+    """Ever more steps, and how far apart they leave runs from two starts, at several places."""
+    counts = [_PILOT_STEPS] * (longest >= _PILOT_STEPS)
+    while counts and counts[-1] <= longest / 2:
+        counts.append(min(4 * counts[-1], longest // 2 + 1))
+    n_states, n_numbers = len(problem.start), n_parts(semiring)
     skew = math.log(_PILOT_SKEW) if semiring is MAX_PLUS else _PILOT_SKEW
-    with Workspace.borrow() as workspace:
-        window = Window(problem.bounds, places, n_steps, 0, 0, workspace, keep_going)
-        lattice = Lattice(problem, semiring, window)
-        lattice.ends[ENTERING, : n_parts(semiring) * (n_states // 2) : n_parts(semiring), 1::2] = (
-            skew
-        )
-        lattice.recurse()
-        records = workspace.take(*boundaries.records_shape(n_states))
-        return boundaries.compare_pairs(semiring, lattice.alpha, lattice.gamma, records)
+    while counts:
+        # One window serves all the counts that take less time than setting up another would.
+        n_served = max(bisect(counts, _SET_UP_NANOSECONDS / (LANES * demand.row_cost)), 1)
+        served, counts = counts[:n_served], counts[n_served:]
+        places = _PILOT_PLACES * max(demand.n_rows - served[-1], 0) // LANES
+        with Workspace.borrow() as workspace:
+            window = Window(problem.bounds, places, served[-1], 0, 0, workspace, keep_going)
+            lattice = Lattice(problem, semiring, window)
+            lattice.ends[ENTERING, : n_numbers * (n_states // 2) : n_numbers, 1::2] = skew
+            lattice.recurse()
+            room = lattice.alpha, lattice.gamma, window.take(*boundaries.records_shape(n_states))
+            gaps = [boundaries.compare_pairs(semiring, n_steps, *room) for n_steps in served]
+        yield from zip(served, gaps, strict=True)

@@ -13,6 +13,7 @@ Arrays = TypeVar("Arrays")
 
 _CACHE_LINE = 64
 _KEPT_BYTES = 40 * 2**20  # A larger workspace is freed after use.
+_MOST_SETS = 64
 
 
 class _Idle(threading.local):
@@ -33,7 +34,7 @@ class Workspace:
     def __init__(self) -> None:
         self._stores: list[Array] = []
         self._arrays: list[Array] = []
-        self._sets: dict[int, tuple[Any, Any, int]] = {}
+        self._sets: dict[tuple[Any, ...], tuple[Any, int]] = {}
         self._position = self._n_bytes = 0
 
     @staticmethod
@@ -71,12 +72,13 @@ class Workspace:
 
     def take_set(self, carve: Callable[..., Arrays], *sizes: Any) -> Arrays:
         """`carve(self.take, *sizes)`, which is not run again for the same sizes."""
-        position, key = self._position, (carve, sizes)
-        known = self._sets.get(position)
-        if known is None or known[0] != key:
-            known = self._sets[position] = key, carve(self.take, *sizes), self._position
-        self._position = known[2]
-        return known[1]
+        known = self._sets.get(key := (self._position, carve, sizes))
+        if known is None:
+            if len(self._sets) >= _MOST_SETS:
+                self._sets.clear()
+            known = self._sets[key] = carve(self.take, *sizes), self._position
+        self._position = known[1]
+        return known[0]
 
 
 def aligned_empty(size: int) -> Array:

@@ -91,10 +91,12 @@ def compare_tasks(records: Array, gaps: Array) -> float:
 
 
 @kernel
-def compare_pairs(semiring: Semiring, alpha: Array, posterior: Array, records: Array) -> float:
-    """The worst disagreement of an even lane with the next, at the window's end."""
+def compare_pairs(
+    semiring: Semiring, n_steps: int, alpha: Array, posterior: Array, records: Array
+) -> float:
+    """The worst disagreement of an even lane with the next, after `n_steps`."""
     last, worst = records[_LAST], 0.0
-    _record(semiring, alpha, posterior, len(alpha) - 1, last)
+    _record(semiring, alpha, posterior, n_steps, last)
     for lane in range(0, LANES, 2):
         worst = max(worst, _gap(last, lane, last, lane + 1, 1))
     return worst
