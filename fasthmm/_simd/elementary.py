@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from fasthmm._simd.symbolic import Real
 from fasthmm._simd.tracing import traced
+from fasthmm._simd.vectors import TABLE_SIZE, look_up
 
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**32) / 2**32  # Few digits, so that its multiples are exact.
@@ -15,6 +17,7 @@ _LN2_LOW = (_LN2 - _LN2_HIGH) + 2.3190468138462996e-17  # What float64 drops of 
 ROUNDER = 1.5 * 2.0**52  # Adding it rounds to a whole number, left in the low bits.
 _BIAS = 1023
 _FRACTION_BITS = 52
+_N_TERMS = {1: 12, 16: 7}  # That leave the series of exp right to rounding, by the table's size.
 
 
 def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
@@ -31,11 +34,13 @@ def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
 
 
 @cache
-def _exp_series() -> list[float]:
-    """Degree 11 for |x| ≤ ln 2 / 2: Taylor's series, its tail folded in by Chebyshev's."""
-    taylor = [1 / math.factorial(power) for power in range(18)]
-    tail = Polynomial([0.0] * 12 + taylor[12:]).convert([-_LN2 / 2, _LN2 / 2], Chebyshev)
-    return list((Polynomial(taylor[:12]) + tail.truncate(12).convert(kind=Polynomial)).coef)
+def _exp_series(n_steps: int) -> list[float]:
+    """For |x| ≤ ln 2 / (2 `n_steps`): Taylor's series, its tail folded in by Chebyshev's."""
+    taylor, n_terms = [1 / math.factorial(power) for power in range(18)], _N_TERMS[n_steps]
+    reach = _LN2 / (2 * n_steps)
+    tail = Polynomial([0.0] * n_terms + taylor[n_terms:]).convert([-reach, reach], Chebyshev)
+    folded = Polynomial(taylor[:n_terms]) + tail.truncate(n_terms).convert(kind=Polynomial)
+    return list(folded.coef)
 
 
 def power_of_two(exponent: Real) -> Real:
@@ -58,25 +63,32 @@ def inverse_power_of_two(x: Real) -> Real:
     return ((2 * _BIAS << _FRACTION_BITS) - exponent).reinterpreted()
 
 
-def _exp_of_rest(x: Real, exponent: Real, *, any_size: bool) -> Real:
-    rest = (exponent * -_LN2_HIGH + x) + exponent * -_LN2_LOW
-    if any_size:  # For huge x the rest is only rounding noise, and for -inf it is NaN.
-        rest = rest.at_least(-0.5).at_most(0.5)
-    return polynomial(rest, _exp_series()[1:]) * rest + 1.0
+def _rest(x: Real, exponent: Real) -> Real:
+    """x - `exponent` ln 2."""
+    return (exponent * -_LN2_HIGH + x) + exponent * -_LN2_LOW
+
+
+def _expm1(rest: Real, n_steps: int) -> Real:
+    return polynomial(rest, _exp_series(n_steps)[1:]) * rest
 
 
 def split_exp(x: Real) -> tuple[Real, Real]:
     """eˣ as a mantissa near 1 and a whole exponent of two."""
     exponent = (x * (1 / _LN2) + ROUNDER) - ROUNDER
-    return _exp_of_rest(x, exponent, any_size=True), exponent
+    # For huge x the rest is only rounding noise, and for -inf it is NaN.
+    return _expm1(_rest(x, exponent).at_least(-0.5).at_most(0.5), 1) + 1.0, exponent
 
 
 def exp_of(x: Real) -> Real:
-    """eˣ for x up to 709. Results below 1e-308 become 0."""
-    x = x.at_least(-_BIAS * _LN2)
-    biased = x * (1 / _LN2) + (ROUNDER + _BIAS)
-    mantissa = _exp_of_rest(x, biased - (ROUNDER + _BIAS), any_size=False)
-    return mantissa * (biased.bits() << _FRACTION_BITS).reinterpreted()
+    """eˣ for x up to 709, as 2^(n / `TABLE_SIZE`) times a series. Below 2e-308 it is 0."""
+    rounder, shift = ROUNDER / TABLE_SIZE, _FRACTION_BITS + 1 - TABLE_SIZE.bit_length()
+    n = x * (1 / _LN2) + rounder
+    # Shifted, n adds its whole part to a float's exponent. The table makes up for its fraction.
+    powers = np.array([2 ** (i / TABLE_SIZE) for i in range(TABLE_SIZE)]).view(np.int64)
+    table = [bits - (i << shift) for i, bits in enumerate(powers.tolist())]
+    power = (look_up(table, n.bits()) + (n.bits() << shift)).reinterpreted()
+    result = power.plus_product(power, _expm1(_rest(x, n - rounder), TABLE_SIZE))
+    return (x > (1 - _BIAS) * _LN2).choose(result, 0.0)
 
 
 def log_of_parts(mantissa: Real, exponent: Real) -> Real:

@@ -39,6 +39,20 @@ class Symbol:
         everywhere = ir.Constant(ir.VectorType(INT32, width), None)
         return type(self)(self.builder, self.builder.shuffle_vector(first, empty, everywhere))
 
+    def shuffled(self, other: Self, lanes: Iterable[int]) -> Self:
+        """The chosen lanes of this vector followed by `other`."""
+        chosen = list(lanes)
+        mask = ir.Constant(ir.VectorType(INT32, len(chosen)), chosen)
+        return type(self)(self.builder, self.builder.shuffle_vector(self.value, other.value, mask))
+
+    def followed_by(self, other: Self) -> Self:
+        return self.shuffled(other, range(2 * self.width))
+
+    def part(self, start: int, width: int = 1) -> Self:
+        if width == 1:
+            return type(self)(self.builder, self.builder.extract_element(self.value, INT32(start)))
+        return self.shuffled(self, range(start, start + width))
+
     def _paired(self, other: Any) -> tuple[ir.Value, ir.Value]:
         if not isinstance(other, Symbol):
             other = type(self)(self.builder, self.element(other))
@@ -119,20 +133,6 @@ class Real(Symbol):
         for lane, scalar in enumerate(scalars):
             vector = builder.insert_element(vector, scalar.value, INT32(lane))
         return Real(builder, vector)
-
-    def shuffled(self, other: Real, lanes: Iterable[int]) -> Real:
-        """The chosen lanes of this vector followed by `other`."""
-        chosen = list(lanes)
-        mask = ir.Constant(ir.VectorType(INT32, len(chosen)), chosen)
-        return Real(self.builder, self.builder.shuffle_vector(self.value, other.value, mask))
-
-    def followed_by(self, other: Real) -> Real:
-        return self.shuffled(other, range(2 * self.width))
-
-    def part(self, start: int, width: int = 1) -> Real:
-        if width == 1:
-            return Real(self.builder, self.builder.extract_element(self.value, INT32(start)))
-        return self.shuffled(self, range(start, start + width))
 
     def _arithmetic(self, instruction: str, other: Any) -> Real:
         return self._emit(instruction, Real.of(self.builder, other), flags=["contract"])

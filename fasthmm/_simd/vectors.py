@@ -29,6 +29,7 @@ def _register_width() -> int:
 
 REGISTER = _register_width()
 LANES = 2 * REGISTER  # Two registers a value keep both FMA units busy.
+TABLE_SIZE = 16 if REGISTER == 8 else 1  # AVX-512 picks among two registers in one instruction.
 
 
 @traced
@@ -131,6 +132,25 @@ def choose(condition: Mask | Bits, if_true: Any, if_false: Any) -> Any:
 
 
 where = traced(choose)
+
+
+def look_up(table: list[int], index: Bits) -> Bits:
+    """The entries of a constant table of `TABLE_SIZE`, by the low bits of `index`."""
+    builder, kind = index.builder, Bits.llvm_type(REGISTER)
+    if len(table) == 1:
+        return Bits(builder, INT64(table[0]))
+    permute = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(kind, [kind] * 3), "llvm.x86.avx512.vpermi2var.q.512"
+    )
+    low, high = ir.Constant(kind, table[:REGISTER]), ir.Constant(kind, table[REGISTER:])
+
+    def entries(own: Bits) -> Bits:
+        if own.width == REGISTER:
+            return Bits(builder, builder.call(permute, [low, own.value, high]))
+        half = own.width // 2
+        return entries(own.part(0, half)).followed_by(entries(own.part(half, half)))
+
+    return entries(index.broadcast(max(index.width, REGISTER))).part(0, index.width)
 
 
 @traced
