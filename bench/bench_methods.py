@@ -24,7 +24,7 @@ KINDS = {  # The family, and the estimator's other settings.
     "Hamilton": (Autoregressive(order=2, form="mean"), {}),
     "logit": (Gaussian(), {"transitions": Logit(on=[0])}),
     "stationary logit": (Gaussian(), {"transitions": Logit(on=[0]), "stationary": True}),
-    "continuous time": (Gaussian(), {"transitions": ContinuousTime(time=1)}),
+    "continuous time": (Gaussian(), {"transitions": ContinuousTime(time=0)}),
     "semi-Markov": (Gaussian(), {"transitions": SemiMarkov(Poisson())}),
     "groups": (Gaussian(), {}),
     "mask of states": (Gaussian(), {}),
@@ -64,7 +64,7 @@ def fitted(kind, n_rows):
         )
     data = {"lengths": np.full(n_sequences, LENGTH)}
     if "regression" in kind or "logit" in kind or kind == "continuous time":
-        data["covariates"] = covariates
+        data["covariates"] = covariates[:, int(kind == "continuous time"), None]
     if kind == "groups":  # The sequences take turns, as in a table that is sorted by date.
         X, data = X.reshape(-1, LENGTH).T.ravel(), {"groups": np.arange(n_rows) % n_sequences}
     if kind == "mask of states":
