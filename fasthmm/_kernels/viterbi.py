@@ -28,7 +28,17 @@ from fasthmm._simd.memory import Memory
 from fasthmm._simd.rows import indices, take_pair
 from fasthmm._simd.symbolic import Bits, Real
 from fasthmm._simd.tracing import traced
-from fasthmm._simd.vectors import LANES, lanes_where, load, maximum, splat, store, where
+from fasthmm._simd.vectors import (
+    LANES,
+    lanes_where,
+    load,
+    load_integer,
+    maximum,
+    short_loop,
+    splat,
+    store,
+    where,
+)
 from fasthmm._typing import Array
 
 
@@ -90,12 +100,15 @@ def _edge_predecessors(
     offsets, sources, ids, weights = transitions
     store(scratch, targets, 0)
     for lane in range(LANES):
-        target, best = int(scratch[0, lane]), -math.inf
+        target, best = int(load(scratch, 0, lane)), -math.inf
+        chosen = target
         for edge in range(offsets[INTO, target], offsets[INTO, target + 1]):
+            short_loop()
             weight = to_log(edge_weight(MAX_PLUS, weights, t, ids[INTO, edge], lane))
             score = load(delta, t, sources[INTO, edge], lane) + weight
-            if score > best:
-                best, scratch[0, lane] = score, sources[INTO, edge]
+            source = load_integer(sources, INTO, edge)
+            chosen, best = source if score > best else chosen, maximum(score, best)
+        store(scratch, float(chosen), 0, lane)
     return load(scratch, 0)
 
 
