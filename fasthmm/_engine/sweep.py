@@ -24,12 +24,12 @@ from fasthmm._engine.window import Window
 from fasthmm._engine.workspace import Workspace
 from fasthmm._kernels import boundaries
 from fasthmm._kernels.forward import ENTERING
-from fasthmm._kernels.semirings import MAX_PLUS, Semiring, n_parts
+from fasthmm._kernels.semirings import MAX_PLUS, SCALED, Semiring, n_parts
 from fasthmm._simd import recordable
 from fasthmm._simd.vectors import LANES
 from fasthmm._typing import Array
 
-_TRANSFER_STATES = 4  # Each state costs a forward pass, so with more a sequential scan is quicker.
+_TRANSFER_STATES = 4
 _TRANSFER_FROM_ROWS = 20_000
 # The padding that whole sequences may cost, against a burn-in and against the slower routes.
 _TIGHT_PADDING, _LOOSE_PADDING = 1.2, 3.0
@@ -84,10 +84,10 @@ def _run_best_route(job: Job, semiring: Semiring) -> list[PartialResult]:
     if plan := whole_plan(demand, bounds, 1, _TIGHT_PADDING):
         return Route(job, semiring, demand, plan).run()
 
-    transfers = (
-        chain.n_states * n_parts(semiring) <= _TRANSFER_STATES and n_rows >= _TRANSFER_FROM_ROWS
-    )
-    longest = demand.longest_burn_in // 8 if transfers else demand.longest_burn_in
+    is_long = n_rows * n_parts(semiring) ** 2 >= _TRANSFER_FROM_ROWS
+    transfers = is_long and chain.n_states <= _most_transfer_states(job, semiring)
+    are_cheap = transfers and chain.n_states * n_parts(semiring) <= _TRANSFER_STATES
+    longest = demand.longest_burn_in // 8 if are_cheap else demand.longest_burn_in
     burn_in = first_burn_in(problem, semiring, demand, longest)
     while burn_in <= longest:
         try:
@@ -100,6 +100,13 @@ def _run_best_route(job: Job, semiring: Semiring) -> list[PartialResult]:
     if transfers and (route := Transfer(job, semiring, demand, even_plan(demand))).find_ends():
         return route.run()
     return SequentialScan(job, semiring, demand, scan_plan(demand)).run()
+
+
+def _most_transfer_states(job: Job, semiring: Semiring) -> int:
+    """Each state costs a forward pass in all lanes, which must beat the scans in one lane."""
+    if semiring is SCALED:  # Its scan is cheap.
+        return _TRANSFER_STATES
+    return max(LANES // 2 if job.needs_lanes else LANES // 3, _TRANSFER_STATES // n_parts(semiring))
 
 
 def first_burn_in(problem: Problem, semiring: Semiring, demand: Demand, longest: int) -> float:

@@ -129,7 +129,7 @@ def test_long_input(kind, layout, contrast):
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("kind", ["sticky", "frozen", "left-to-right", "periodic", "varying"])
-@pytest.mark.parametrize("n_states", [2, 4])
+@pytest.mark.parametrize("n_states", [2, 4, 7])
 def test_transfer_matrices(kind, n_states, monkeypatch):
     monkeypatch.setattr(sweep, "_TRANSFER_FROM_ROWS", 0)
     monkeypatch.setattr(sweep, "first_burn_in", lambda *_: np.inf)
