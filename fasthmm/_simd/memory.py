@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from fasthmm._simd.symbolic import DOUBLE, INT32, INT64, Bits, Real, shaped
+from fasthmm._simd.symbolic import DOUBLE, INT32, INT64, Bits, Real, Symbol, shaped
 
 
 class Memory:
@@ -88,11 +88,27 @@ class Memory:
 
     def read(self, index: Sequence[Bits | int], width: int) -> Real:
         """`width` neighbours on the last axis, as float64."""
-        if width == 1:
-            return self.item(index, types.float64)
-        if not self.holds_vectors:
-            return Real.joined([self.read([*index[:-1], index[-1] + i], 1) for i in range(width)])
-        return Real(self.builder, self.builder.load(self._vector_pointer(index, width), align=8))
+        return self.item(index, types.float64) if width == 1 else self.real(self.raw(index, width))
+
+    def raw(self, index: Sequence[Bits | int], width: int) -> Symbol:
+        """`width` neighbours on the last axis, as a vector of the array's own dtype."""
+        kind = ir.VectorType(self.array.data.type.pointee, width)
+        if self.type.layout == "C":
+            pointer = self.builder.bitcast(self._pointer(index, width), kind.as_pointer())
+            return Symbol(self.builder, self.builder.load(pointer, align=1))
+        places = ([*index[:-1], index[-1] + i] for i in range(width))
+        items = [Symbol(self.builder, self.builder.load(self._pointer(at, 1))) for at in places]
+        return Symbol.joined(items)
+
+    def real(self, raw: Symbol) -> Real:
+        """What `raw` gave, perhaps shuffled, as float64. Whole vectors convert quickest."""
+        dtype, builder = self.type.dtype, self.builder
+        if dtype == types.float64:
+            return Real(builder, raw.value)
+        is_signed = isinstance(dtype, types.Integer) and dtype.signed
+        convert = builder.sitofp if is_signed else builder.uitofp
+        convert = builder.fpext if isinstance(dtype, types.Float) else convert
+        return Real(builder, convert(raw.value, Real.llvm_type(raw.width)))
 
     def write(self, index: Sequence[Bits | int], real: Real) -> None:
         if real.width == 1:

@@ -4,16 +4,18 @@
 the loads and stores.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from numba import types
 
 from fasthmm._simd.jit import inline
 from fasthmm._simd.memory import Memory
-from fasthmm._simd.symbolic import INT64, Bits, Real
+from fasthmm._simd.symbolic import INT64, Bits, Real, Symbol
 from fasthmm._simd.tracing import traced
 from fasthmm._simd.vectors import LANES, load, short_loop, store
 from fasthmm._typing import Array
+
+Vector = TypeVar("Vector", bound=Symbol)
 
 
 @traced
@@ -61,12 +63,12 @@ def _place(table: Memory, row: Bits, column: Bits) -> list[Bits]:
     return [row, column] if table.ndim == 2 else [row + column]
 
 
-def _joined(vectors: list[Real]) -> Real:
+def _joined(vectors: list[Vector]) -> Vector:
     half = len(vectors) // 2
     return _joined(vectors[:half]).followed_by(_joined(vectors[half:])) if half else vectors[0]
 
 
-def _crossed(one: Real, other: Real) -> list[Real]:
+def _crossed(one: Vector, other: Vector) -> list[Vector]:
     """Transpose each 2 × 2 block of the two vectors."""
     places = [(lane, lane + LANES) for lane in range(0, LANES, 2)]
     return [one.shuffled(other, (i + odd for pair in places for i in pair)) for odd in (0, 1)]
@@ -81,8 +83,8 @@ def take(table: Memory, rows: list[Bits], column: Bits) -> Real:
 @traced
 def take_pair(table: Memory, rows: list[Bits], column: Bits) -> list[Real]:
     """`take` of a column and the next."""
-    pairs = [table.read(_place(table, row, column), 2) for row in rows]
-    return _crossed(_joined(pairs[::2]), _joined(pairs[1::2]))
+    pairs = [table.raw(_place(table, row, column), 2) for row in rows]
+    return list(map(table.real, _crossed(_joined(pairs[::2]), _joined(pairs[1::2]))))
 
 
 @inline

@@ -39,6 +39,14 @@ class Symbol:
         everywhere = ir.Constant(ir.VectorType(INT32, width), None)
         return type(self)(self.builder, self.builder.shuffle_vector(first, empty, everywhere))
 
+    @classmethod
+    def joined(cls, scalars: Sequence[Self]) -> Self:
+        builder = scalars[0].builder
+        vector = ir.Constant(shaped(scalars[0].value.type, len(scalars)), ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            vector = builder.insert_element(vector, scalar.value, INT32(lane))
+        return cls(builder, vector)
+
     def shuffled(self, other: Self, lanes: Iterable[int]) -> Self:
         """The chosen lanes of this vector followed by `other`."""
         chosen = list(lanes)
@@ -125,14 +133,6 @@ class Real(Symbol):
         if isinstance(value, Bits):
             return Real(builder, builder.sitofp(value.value, DOUBLE))
         return value if isinstance(value, Real) else Real(builder, DOUBLE(value))
-
-    @classmethod
-    def joined(cls, scalars: Sequence[Real]) -> Real:
-        builder = scalars[0].builder
-        vector = ir.Constant(cls.llvm_type(len(scalars)), ir.Undefined)
-        for lane, scalar in enumerate(scalars):
-            vector = builder.insert_element(vector, scalar.value, INT32(lane))
-        return Real(builder, vector)
 
     def _arithmetic(self, instruction: str, other: Any) -> Real:
         return self._emit(instruction, Real.of(self.builder, other), flags=["contract"])
