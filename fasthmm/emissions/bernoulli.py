@@ -8,17 +8,18 @@ from typing import Self
 import numpy as np
 
 from fasthmm._data import Dataset
-from fasthmm._engine import Likelihoods, Statistics
+from fasthmm._engine import Likelihoods, Statistics, Window
 from fasthmm._model.part import Parameter
+from fasthmm._simd import recordable
 from fasthmm._simd.jit import kernel
-from fasthmm._simd.vectors import load, maximum, splat, store
+from fasthmm._simd.vectors import load, maximum, splat, store, where
 from fasthmm._typing import Array, Values
 from fasthmm.emissions import _by_column as columns
 from fasthmm.emissions._by_column import share
-from fasthmm.emissions._linear import LinearLikelihoods
+from fasthmm.emissions._linear import LinearLikelihoods, Observed
 
 _PARAMETERS = (Parameter("probs", "e", "probability"),)
-_ONES, _ZEROS, _SEEN = range(3)  # The features.
+_ONES, _ZEROS, _SEEN = range(3)  # The weighted counts in the statistic "features".
 
 
 @dataclass(eq=False)
@@ -58,8 +59,7 @@ class Bernoulli(columns.ByColumn):
         return self.replace(probs=np.tile(columns.column_means(data.values, 0.5), (n_states, 1)))
 
     def likelihoods(self, data: Dataset) -> Likelihoods:
-        _find_terms(self.probs, terms := np.empty((len(self.probs), 3, data.n_columns)))
-        return _BernoulliLikelihoods(terms, data)
+        return _BernoulliLikelihoods(self.probs, data)
 
     def m_step(self, sums: Statistics, free: Set[str]) -> Self:
         if "probs" not in free:
@@ -84,19 +84,56 @@ class Bernoulli(columns.ByColumn):
 
 
 class _BernoulliLikelihoods(LinearLikelihoods):
-    """Ones and zeros are both counted, so that either may be impossible."""
+    """log p(x) = x logit p + log(1 - p). For p = 1 it has no such form, and zeros are ruled out."""
+
+    def __init__(self, probs: Array, data: Dataset) -> None:
+        _find_terms(probs, terms := np.empty((len(probs), 2, data.n_columns)))
+        super().__init__(terms, data)
+        self.probs = probs
 
     def fill(self, values: Array, features: Array) -> None:
         _fill(values, features)
+
+    def log_density(self, window: Window, observed: Observed, out: Array) -> None:
+        super().log_density(window, observed, out)
+        _rule_out_zeros(observed.values, self.probs, out)
+
+    def new_statistics(self) -> Statistics:
+        return {"features": recordable.zeros((len(self.probs), 3, self.probs.shape[1]))}
+
+    def accumulate(
+        self, window: Window, observed: Observed, weights: Array, sums: Statistics
+    ) -> None:
+        self.add_features(window, observed, weights, own := recordable.zeros(self.shape))
+        _add_counts(own, sums["features"])
 
 
 @kernel
 def _find_terms(probs: Array, terms: Array) -> None:
     for k in range(len(probs)):
         for d in range(probs.shape[1]):
-            store(terms, math.log(load(probs, k, d)), k, _ONES, d)
-            store(terms, math.log1p(-load(probs, k, d)), k, _ZEROS, d)
-            store(terms, 0.0, k, _SEEN, d)
+            chance = load(probs, k, d)
+            of_zero = math.log1p(-chance) if chance < 1 else 0.0
+            store(terms, math.log(chance) - of_zero, k, 0, d)
+            store(terms, of_zero, k, 1, d)
+
+
+@kernel
+def _rule_out_zeros(values: Array, probs: Array, out: Array) -> None:
+    for k in range(len(probs)):
+        for d in range(probs.shape[1]):
+            for t in range(0 if load(probs, k, d) < 1 else len(out)):
+                store(out, where(load(values, t, d) == 0.0, -math.inf, load(out, t, k)), t, k)
+
+
+@kernel
+def _add_counts(features: Array, counts: Array) -> None:
+    for k in range(len(counts)):
+        for d in range(counts.shape[2]):
+            ones, seen = load(features, k, 0, d), load(features, k, 1, d)
+            counts[k, _ONES, d] += ones
+            counts[k, _ZEROS, d] += maximum(seen - ones, 0.0)
+            counts[k, _SEEN, d] += seen
 
 
 @kernel
@@ -112,5 +149,4 @@ def _fill(values: Array, features: Array) -> None:
     for t in range(len(values)):
         for d in range(values.shape[1]):
             store(features, maximum(load(values, t, d), 0.0), t, d)
-            store(features, maximum(1.0 - load(values, t, d), 0.0), t, values.shape[1] + d)
         store(features, splat(0.0), t, features.shape[1] - 1)
