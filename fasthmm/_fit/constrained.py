@@ -12,17 +12,16 @@ from fasthmm._fit.constraints import Constraints
 from fasthmm._fit.em import EM, Run, em_step
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.monitor import ConvergenceMonitor
-from fasthmm._fit.order import is_symmetric, order_by_mean
+from fasthmm._fit.order import best_orders, is_symmetric, order_by_mean, swapped
 from fasthmm._fit.search.race import FIRST_STEPS, Race
 from fasthmm._fit.search.starts import Starts, hedged
 from fasthmm._fit.search.ties import Ties
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._typing import Array
 
 _EXAMPLE_ROWS, _SAMPLE_ROWS, _LARGE = 256, 8192, 2**15
-_MOST_PERMUTED = 4  # States, up to which every naming is tried.
-_RESTARTS = 8  # Otherwise, of a climb by swaps.
-_MOST_NAMINGS, _MOST_RACED = 500, 4
+_RESTARTS, _MOST_NAMINGS, _MOST_RACED = 8, 500, 4
 _CLOSE = 1.0  # A gain from exact steps that shows that the quick ones may have misled the search.
 
 
@@ -133,28 +132,21 @@ class ConstrainedFit(Fit):
         neutral = Starts(self.plain.template, sample, rng).neutral
         loose = self._aside(self.plain.template, self.plain.free).run()
         loose = hedged(loose, neutral, self.plain.free, sample.n_rows)
-        em, runs = EM(self._constraints.on(loose, is_exact), sample, self.free), dict[Any, Run]()
+        em = EM(self._constraints.on(loose, is_exact), sample, self.free)
 
-        def score(order: tuple[int, ...]) -> float:
-            if order not in runs and len(runs) < _MOST_NAMINGS:
-                start = self._constraints.on(loose.take_states(np.array(order)), is_exact)
-                runs[order] = Run(start, em, accelerated=False)
-                runs[order].advance(min(FIRST_STEPS, self.n_iter))
-            return runs[order].objective if order in runs else -np.inf
+        def start(order: Any) -> Model:
+            return self._constraints.on(loose.take_states(np.array(order)), is_exact)
 
-        for order in itertools.permutations(range(n_states)) if n_states <= _MOST_PERMUTED else ():
-            score(order)
-        for _ in range(_RESTARTS if n_states > _MOST_PERMUTED else 0):
-            order, last = tuple(rng.permutation(n_states).tolist()), None
-            while order != last and len(runs) < _MOST_NAMINGS:
-                last = order
-                for pair in itertools.combinations(range(n_states), 2):
-                    order = max(order, _swapped(order, *pair), key=score)
+        def score(order: Array) -> float:
+            run = Run(start(order), em, accelerated=False)
+            run.advance(min(FIRST_STEPS, self.n_iter))
+            return run.objective
+
+        orders = best_orders(score, n_states, _RESTARTS, _MOST_NAMINGS, rng)
         ties = Ties(sample, self._constraints.on(neutral, is_exact).constrained(), self.free)
         race = Race(self.source, ties, self.n_iter, lambda *_: None)
         race.enter([found])
-        ranked = sorted(runs.values(), key=lambda run: -run.objective)[:_MOST_RACED]
-        race.enter([run.start for run in ranked])
+        race.enter(map(start, orders[:_MOST_RACED]))
         return race.leader.model
 
     def _in_order(self, model: Model) -> Model:
@@ -162,10 +154,6 @@ class ConstrainedFit(Fit):
         ranks, order = np.argsort(order_by_mean(model)), (states := tuple(range(model.n_states)))
         for i, j in itertools.combinations(states, 2):
             is_late = ranks[order[i]] > ranks[order[j]]
-            if is_late and self._constraints.is_unchanged_by(np.array(_swapped(states, i, j))):
-                order = _swapped(order, i, j)
+            if is_late and self._constraints.is_unchanged_by(np.array(swapped(states, i, j))):
+                order = swapped(order, i, j)
         return model if order == states else model.take_states(np.array(order))
-
-
-def _swapped(order: tuple[int, ...], i: int, j: int) -> tuple[int, ...]:
-    return tuple(order[j if at == i else i if at == j else at] for at in range(len(order)))

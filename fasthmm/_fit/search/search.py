@@ -9,6 +9,7 @@ import numpy as np
 
 from fasthmm._fit.em import EM, Run, Stop, em_step
 from fasthmm._fit.order import is_symmetric
+from fasthmm._fit.search import structure
 from fasthmm._fit.search.assigned import assigned_statistics, likeliest_states, posteriors
 from fasthmm._fit.search.misfit import STRETCH_ROWS, Residuals, worst_of, worst_stretches
 from fasthmm._fit.search.moves import Moves
@@ -69,8 +70,9 @@ class Search:
             self.starts = Starts(self.template, self.starts.sample, self.rng)
         race = self._race(self.starts.sample)
         fresh = iter(self.starts)
-        if not self._is_easy(race, fresh):
+        if not (is_easy := self._is_easy(race, fresh)):
             self._try_starts(race, fresh)
+        if self._try_numberings(race) or not is_easy:
             self._try_moves(race, self.starts)
         if race.source is self.source:
             return race.leader
@@ -161,6 +163,15 @@ class Search:
             is_enough = race.count_agreeing() >= _ENOUGH_AGREEING or race.n_passes > most_passes / 4
             if is_enough and self.n_init is None:
                 return
+
+    def _try_numberings(self, race: Race) -> bool:
+        """Whether the starts had put the states of a chain with zeros in the wrong places."""
+        if not (self._may_move and (loose := structure.without_zeros(self.starts, self.free))):
+            return False
+        template, free = loose
+        settings = self.n_iter, self.n_init, self.rng, self._watch_aside
+        found = Search(template, race.source, free, *settings).best_run().model
+        return race.enter(structure.renumbered(self.starts, posteriors(found, race.source)))
 
     def _try_moves(self, race: Race, starts: Starts) -> None:
         """Until so many in a row have failed that more are unlikely to help."""
