@@ -1287,6 +1287,11 @@ class BaseHMM(BaseEstimator):
     def _start(self) -> Start:
         if self.stationary not in (False, True):
             raise ValueError(f"stationary must be True or False, but is {self.stationary!r}")
+        if self.stationary and self._max_jump is not None:
+            raise ValueError(
+                "stationary=True does not suit a left-to-right model, which would start in its "
+                "last state and stay there"
+            )
         if self.stationary:
             return StationaryStart(self.startprob_prior)
         startprob = getattr(self, "startprob_", None)
@@ -1587,11 +1592,6 @@ class BaseHMM(BaseEstimator):
         return model.with_values(dict.fromkeys(named))
 
     def _prepared(self, model: Model, data: Dataset, covariates: Covariates | None) -> Model:
-        if self.stationary and self._max_jump is not None:
-            raise ValueError(
-                "stationary=True does not suit a left-to-right model, which would start in its "
-                "last state and stay there"
-            )
         return model.prepare(data, covariates)
 
     def _step_online(
@@ -1618,9 +1618,9 @@ class BaseHMM(BaseEstimator):
         """Make possible what the first batch happened to lack."""
         running = self._last_fit.running
         assert running is not None
-        model = self._unchecked_model()
         if any(rules_out(running.values[name], mask) for name, mask in running.unseen.items()):
-            model = running.opened(self._with_constraints(model), self._named(model, "params"))
+            model = self._with_constraints(self._plain_model())
+            model = running.opened(model, self._named(model, "params"))
             self._store(model)
             self._last_fit = self._last_fit._replace(running=running.moved_to(model))
 

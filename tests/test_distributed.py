@@ -230,7 +230,7 @@ def test_what_a_bag_cannot_take_is_refused():
     with pytest.raises(ValueError, match="out must be None"):
         gaussian().predict(bag, out=np.empty(3, int))
     for method in ("predict_proba", "decode", "partial_fit"):
-        with pytest.raises(ValueError, match="only fit, score and predict"):
+        with pytest.raises(ValueError, match="only fit, score, aic, predict"):
             getattr(gaussian(), method)(bag)
     for call in ("fit", "score"):
         with pytest.raises(ValueError, match="the bag has no sequences"):

@@ -14,7 +14,7 @@ import numpy as np
 from fasthmm._data import checks
 from fasthmm._engine import Likelihoods, Statistics, Window, Wrapped, add_statistics
 from fasthmm._fit.blending import are_alike, blended, entries, families, lifted
-from fasthmm._fit.unseen import NO_EVENTS, Masks, find_unseen, still_unseen
+from fasthmm._fit.unseen import NO_EVENTS, Masks, find_unseen, restarted, still_unseen
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model, Sums
 from fasthmm._model.observations import Observations
@@ -69,7 +69,7 @@ class Running:
                 if name in unseen:
                     fixed &= ~unseen[name]
                 values[name] = lifted(values[name], domain, fixed, reserve)
-        return model.with_values(values).constrained()
+        return restarted(model.with_values(values), unseen, free).constrained()
 
     def moved_to(self, model: Model) -> Self:
         """With `model` in place of the result of a first fit."""

@@ -86,9 +86,13 @@ def reopened(model: Model, unseen: Masks, free: Set[str], n_rows: int, n_sequenc
             room = min(1 / (n_sequences if name == "startprob" else n_rows), _MOST_ROOM)
             room *= _unit(entries(values[name]), domain)
             values[name] = lifted(values[name], domain, ~unseen[name], room)
-    model = model.with_values(values)
-    if "transmat" in free and "transmat" in unseen:
-        return model._replace(transitions=model.transitions.restarted(unseen["transmat"]))
+    return restarted(model.with_values(values), unseen, free)
+
+
+def restarted(model: Model, unseen: Masks, free: Set[str]) -> Model:
+    """`model` without the slopes of unseen transitions, which may have grown to any size."""
+    for name in free & unseen.keys() & {"transmat", "rates"} & model.transitions.values().keys():
+        model = model._replace(transitions=model.transitions.restarted(unseen[name]))
     return model
 
 

@@ -49,17 +49,37 @@ def sample(
     pieces = []
     for begin, end in pairwise(ends):
         own = covariates and covariates[begin:end]
-        if must_end:
-            paths.append(sample_to_end(model, end - begin, first, rng))
-        else:
-            paths.append(model.sample_states(end - begin, first, own, rng))
+        paths.append(sample_path(model, end - begin, first, own, must_end, rng))
         if emission.n_lags:  # No sequence may see the rows of the one before.
             pieces.append(emission.sample_at(paths[-1], own, rng))
     states = join_arrays(paths)
     return join_arrays(pieces) if pieces else emission.sample_at(states, covariates, rng), states
 
 
-def sample_to_end(model: Model, n_rows: int, first: int | None, rng: np.random.Generator) -> Array:
+def sample_path(
+    model: Model,
+    n_rows: int,
+    first: int | None,
+    covariates: Covariates | None,
+    must_end: bool,
+    rng: np.random.Generator,
+) -> Array:
+    """The states of one sequence. Rows before the chain begins show its first state."""
+    n_before = min(model.emission.n_stateless, n_rows - 1)
+    draw = _sample_to_end if must_end else Model.sample_states
+    if not n_before:
+        return draw(model, n_rows, first, covariates, rng)
+    path = draw(model, n_rows - n_before, first, covariates and covariates[n_before:], rng)
+    return np.append(path[:1].repeat(n_before), path)
+
+
+def _sample_to_end(
+    model: Model,
+    n_rows: int,
+    first: int | None,
+    covariates: Covariates | None,
+    rng: np.random.Generator,
+) -> Array:
     """A path of the chain given that it ends in the last state, from `first` if that is given.
 
     That is a draw from the posterior, for rows that say nothing but this.
@@ -68,13 +88,13 @@ def sample_to_end(model: Model, n_rows: int, first: int | None, rng: np.random.G
     start = model.start if first is None else FreeStart(np.eye(1, n_states, first)[0])
     silent = model._replace(start=start, emission=Categorical(np.ones((n_states, 1))))
     data = read_data(silent.emission, np.zeros((n_rows, 1), np.uint8), None, None, 1)
-    observed = Observations(data, ending_in_last(None, bounds, n_states), n_jobs=1)
+    observed = Observations(data, ending_in_last(None, bounds, n_states), None, covariates, 0, 1)
     try:
         with np.errstate(under="ignore"):
             return sample_paths(ChunkedFilter(silent, observed), 1, rng)[0]
     except ImpossibleSequence:
         raise ValueError(
-            f"must_end=True, but no path reaches state {n_states - 1} in n_samples={n_rows} rows"
+            f"must_end=True, but no path reaches state {n_states - 1} in {n_rows} rows"
         ) from None
 
 

@@ -44,7 +44,10 @@ class Transitions(Part):
         """Take on these settings of its estimator, in place."""
         if max_jump is not None or np.any(np.not_equal(transmat_prior, 1)):
             what = "transmat_prior" if max_jump is None else "left_to_right"
-            raise ValueError(f"{what} does not apply to {type(self).__name__} transitions")
+            raise ValueError(
+                f"{what} does not apply to {type(self).__name__} transitions, which have no matrix "
+                "for one step. Rule out jumps by zeros in their own parameters"
+            )
         return self
 
     def fitted(self) -> Self:
@@ -97,7 +100,7 @@ class Transitions(Part):
         raise NotImplementedError
 
     def restarted(self, entries: Array) -> Self:
-        """A copy whose other parameters agree with `transmat` on the masked `entries`."""
+        """A copy in which the masked `entries` of `transmat` or `rates` have no slopes."""
         return self
 
     def matrices(self, covariates: Array | None) -> Any:
@@ -118,7 +121,7 @@ class Transitions(Part):
 
     def equilibria(self, covariates: Array) -> Array:
         """The stationary distribution of each row's matrix."""
-        raise ValueError(f"stationary=True does not suit {type(self).__name__} transitions")
+        return self.equilibrium()[None].repeat(len(covariates), axis=0)
 
     def long_run_shares(
         self, startprob: Array | None, unseen: Array | None, covariates: Array | None

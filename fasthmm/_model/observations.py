@@ -34,7 +34,7 @@ def is_bag(X: Any) -> bool:
 
 def refuse_bag(X: Any) -> None:
     if is_bag(X):
-        raise ValueError("only fit, score and predict take a Dask bag")
+        raise ValueError("only fit, score, aic, predict and uncertainty take a Dask bag")
 
 
 def read_data(

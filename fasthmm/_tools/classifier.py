@@ -69,6 +69,7 @@ class HMMClassifier(ClassifierMixin, BaseEstimator):
         *,
         lengths: ArrayLike | None = None,
         groups: Data | str | None = None,
+        sample_weight: ArrayLike | None = None,
         covariates: Data | None = None,
     ) -> Self:
         """Fit a model to the sequences of each class.
@@ -78,7 +79,7 @@ class HMMClassifier(ClassifierMixin, BaseEstimator):
         X
         y : array-like of shape (n_sequences,)
             The class of each sequence. With `groups`, it may be given for each row.
-        lengths, groups, covariates
+        lengths, groups, sample_weight, covariates
 
         Returns
         -------
@@ -103,17 +104,21 @@ class HMMClassifier(ClassifierMixin, BaseEstimator):
             )
         data, grouping = _read_sequences(X, lengths, groups, covariates)
         labels = _read_classes(y, data["lengths"], grouping)
-        classes, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
-        prior = self._read_prior(counts)
+        classes, which = np.unique(labels, return_inverse=True)
+        weights = grouping.matched(sample_weight, "sample_weight") if grouping else sample_weight
         # Prepared on all the data, so that every class has the same symbols, levels and floors.
         with np.errstate(under="ignore"):
-            whole, observed = copied(model)._prepare(data["X"], data["lengths"], data["covariates"])
+            whole, observed = copied(model)._prepare(**data, weights=weights)
         assert isinstance(whole, Fit)
+        if not (counts := np.bincount(which, observed.weights)).all():
+            raise ValueError(f"sample_weight is zero for all of class {classes[counts.argmin()]}")
+        prior = self._read_prior(counts)
 
         def task(index: int, label: Any) -> Task:
             own, bounds, chosen = copied(model), observed.data.bounds, which == index
             rows = observed.take_ranges(bounds[:-1][chosen], bounds[1:][chosen])
-            fit = varied(whole, source=rows, monitor=own.monitor_, random_state=own.random_state)
+            source = rows.without_weightless()
+            fit = varied(whole, source=source, monitor=own.monitor_, random_state=own.random_state)
             return Task(f"class {label!r}", own, None, None, None, (fit, rows))
 
         tasks = (task(index, label) for index, label in enumerate(classes.tolist()))

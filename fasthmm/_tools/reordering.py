@@ -133,14 +133,22 @@ def _constraints(estimator: BaseHMM, model: Model, states: Array) -> dict[str, A
     old = Constraints.read(model, estimator.fixed, estimator.tied)
     settings = {"fixed": dict(estimator.fixed or {}), "tied": dict(estimator.tied or {})}
     for name, rule in old.rules.items():
-        if rule.fixed.size != np.prod(shape := old.shapes[name]):
-            raise ValueError(f"the constraints on a sparse {name}_ cannot be reordered")
+        if rule.fixed.size != np.prod(shape := old.shapes[name]):  # Of a sparse matrix.
+            checks.require_room(
+                np.prod(shape), f"the constraints on {name}_, written out", "Drop them."
+            )
+            fixed, groups = np.full(shape, np.nan), np.full(shape, -1)
+            stored = model.values()[name].tocoo().coords
+            fixed[stored], groups[stored] = rule.fixed, rule.groups
+            for setting, table in ("fixed", fixed), ("tied", groups):
+                if name in settings[setting]:
+                    settings[setting][name] = _taken(table, (0, 1), states)
+            continue
         new = rule.take_states(states, shape)
         for setting, field in (("fixed", "fixed"), ("tied", "groups")):
             before, after = getattr(rule, field), getattr(new, field)
-            for key in settings[setting].keys() & {name, name + "_"}:
-                if not np.array_equal(before, after, equal_nan=True):
-                    settings[setting][key] = after.reshape(shape)
+            if name in settings[setting] and not np.array_equal(before, after, equal_nan=True):
+                settings[setting][name] = after.reshape(shape)
     return {name: value for name, value in settings.items() if value}
 
 

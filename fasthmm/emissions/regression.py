@@ -100,7 +100,10 @@ class Regression(Emission):
     def _response(self) -> Response:
         if (response := _RESPONSES.get(type(self.family))) is None:
             names = ", ".join(f"{kind.__name__}()" for kind in _RESPONSES)
-            raise ValueError(f"Regression takes one of {names}, but has {self.family!r}")
+            is_family = isinstance(self.family, Emission)
+            found = f"{type(self.family).__name__}()" if is_family else repr(self.family)
+            advice = ". Pass the lags as covariates" if is_family and self.family.n_lags else ""
+            raise ValueError(f"Regression takes one of {names}, but has {found}{advice}")
         return response
 
     @property

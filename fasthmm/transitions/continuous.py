@@ -316,6 +316,11 @@ class ContinuousTime(Transitions):
             new.rate_slopes = np.zeros((*new.rates.shape, len(self.baseline)))
         return new
 
+    def restarted(self, entries: Array) -> Self:
+        if self.rate_slopes is None:
+            return self
+        return self.replace(rate_slopes=np.where(entries[..., None], 0.0, self.rate_slopes))
+
     def fitted(self) -> Self:
         new = super().fitted()
         np.fill_diagonal(new.rates, 0 - new.rates.sum(axis=1))

@@ -12,6 +12,7 @@ from fasthmm._fit.constraints import Constraints
 from fasthmm._fit.em import Run, Stop
 from fasthmm._fit.search.assigned import posteriors
 from fasthmm._fit.vector import Layout
+from fasthmm._inference.sampling import sample_path
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
@@ -67,9 +68,8 @@ class Bootstrap:
         model, source, data, n_lags = self.model, self.source, self.source.data, self.source.n_lags
         path, spans = np.zeros(data.n_rows, np.int64), list(pairwise(data.bounds.tolist()))
         for begin, end in spans:
-            rows = slice(begin + n_lags, end)
-            covariates = None if source.covariates is None else source.covariates[rows]
-            path[rows] = model.sample_states(end - rows.start, None, covariates, rng)
+            covariates = source.covariates and source.covariates[begin:end]
+            path[begin:end] = sample_path(model, end - begin, None, covariates, False, rng)
         if n_lags and not model.emission.covariate_keys():
             values = data.values.astype(np.float64)
             for begin, end in spans:
