@@ -397,3 +397,15 @@ def test_an_impossible_sequence_is_named():
 def test_refusals(transitions, message):
     with pytest.raises(ValueError, match=message):
         HMM(2, Gaussian(), transitions=transitions).fit(np.arange(10.0))
+
+
+@pytest.mark.parametrize("means", [[60.0, 3.0], [13.0, 35.0]])
+def test_a_fit_finds_stays_that_pile_up_at_max_duration(means):
+    def model(durations, **settings):
+        chain = SemiMarkov(durations, 12, [[0, 1], [1, 0]])
+        return HMM(2, Gaussian([[0], [4]], [[1], [1]]), transitions=chain, **settings)
+
+    truth = model(NegativeBinomial(means, [0.01, 0.1]))
+    truth.startprob_ = [0.5, 0.5]
+    X, _ = truth.sample(900, random_state=0)
+    assert model(NegativeBinomial(), random_state=0).fit(X).score(X) > truth.score(X)

@@ -185,22 +185,39 @@ class Counts(Durations):
     def proposal(
         self, lengths: Lengths, weights: Array, free: Set[str], most: tuple[float, float]
     ) -> dict[str, Array]:
-        """By Fisher's scoring."""
+        """By Fisher's scoring: the top of a quadratic, within bounds on both parameters.
+
+        That top lies where one of them has its free step or its bound, and the other the best step
+        given that. Under truncation they are so correlated that two clipped steps may descend.
+        """
         names, scores = [*self.family.values(), ""], self._scores(lengths)
         slopes = np.einsum("ikn,kn->ik", scores, weights)
         n_stays = np.maximum(weights, 0).sum(axis=1)
         information = np.einsum("ikn,jkn->ijk", scores * np.exp(lengths.logs), scores) * n_stays
-        means, dispersions = (each[:, 0] for each in self.moments())
-        inverse = (names[0] in free) / (information[0, 0] + 1e-300)
-        rest = information[1, 1] * (1 + 1e-9) - information[0, 1] ** 2 * inverse
-        step = (slopes[1] - information[0, 1] * inverse * slopes[0]) / np.maximum(rest, 1e-100)
-        room = np.minimum(_MOST_GROWTH * dispersions + 1, most[1] / np.maximum(means, 1))
-        step = np.clip(step, -dispersions, np.maximum(room - dispersions, 0)) * (names[1] in free)
-        moved = means + (slopes[0] - information[0, 1] * step) * inverse
-        room = np.minimum(most[0], most[1] / np.maximum(dispersions + step, 1e-100))
-        room = np.maximum(np.minimum(_MOST_GROWTH * means + 1, room), means)
-        moved = moved.clip(means / _MOST_GROWTH, room)
-        return dict(zip(names[:-1], (moved[:, None], (dispersions + step)[:, None]), strict=False))
+        old, coupling = np.array(self.moments())[..., 0], information[0, 1]
+        curvatures = information.diagonal().T * [[1], [1 + 1e-9]] + 1e-100
+        is_free = [name in free for name in names[:2]]
+
+        def bounded(i: int, step: Array, other: Array) -> Array:
+            """The step of parameter i, where the other one will be `other`."""
+            if i:
+                low, room = 0.0, most[1] / np.maximum(other, 1)
+            else:
+                low = old[0] / _MOST_GROWTH
+                room = np.minimum(most[0], most[1] / np.maximum(other, 1e-100))
+            room = np.minimum(room, _MOST_GROWTH * old[i] + 1)
+            return step.clip(low - old[i], np.maximum(room - old[i], 0)) * is_free[i]
+
+        steps = np.empty((2, *old.shape))  # By which parameter goes first.
+        for i, j in (0, 1), (1, 0):
+            share = is_free[j] * coupling / curvatures[j]
+            rest = np.maximum(curvatures[i] - share * coupling, 1e-100)
+            steps[i, i] = bounded(i, (slopes[i] - share * slopes[j]) / rest, old[j])
+            given = (slopes[j] - coupling * steps[i, i]) / curvatures[j]
+            steps[i, j] = bounded(j, given, old[i] + steps[i, i])
+        gains = (steps * (slopes - curvatures * steps / 2)).sum(1) - coupling * steps.prod(1)
+        new = old + np.where(gains[0] > gains[1], steps[0], steps[1])
+        return dict(zip(names[:-1], new[..., None], strict=False))
 
 
 class Table(Durations):
