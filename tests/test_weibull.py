@@ -155,3 +155,11 @@ def test_residuals_are_standard_normal():
 def test_values_must_be_positive(value):
     with pytest.raises(ValueError, match=r"positive numbers.*row 2"):
         HMM(2, Weibull()).fit([1, 2, value, 3])
+
+
+@pytest.mark.filterwarnings("ignore::fasthmm.SpareStateWarning")
+def test_no_step_falls_from_the_start_for_a_column_with_one_value():
+    X = np.hstack([draws(2.0, n_rows=120), np.full((120, 1), np.nan)])
+    X[0, 1] = 2.5
+    history = HMM(2, Weibull(), random_state=0).fit(X).monitor_.history
+    assert np.diff(history).min() > -1e-8

@@ -75,6 +75,10 @@ class Weibull(Univariate):
         powers = np.exp(shape * (logs - logs.max()))
         return {"shapes": shape, "scales": np.exp(logs.max() + np.log(powers.mean()) / shape)}
 
+    def initialize(self, n_states: int, data: Dataset, rng: np.random.Generator) -> Self:
+        family = super().initialize(n_states, data, rng)
+        return family.replace(shapes=np.minimum(family.shapes, np.sqrt(self._cap)))
+
     def precisions(self) -> Array:
         return np.minimum(self.shapes, 1e150) ** 2
 
