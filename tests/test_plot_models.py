@@ -12,7 +12,7 @@ from statsmodels.tsa.stattools import acf
 
 from fasthmm import HMM, GaussianHMM, plot
 from fasthmm.emissions import Autoregressive, Categorical, Gamma, Gaussian, Independent, Poisson
-from fasthmm.transitions import ContinuousTime, SemiMarkov
+from fasthmm.transitions import Constant, ContinuousTime, SemiMarkov
 from tests.test_plot import AWKWARD, texts
 
 RNG = np.random.default_rng(0)
@@ -181,3 +181,10 @@ def test_groups_are_drawn_one_after_another():
     grouped = plot.densities(preset(), frame, groups="id")
     stacked = plot.densities(preset(), [0.0, 5, 2, 6, 1, 7], [3, 3])
     assert_array_equal(grouped.lines[0].get_ydata(), stacked.lines[0].get_ydata())
+
+
+def test_a_matrix_that_the_transition_model_holds_is_drawn_before_any_fit():
+    switches = preset(SemiMarkov(Poisson([3, 9]), transmat=[[0, 1], [1, 0]]))
+    assert_array_equal(plot.transitions(switches).images[0].get_array(), [[0, 1], [1, 0]])
+    (stays,) = plot.dwell_times(preset(Constant([[0.8, 0.2], [0.5, 0.5]]))).lines
+    assert_allclose(stays.get_ydata()[:2], [0.2, 0.16])

@@ -62,6 +62,13 @@ def names_of(model: Any, labels: Any) -> list[str]:
     return [f"state {name}" for name in names] if labels is None else names
 
 
+def typical_matrix(model: Any, part: Any) -> Any:
+    """`transmat_`, or else the one in the transition model `part`, unless covariates rule it."""
+    if hasattr(model, "transmat_"):
+        return model.transmat_
+    return None if part is None or part.refers_to_covariates() else part.transmat
+
+
 def read_interval(dt: Any, is_continuous: bool) -> float | None:
     if is_continuous and dt is None:
         raise ValueError("in continuous time the probabilities depend on the interval: pass dt")

@@ -16,7 +16,16 @@ from fasthmm._docstrings import shared_parameters
 from fasthmm._inference.paths import segments
 from fasthmm._model.emission import Emission
 from fasthmm._typing import Array, Data
-from fasthmm.plot._canvas import AS_TEXT, MOST_NAMED, by_group, colours_of, legend, names_of, panels
+from fasthmm.plot._canvas import (
+    AS_TEXT,
+    MOST_NAMED,
+    by_group,
+    colours_of,
+    legend,
+    names_of,
+    panels,
+    typical_matrix,
+)
 from fasthmm.transitions import ContinuousTime, SemiMarkov
 
 if TYPE_CHECKING:  # It would load scikit-learn.
@@ -227,7 +236,7 @@ def dwell_times(
         leaving, unit = part.rates.sum(axis=1), "days" if part.dated else str(part.time)
     elif isinstance(part, SemiMarkov):
         leaving = 1 / part.mean_durations()
-    elif (matrix := getattr(model, "transmat_", None)) is None:
+    elif (matrix := typical_matrix(model, part)) is None:
         raise ValueError("the dwell times depend on covariates, whose means only a fit records")
     else:
         leaving = 1 - checks.read_transmat(matrix, "transmat_", len(names)).diagonal()

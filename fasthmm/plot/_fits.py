@@ -23,6 +23,7 @@ from fasthmm.plot._canvas import (
     legend,
     read_interval,
     state_names,
+    typical_matrix,
 )
 from fasthmm.plot._series import WIDE, draw_line
 from fasthmm.transitions import ContinuousTime
@@ -77,9 +78,8 @@ def transitions(
     elif hasattr(model, "get_params"):
         if part is not None and part.has_durations:
             meaning = "probability when a stay ends"
-        if not hasattr(model, "transmat_"):
+        if (given := typical_matrix(model, part)) is None:
             raise ValueError("model has no transmat_: fit it, or pass a transition matrix")
-        given = given.transmat_
     labels = getattr(model, "state_names_", None) if labels is None else labels
     n_states = max(np.shape(given), default=1)
     matrix = checks.read_transmat(given, "transmat_", n_states)
