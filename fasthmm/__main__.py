@@ -134,11 +134,11 @@ def _other_models() -> None:
         model = HMM(n_states, family, random_state=0).fit(X, covariates=covariates)
         _query(model, X, covariates=covariates)
     chain, times = transitions.ContinuousTime(0), np.arange(_N_ROWS) + covariates
-    _query(
-        HMM(3, family, transitions=chain, random_state=0).fit(X, covariates=times),
-        X,
-        covariates=times,
-    )
+    model = HMM(3, family, transitions=chain, random_state=0).fit(X, covariates=times)
+    _query(model, X, covariates=times)
+    stays = transitions.SemiMarkov(emissions.NegativeBinomial())
+    _query(HMM(3, family, transitions=stays, random_state=0).fit(X), X)
+    _query(HMM(2, emissions.Autoregressive(form="mean"), random_state=0).fit(X), X)
     HMM(3, family, random_state=0, stationary=True).fit(X)
     HMM(3, family, random_state=0).partial_fit(X).partial_fit(X)
     vhmm.VariationalGaussianHMM(3, random_state=0).fit(X).score(X)
@@ -152,7 +152,7 @@ def _steps() -> dict[str, Callable[[], None]]:
         **{f"{n_states} states": partial(_chain, n_states) for n_states in _STATE_COUNTS},
         **{name: partial(_family, kind) for name, kind in exported.items() if kind not in bases},
         "Regression": _regressions,
-        "Covariates, stationary, online and variational fits": _other_models,
+        "Other transitions, and online and variational fits": _other_models,
     }
 
 
