@@ -42,12 +42,16 @@ _PARTS = {
 }
 
 
-# Each model's maker, and the columns of the data that it takes.
 def _continuous():
     chain = transitions.ContinuousTime("time", [[0, 1], [1, 0]], on=["site"])
     return fasthmm.HMM(2, emissions.Gaussian(), transitions=chain, **_QUICK)
 
 
+def _stays(durations):
+    return _general(emissions.Gaussian(), transitions=transitions.SemiMarkov(durations, 30))
+
+
+# Each model's maker, and the columns of the data that it takes.
 MODELS = {
     "CategoricalHMM": (_estimator("CategoricalHMM", min_count=3, emissionprob_prior=2), "word"),
     "GaussianHMM": (_estimator("GaussianHMM", covariance_type="tied", stationary=True), "x y"),
@@ -73,6 +77,9 @@ MODELS = {
     "Weibull": (_general(emissions.Weibull()), "size"),
     "covariates": (_general(emissions.Gaussian()), "x"),
     "ContinuousTime": (_continuous, "x"),
+    "SemiMarkov": (_stays(emissions.NegativeBinomial()), "x"),
+    "duration-table": (_stays(emissions.Categorical(emissionprob_prior=1.1)), "x"),
+    "hamilton": (_general(emissions.Autoregressive(form="mean")), "x"),
     "custom": (_general(Exponential()), "size"),
     "left-to-right": (lambda: fasthmm.left_to_right(fasthmm.GaussianHMM(3, **_QUICK)), "x"),
     "extra-zeros": (_general(emissions.NegativeBinomial(zero_mass=True)), "heads"),
@@ -103,10 +110,8 @@ def data(name):
     if name == "ContinuousTime":
         visits = {"time": frame["size"].cumsum(), "site": np.where(frame.angle > 1, "n", "s")}
         return frame[["x"]], {"covariates": pd.DataFrame(visits)}
-    return frame[MODELS[name][1].split()], {"covariates": frame[["y"]]} if name in (
-        "covariates",
-        "Regression",
-    ) else {}
+    more = {"covariates": frame[["y"]]} if name in ("covariates", "Regression") else {}
+    return frame[MODELS[name][1].split()], more
 
 
 def fitted(name):
