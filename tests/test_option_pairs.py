@@ -14,6 +14,9 @@ from scipy import sparse, special
 from sklearn.base import clone
 
 import fasthmm
+from fasthmm.emissions import Gaussian
+from fasthmm.transitions import Constant, ContinuousTime
+from tests.families import Exponential
 from tests.options import NAMES, Case, call, combinations
 
 KNOWN = "transcripts", "labels", "mask", "names"
@@ -415,3 +418,34 @@ def test_pair(options, tmp_path):
             reason = reason_for_refusing(trial.options, name)
             with pytest.raises(ValueError, match=reason) if reason else contextlib.nullcontext():
                 function(trial)
+
+
+def test_two_parts_may_not_share_a_parameters_name():
+    model = fasthmm.HMM(2, Exponential(), transitions=ContinuousTime(0))
+    with pytest.raises(ValueError, match="both have a parameter called 'rates'"):
+        model.fit([1, 2, 9, 8], covariates=[0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_default_fit_numbers_its_states_to_suit_the_zeros(seed):
+    band = np.eye(6, k=-1) + 8 * np.eye(6) + np.eye(6, k=1)
+    chain = Constant(band / band.sum(axis=1, keepdims=True))
+    means = 4.0 * np.random.default_rng(seed).permutation(6)[:, None]
+    truth = fasthmm.HMM(6, Gaussian(means, np.ones((6, 1))), transitions=chain, stationary=True)
+    X, _ = truth.sample(600, random_state=seed)
+    model = fasthmm.HMM(6, Gaussian(), transitions=chain, random_state=0).fit(X)
+    assert model.score(X) > truth.score(X)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_refit_drops_the_slopes_of_a_jump_that_the_fit_never_saw(tmp_path):
+    """They may have grown without bound while its rate fell to nothing."""
+    t = Trial(["rates_on"], tmp_path)
+    model = t.model()
+    rates, slopes = t.jumps.copy(), model.transitions.rate_slopes.copy()
+    rates[0, 2], slopes[0, 2] = 1e-60, -30
+    model.set_params(transitions__allowed=None, transitions__rates=rates)
+    model.set_params(transitions__rate_slopes=slopes).fit(**t.large)
+    other = t.arguments(t.many[:6])[0]
+    before = model.score(**other)
+    assert model.set_params(n_iter=1).fit(**other).monitor_.history[0] > before - 5

@@ -92,7 +92,16 @@ class Model(NamedTuple):
     def checked(self) -> "Model":
         if self.transitions.has_durations and self.emission.n_state_lags:
             raise ValueError("form='mean' does not go with semi-Markov transitions")
-        return self.with_parts([part.checked(self.n_states) for part in self.parts])
+        model = self.with_parts([part.checked(self.n_states) for part in self.parts])
+        # Fits and constraints know a parameter by its name alone.
+        own = model.emission.values()
+        for part in model.start, model.transitions:
+            if shared := own.keys() & part.values():
+                raise ValueError(
+                    f"{type(model.emission).__name__} and {type(part).__name__} both have a "
+                    f"parameter called {min(shared)!r}. Give the family's another name"
+                )
+        return model
 
     def prepare(self, data: Dataset, covariates: Covariates | None) -> "Model":
         """A copy that is ready to be fitted to this data."""
