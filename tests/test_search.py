@@ -7,7 +7,8 @@ import pytest
 
 import fasthmm
 from bench import search_tasks
-from fasthmm import CategoricalHMM, GaussianHMM, select_n_components
+from fasthmm import GMMHMM, CategoricalHMM, GaussianHMM, select_n_components
+from fasthmm._fit.search import partitions, starts
 from fasthmm._fit.search.starts import Starts
 from tests.test_fit import regimes
 
@@ -214,3 +215,17 @@ def test_a_remote_value_gets_a_mixture_component(value, n_mix):
     for seed in range(3):
         found = fasthmm.GMMHMM(2, n_mix=n_mix, random_state=seed).fit(X).predict(X)
         assert max(np.mean(found == path), np.mean(found != path)) > 0.98
+
+
+def test_a_wasted_component_takes_half_of_another(monkeypatch):
+    rng = np.random.default_rng(0)
+    means = np.array([[0, 6, 12], [40, 46, 52.0]])
+    path, components = np.arange(1200) // 50 % 2, rng.integers(3, size=1200)
+    X = rng.normal(means[path, components])[:, None]
+    poor = np.where(path, 3 + components, np.where(components, 2, X[:, 0] > 0))
+    monkeypatch.setattr(Starts, "_guesses", lambda self: iter([path] * 99))
+    monkeypatch.setattr(partitions, "subdivided", lambda *_: poor)
+    monkeypatch.setattr(starts, "_SHARE_CLUSTERED", 1)
+    single, searched = (GMMHMM(2, n_mix=3, n_init=n, random_state=0).fit(X) for n in (1, 2))
+    assert single.score(X) < searched.score(X) - 100
+    np.testing.assert_allclose(np.sort(searched.means_[..., 0]), means, atol=0.3)

@@ -1,8 +1,11 @@
 """A family's statistics under given responsibilities, in place of those that an E-step finds."""
 
+from collections.abc import Set
+
 import numpy as np
 
 from fasthmm import _engine as engine
+from fasthmm._data import Dataset
 from fasthmm._engine import Statistics
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
@@ -25,6 +28,37 @@ def likeliest_states(model: Model, sample: Observations) -> Array:
     path = np.zeros(sample.n_rows, np.int64)
     engine.smooth(sample.problem(model), None, path, in_fit=True)
     return path
+
+
+def log_densities(family: Emission, data: Dataset, n_states: int) -> Array:
+    """Of each row in each state, as `(T, K)`."""
+    return engine.log_densities(family.likelihoods(data), n_states, data.bounds, 0, data.n_rows)
+
+
+def densest_components(densities: Array, path: Array, n_states: int) -> Array:
+    """For each row, the column of the `(T, K M)` `densities` that is largest in its state."""
+    by_state = densities.reshape(len(path), n_states, -1)
+    return path * by_state.shape[2] + by_state[np.arange(len(path)), path].argmax(axis=1)
+
+
+def has_free_components(family: Emission, free: Set[str]) -> bool:
+    return family.unimodal() is not family and family.values().keys() <= free
+
+
+def component_labels(mixture: Emission, sample: Observations, path: Array) -> Array:
+    """For each row, the densest component of its state, counted through all states."""
+    components, n_states = mixture.unimodal(), len(mixture.mean())
+    densities = log_densities(components, sample.data, len(components.mean()))
+    return densest_components(densities, path, n_states)
+
+
+def fitted_components(mixture: Emission, sample: Observations, labels: Array) -> Emission:
+    """`mixture`, with each component started from the rows that `labels` gives it."""
+    components = mixture.unimodal()
+    count = len(components.mean())
+    sums = assigned_statistics(components, sample, labels, count, starting=True)
+    sizes = np.bincount(labels + 1, minlength=count + 1)[1:] + 1.0
+    return mixture.with_components(components.m_step(sums, components.values().keys()), sizes)
 
 
 def assigned_statistics(

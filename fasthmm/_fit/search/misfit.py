@@ -7,7 +7,7 @@ import numpy as np
 
 from fasthmm import _engine as engine
 from fasthmm._engine import Likelihoods, Statistics, Window, Wrapped
-from fasthmm._fit.search.assigned import posteriors
+from fasthmm._fit.search.assigned import log_densities, posteriors
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._simd.jit import kernel
@@ -29,8 +29,7 @@ class Residuals:
         """`shares` are the sample's posteriors, if they are at hand."""
         shares = posteriors(model, sample) if shares is None else shares
         data, self.model = sample.data, model
-        likelihoods = model.emission.likelihoods(data)
-        densities = engine.log_densities(likelihoods, model.n_states, data.bounds, 0, data.n_rows)
+        densities = log_densities(model.emission, data, model.n_states)
         terms = np.multiply(shares, densities, out=np.zeros_like(shares), where=shares > 0)
         sizes = np.einsum("tk->k", shares)
         self.usual = np.einsum("tk->k", terms) / np.maximum(sizes, 1e-100)

@@ -6,7 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from fasthmm._fit.search.assigned import assigned_statistics, posteriors
+from fasthmm._fit.search.assigned import (
+    assigned_statistics,
+    component_labels,
+    fitted_components,
+    has_free_components,
+    posteriors,
+)
 from fasthmm._fit.search.features import (
     covariances_by_group,
     moving_average,
@@ -15,7 +21,7 @@ from fasthmm._fit.search.features import (
     whitening,
 )
 from fasthmm._fit.search.misfit import Residuals
-from fasthmm._fit.search.partitions import halved_by_role
+from fasthmm._fit.search.partitions import halved_by_level, halved_by_role
 from fasthmm._fit.search.starts import Starts, hedged
 from fasthmm._model.model import Model
 from fasthmm._typing import Array
@@ -27,6 +33,8 @@ _TELLING = 2.0  # Standard deviations more than chance gives.
 _OUTLYING = 6.0  # Deviations of a row's residual.
 _SURE = 0.9  # The mean posterior of a state over its own rows.
 _EPISODE_ROWS = (6, 20, 100, 500)
+_STRETCH_ROWS, _MOST_STRETCHES = (4, 12, 36, 108), 3
+_CLIP = 3.0  # Standard deviations that one row may add to a stretch.
 
 
 class Moves:
@@ -80,13 +88,66 @@ class Moves:
             if self._dependences[0][state] > _TELLING:
                 yield from (self._split(*pair, state, guided=True) for pair in self.merges[:2])
 
-    def earlier_changes(self) -> Iterator[Model]:
+    def last_tries(self) -> Iterator[Model]:
+        """A few starts for the faults that splits and merges leave, and that show as no misfit."""
+        emission = self.model.emission
+        yield self._trimmed()
+        for rank, rows in enumerate(itertools.islice(self._shifted_stretches(), _MOST_STRETCHES)):
+            for merge in self.merges[: 1 if rank else 2]:
+                yield self._transferred(rows, *merge)
+        if emission.n_lags:
+            yield from self._earlier_changes()
+        if has_free_components(emission, self.starts.unset):
+            yield from self._component_moves()
+
+    def _trimmed(self) -> Model:
+        """A start without the worst rows. An outlier widens the state that it is in, and stays."""
+        guess = self.path.copy()
+        guess[_least(self._residuals.of_sample, _LEAST_ROWS + len(guess) // 100)] = -1
+        return self._hedged(self._refitted(self.model, guess))
+
+    def _shifted_stretches(self) -> Iterator[Array]:
+        """The stretches whose mean lies farthest from that of their states, the farthest first.
+
+        That is the score test for an episode, which finds one that overlaps a common state.
+        """
+        offsets = self.starts.features.rich.copy()
+        for state in np.unique(self.path):
+            rows = np.flatnonzero(self.path == state)
+            own = offsets[rows] - offsets[rows].mean(axis=0)
+            offsets[rows] = project(own, whitening(products(own, own) / len(rows))[0])
+        means = (moving_average(offsets.clip(-_CLIP, _CLIP), n) for n in _STRETCH_ROWS)
+        scores = np.array([np.einsum("td,td->t", each, each) for each in means])
+        scores *= np.array(_STRETCH_ROWS)[:, None]
+        while scores.max() > 0:
+            width, centre = divmod(int(scores.argmax()), len(self.path))
+            half = _STRETCH_ROWS[width] // 2
+            yield np.arange(max(centre - half, 0), min(centre + half, len(self.path)))
+            scores[:, max(centre - 2 * half, 0) : centre + 2 * half] = 0
+
+    def _component_moves(self) -> Iterator[Model]:
+        """Starts in which a mixture's least component takes half of another of the same state."""
+        model, starts = self.model, self.starts
+        labels = component_labels(model.emission, starts.sample, self.path)
+        sizes = np.bincount(labels, minlength=len(model.emission.unimodal().mean()))
+        for state, own in enumerate(np.arange(len(sizes)).reshape(model.n_states, -1)):
+            freed, *others = own[np.argsort(sizes[own], kind="stable")]
+            for split in others[::-1][:2]:
+                guess, rows = np.where(labels == freed, -1, labels), np.flatnonzero(labels == split)
+                guess[rows[halved_by_level(starts.features, rows, self.rng) > 0]] = freed
+                new = fitted_components(model.emission, starts.sample, guess)
+                yield self._hedged(_spliced(model._replace(emission=new), model, [state]))
+
+    def _hedged(self, model: Model) -> Model:
+        return hedged(model, self.starts.neutral, self.starts.unset, len(self.path))
+
+    def _earlier_changes(self) -> Iterator[Model]:
         """Starts in which the visits to a rare state of an autoregression begin or end earlier.
 
         The row after a change of level has the leverage to bend the wrong state to itself, and EM
         cannot take it away.
         """
-        model, starts, path = self.model, self.starts, self.path
+        path = self.path
         lasts = np.flatnonzero(path[:-1] != path[1:])
         densities = self._residuals.of_sample + self._residuals.usual[path]
         for state in np.argsort(self.posteriors.sum(axis=0), kind="stable")[:_MOST_SHIFTED]:
@@ -95,7 +156,7 @@ class Moves:
             for rows, label in (worst, state), (lasts[path[lasts] == state], -1):
                 guess = path.copy()
                 guess[rows] = label
-                yield hedged(self._refitted(model, guess), starts.neutral, starts.unset, len(path))
+                yield self._hedged(self._refitted(self.model, guess))
 
     def _refitted(self, model: Model, path: Array) -> Model:
         sums = assigned_statistics(model.emission, self.starts.sample, path, model.n_states)

@@ -60,6 +60,10 @@ def by_role(features: Features, n_states: int, rng: np.random.Generator) -> Arra
     return _k_means(_roles(_k_means(features.plain, n_cells, rng)), n_states, rng)
 
 
+def halved_by_level(features: Features, rows: Array, rng: np.random.Generator) -> Array:
+    return _k_means(features.plain[rows], 2, rng)
+
+
 def halved_by_role(features: Features, path: Array, rows: Array, rng: np.random.Generator) -> Array:
     """Like `by_role` for two states, on `rows` alone. The other rows have the states of `path`."""
     cells = path + _CELLS_OF_A_SPLIT

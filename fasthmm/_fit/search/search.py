@@ -185,7 +185,7 @@ class Search:
                     break
                 n_failed += len(batch)
             else:
-                if not (self.template.emission.n_lags and race.enter(moves.earlier_changes())):
+                if not race.enter(moves.last_tries()):
                     return
 
     def _patience(self, race: Race, moves: Moves) -> int:

@@ -10,7 +10,12 @@ import numpy as np
 from fasthmm._data import checks
 from fasthmm._fit.blending import entries
 from fasthmm._fit.search import partitions
-from fasthmm._fit.search.assigned import assigned_statistics, posteriors
+from fasthmm._fit.search.assigned import (
+    assigned_statistics,
+    fitted_components,
+    has_free_components,
+    posteriors,
+)
 from fasthmm._fit.search.features import Features, products
 from fasthmm._model.emission import Emission
 from fasthmm._model.labels import as_path
@@ -119,15 +124,12 @@ class Starts:
 
     def _new_components(self, mixture: Emission, guess: Array) -> Emission:
         """Components on clusters of each state's rows, or else spread at random about its mean."""
-        is_open = guess.ndim == 1 and self.unset.issuperset(mixture.values())
+        is_open = guess.ndim == 1 and has_free_components(mixture, self.unset)
         if not is_open or self.rng.random() > _SHARE_CLUSTERED:
             return self._initialized()
-        components = mixture.unimodal()
-        count = len(components.mean())
-        labels = partitions.subdivided(self.features, guess, count // self.n_states, self.rng)
-        sums = assigned_statistics(components, self.sample, labels, count, starting=True)
-        sizes = np.bincount(labels, minlength=count) + 1.0
-        return mixture.with_components(components.m_step(sums, self.unset), sizes)
+        n_mix = len(mixture.unimodal().mean()) // self.n_states
+        labels = partitions.subdivided(self.features, guess, n_mix, self.rng)
+        return fitted_components(mixture, self.sample, labels)
 
     def _initialized(self) -> Any:
         emission = self.template.emission

@@ -22,7 +22,16 @@ from scipy.ndimage import uniform_filter1d
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
 from fasthmm._fit.em import em_step
-from fasthmm._fit.search.assigned import assigned_statistics, likeliest_states, posteriors
+from fasthmm._fit.search.assigned import (
+    assigned_statistics,
+    component_labels,
+    densest_components,
+    fitted_components,
+    has_free_components,
+    likeliest_states,
+    log_densities,
+    posteriors,
+)
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
@@ -37,7 +46,7 @@ _MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
 _THINNEST_EDGE = 10  # Times as sparse as the data behind it, and a tie lies apart from the data.
 _OUT_OF_REACH = 30  # Times the range of the central values.
 _SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it,
-_NARROWER = 4  # and is so many times as narrow as the others.
+_NARROWER = 2  # and is so many times as narrow as the others.
 
 
 class Column(NamedTuple):
@@ -112,29 +121,41 @@ class Ties:
         ours, unit = self.audit(rival), self.sample.mean_weight
 
         def counted(gains: Array) -> Array:
-            """A model gets no credit for rows that it has memorised, but a loss there is a loss."""
+            """A model gets no credit for rows that it has memorised, but a loss there is a loss.
+
+            Nor does that come between two models that both give those rows a state.
+            """
             rows = ~(ours.memorised | theirs.memorised)
             for sign, one, other in (1, ours, theirs), (-1, theirs, ours):
                 own = one.memorised & ~other.memorised
-                rows |= own & (sign * gains[own].sum() < 0)
+                is_shared = one.has_spread and other.gathers(own)
+                rows |= own & (is_shared or sign * gains[own].sum() < 0)
             return rows
 
         # Ties do not come between two models that give as many states to the same ones.
         is_level = ours.n_holding == theirs.n_holding and np.array_equal(ours.held, theirs.held)
         if is_level and (theirs.holds_outcome or not always_untied):
             gains = ours.by_row - theirs.by_row
-            return bool(gains[counted(gains)].sum() > 0)
+            # Other states gain too by being spared those rows, so each has a price of one nat.
+            price = unit * (theirs.memorised.sum() - ours.memorised.sum())
+            return bool(gains[counted(gains)].sum() + price > 0)
         self.have_mattered = True
         gains = ours.untied_by_row - theirs.untied_by_row
-        as_they_are, adjusted = gains[:, counted(gains[1])]
-        if ours.gathers(theirs.held & self.untied.is_outcome):
-            # Both give the ties a state. The rival's has other rows too, and pays for fitting both.
-            return bool(min(as_they_are.sum(), 0) + adjusted.sum() > unit)
-        # Adjusting forgives a state that ties have distorted. If that costs a rival more than it
-        # gains, it must win by two standard errors (Vuong, 1989).
-        is_distorted = as_they_are.sum() < -adjusted.sum()
-        error = math.sqrt(adjusted.size * adjusted.var()) if is_distorted else 0.0
-        return bool(adjusted.sum() > unit + 2 * error)
+        as_they_are, adjusted, of_outcomes = gains[:, counted(gains[1])]
+        # Adjusting forgives a state that ties have distorted, so that gain must be beyond doubt.
+        gain, doubt, distortion = adjusted.sum() - unit, _doubt(adjusted), -as_they_are.sum()
+        if ours.n_holding >= theirs.n_holding:
+            return bool(gain > (doubt if distortion > 0 else 0))
+        # A state on ties must earn its place: it spares another that distortion, or predicts them.
+        if distortion <= 0:
+            return bool(gain > -doubt)
+        is_predicted = -of_outcomes.sum() > unit + _doubt(of_outcomes)
+        return bool(gain > min(distortion, doubt) and not is_predicted)
+
+
+def _doubt(gains: Array) -> float:
+    """Two standard errors of their sum (Vuong, 1989)."""
+    return 2 * math.sqrt(gains.size * gains.var())
 
 
 class Audit:
@@ -147,6 +168,7 @@ class Audit:
         self.held = np.zeros(ties.sample.data.values.shape[::-1], bool)
         self.n_holding = 0  # Such states, counted in each column.
         self.memorised = np.zeros(ties.sample.n_rows, bool)
+        self.has_spread = True  # In each state that has memorised rows.
         if ties.columns:
             for family, positions, _ in model.emission.column_groups(ties.sample.data):
                 if not ties.columns.keys().isdisjoint(positions):
@@ -162,15 +184,15 @@ class Audit:
 
     @cached_property
     def by_row(self) -> Array:
-        return _log_likelihood_by_row(self.model, self.ties.sample)
+        return _predictions(self.model, self.ties.sample)[1]
 
     @cached_property
     def untied_by_row(self) -> Array:
         return self.ties.untied.scores(self.model, self.posteriors)
 
-    def gathers(self, values: Array) -> bool:
-        """Whether one state has nearly all the rows of these `(D, T)` values, and mostly those."""
-        own = self.posteriors[values.any(axis=0)].sum(axis=0)
+    def gathers(self, rows: Array) -> bool:
+        """Whether one state has nearly all of these rows, and mostly those."""
+        own = self.posteriors[rows].sum(axis=0)
         return bool(
             ((own > _NEARLY_ALL * own.sum()) & (2 * own > self.posteriors.sum(axis=0))).any()
         )
@@ -183,19 +205,16 @@ class Audit:
         n_parameters = sum(family.count_free(family.values().keys()).values()) / n_states
         n_needed = math.ceil(2 * n_parameters / len(positions))
 
-        def log_densities() -> Array:
-            likelihoods = family.likelihoods(data)
-            return engine.log_densities(likelihoods, n_states, data.bounds, 0, data.n_rows)
-
         states = likeliest_states(self.model, ties.sample)
-        if (n_mix := n_states // self.model.n_states) > 1:
-            by_state = log_densities().reshape(len(states), -1, n_mix)
-            states = states * n_mix + by_state[np.arange(len(states)), states].argmax(axis=1)
+        if n_states > self.model.n_states:
+            densities = log_densities(family, data, n_states)
+            states = densest_components(densities, states, self.model.n_states)
         is_seen = np.logical_or.reduce([column.is_continuous for column in columns.values()])
         sizes = np.bincount(states, is_seen, n_states)
         is_tiny = (sizes > 0) & (sizes <= n_needed + _SPARE_ROWS)
         if is_tiny.any():
-            densities = np.where(is_seen, log_densities()[np.arange(len(states)), states], 0.0)
+            densities = log_densities(family, data, n_states)[np.arange(len(states)), states]
+            densities = np.where(is_seen, densities, 0.0)
             usual = np.bincount(states, densities, n_states) / np.maximum(sizes, 1)
             # A rare state that is about as wide as the others has gained nothing by its size.
             # Chance differences in width add up over the columns as their root.
@@ -225,6 +244,7 @@ class Audit:
                 is_collapsed &= ~column.is_outcome[groups]
             if is_collapsed.any():
                 self.memorised |= is_collapsed[states]
+                self.has_spread = False
 
 
 class Untied:
@@ -243,7 +263,7 @@ class Untied:
                     if outcomes[:, position].any():
                         step = ties.columns[position].step
                         _uncensor(values[:, position], own, outcomes[:, position], step, rng)
-        self.is_outcome = outcomes.T > 0
+        self._tied, self._own_free = ties.sample, ties.free
         untied = np.where(outcomes > 0, np.nan, values)
         untied = np.column_stack([untied, *_indicators(outcomes, values == values)])
         self.sample = ties.sample.with_data(Dataset(untied, data.bounds, Schema(None, {})))
@@ -265,12 +285,19 @@ class Untied:
         return model._replace(emission=Independent(parts))
 
     def scores(self, model: Model, shares: Array) -> Array:
-        """The log-likelihood of each row under `model` as it is, and once it has adjusted.
+        """The log-likelihood of each row under `model` as it is, once it has adjusted, and then
+        that of the row's outcomes alone.
 
         `shares` are its posteriors on the data with ties.
         """
         n_states = model.n_states
-        even = self.joined(model, np.full((n_states, len(self._keys[1])), 0.5))
+        loosened = model
+        if has_free_components(model.emission, self._own_free):
+            # A component that has collapsed onto a saturated value would never reach its tail.
+            labels = component_labels(model.emission, self._tied, shares.argmax(axis=1))
+            bare = self.sample.with_data(self.sample.data.select_columns(list(self._keys[0])))
+            loosened = model._replace(emission=fitted_components(model.emission, bare, labels))
+        even = self.joined(loosened, np.full((n_states, len(self._keys[1])), 0.5))
         sums = assigned_statistics(even.emission, self.sample, shares, n_states)
         starts = [even._replace(emission=even.emission.m_step(sums, self.free))]
         refitted, chances = self.parted(starts[0])
@@ -278,11 +305,20 @@ class Untied:
         if chances is not None:
             starts.append(self.joined(refitted, np.tile(chances.mean(axis=0), (n_states, 1))))
         adjusted = [em_step(start, self.sample, self.free)[1] for start in starts]
-        as_it_is, *by_row = (
-            _log_likelihood_by_row(each, self.sample)
-            for each in (self.joined(model, chances), *adjusted)
-        )
-        return np.array([as_it_is, max(by_row, key=np.sum)])
+        as_it_is = _predictions(self.joined(model, chances), self.sample)[1]
+        tried = ((*_predictions(each, self.sample), each) for each in adjusted)
+        log_states, by_row, best = max(tried, key=lambda each: each[1].sum())
+        return np.array([as_it_is, by_row, self._of_outcomes(best, log_states)])
+
+    def _of_outcomes(self, joined: Model, log_states: Array) -> Array:
+        """The log-probability of each row's outcomes, given the earlier rows."""
+        if (chances := self.parted(joined)[1]) is None:
+            return np.zeros(len(log_states))
+        data = self.sample.data.select_columns(list(self._keys[1]))
+        densities = log_densities(Bernoulli(chances), data, len(chances))
+        densities = densities.repeat(log_states.shape[1] // len(chances), axis=1)
+        joint, total = np.logaddexp.reduce([log_states + densities, log_states], axis=2)
+        return (joint - total) * self.sample.row_weights()
 
 
 def _uncensor(
@@ -312,12 +348,12 @@ def _uncensor(
             outcomes[rows] = 0
 
 
-def _log_likelihood_by_row(model: Model, sample: Observations) -> Array:
-    """Of each row given the earlier ones."""
+def _predictions(model: Model, sample: Observations) -> tuple[Array, Array]:
+    """Given the earlier rows: the log-weights of each row's states, and its log-likelihood."""
     problem = sample.problem(model)
     predictions = np.empty((sample.n_rows, len(problem.start))), np.empty((sample.n_rows, 1))
     engine.filter_states(problem, None, predictions)
-    return predictions[1][:, 0] * sample.row_weights()
+    return predictions[0], predictions[1][:, 0] * sample.row_weights()
 
 
 def _find_ties(values: Array) -> Column | None:
