@@ -1,5 +1,6 @@
 """Forced alignment and embedded training, against enumeration and the textbook recursions."""
 
+import itertools
 from itertools import groupby
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.sparse import csr_array
 import fasthmm
 from fasthmm.emissions import Autoregressive, Gaussian, Poisson
 from fasthmm.transitions import SemiMarkov
+from tests.families import CASES
 from tests.oracles import enumerate_paths, textbook
 
 
@@ -176,3 +178,14 @@ def test_a_vast_lattice_is_refused():
     model = preset(2, np.random.default_rng(0))
     with pytest.raises(ValueError, match="Cut the sequence"):
         model.predict_proba(np.zeros(20_000), transcripts=np.arange(10_000) % 2)
+
+
+@pytest.mark.parametrize("name", ["mixture", "autoregressive"])
+@pytest.mark.parametrize("seed", [0, 4, 5])
+def test_a_flexible_family_does_not_settle_on_a_wrong_alignment(name, seed):
+    case = CASES[name]
+    X, path = case.draw(240, seed, gaps=True)
+    stays = (itertools.groupby(each[case.family.n_lags :]) for each in np.split(path, 4))
+    known = {"lengths": [60] * 4, "transcripts": [[state for state, _ in each] for each in stays]}
+    model = fasthmm.HMM(3, case.blank(), random_state=0).fit(X, **known)
+    assert model.score(X, **known) > case.model().score(X, **known)

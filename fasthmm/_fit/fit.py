@@ -1,7 +1,7 @@
 """From a model with unset parameters to a fitted one."""
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, cast
@@ -15,15 +15,18 @@ from fasthmm._fit.em import Run, Stop, em_step
 from fasthmm._fit.exact import require_shown
 from fasthmm._fit.monitor import ConvergenceMonitor, ProgressBar
 from fasthmm._fit.order import in_order
+from fasthmm._fit.search import structure
 from fasthmm._fit.search.search import Search
 from fasthmm._fit.search.starts import Starts
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._model.transcribed import Transcribed
+from fasthmm._typing import Array
 
 _ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
 _PLAIN_TOL = 1e-2  # Of a fit that starts another.
 _TRANSCRIBED_STARTS = 3
+_MOST_SEARCHED = 8  # States, up to which a search also ignores the transcripts.
 
 
 def _unwatched(*_: object) -> None:
@@ -121,21 +124,33 @@ class Fit:
             self.best = in_order(cast(Model, self.best), template)
 
     def _fit_to_transcripts(self, source: Transcribed) -> None:
-        """Transcripts name the states and cannot be cut, so a few starts replace the search."""
+        """Transcripts name the states and cannot be cut, so a few starts replace the race."""
         rng = checks.read_random_state(self.random_state)
         starts, runs = Starts(self.template, source, rng), []
         self.best = starts.neutral
-        for turn in range(self.n_init or (_TRANSCRIBED_STARTS if self.n_iter else 1)):
-            if turn == 1:  # A flat start, in which all states are alike.
-                guess = rng.integers(starts.n_states, size=source.n_rows)
-            else:
-                guess = source.segmented(rng if turn else None)
+        for guess in self._guesses(source, starts):
             runs.append(run := self._run(starts.from_guess(guess), accelerated=True))
             run.advance(self.n_iter, Stop(least_progress=_PLAIN_TOL * source.mean_weight))
             self._bar.advance(run.objective, run.n_steps)
             runs = [max(runs, key=lambda run: run.objective)]
             self.best = runs[0].model
         self._finish_winner(runs[0], False)
+
+    def _guesses(self, source: Transcribed, starts: Starts) -> Iterator[Array]:
+        """Paths from which to start a fit to transcripts."""
+        rng, emission = starts.rng, starts.neutral.emission
+        for turn in range(self.n_init or (_TRANSCRIBED_STARTS if self.n_iter else 1)):
+            if turn == 1:  # A flat start, in which all states are alike.
+                yield rng.integers(starts.n_states, size=source.n_rows)
+            else:
+                yield source.segmented(rng if turn else None)
+        # Components and lags can explain misaligned rows away, and then EM never moves them.
+        is_flexible = emission.n_lags or emission.unimodal() is not emission
+        may_search = self.n_iter and self.n_init != 1 and starts.n_states <= _MOST_SEARCHED
+        if is_flexible and may_search and starts.sets_emission:
+            plain = source.with_data(source.data)
+            search = Search(self.template, plain, self.free, self.n_iter, None, rng, _unwatched)
+            yield structure.to_transcripts(starts, search.best_run().model)
 
     def _fit_from_scratch(self) -> None:
         if isinstance(self.source, Transcribed):

@@ -1,15 +1,18 @@
-"""Starts for a chain with impossible transitions, in which it matters which state is which.
+"""Starts for fits in which impossible transitions or transcripts decide which state is which.
 
-EM cannot swap two states. So a chain without zeros finds the states, and they are then numbered so
-that few of the transitions between them are impossible.
+EM cannot swap two states. So a fit without that structure finds the states, and they are then
+numbered to suit it.
 """
 
 from collections.abc import Set
+from typing import Any
 
 import numpy as np
 
+from fasthmm import _engine as engine
 from fasthmm._data import checks
 from fasthmm._fit.order import best_orders
+from fasthmm._fit.search.assigned import posteriors
 from fasthmm._fit.search.features import products
 from fasthmm._fit.search.starts import Starts
 from fasthmm._model.labels import as_mask
@@ -19,10 +22,11 @@ from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.start import FreeStart
 
 _MOST_STATES, _RESTARTS, _MOST_TRIED, _MOST_KEPT = 16, 32, 20_000, 4
+_MOST_ALIGNED = 300  # Numberings, each of which costs a pass.
 
 
 def without_zeros(starts: Starts, free: Set[str]) -> tuple[Model, Set[str]] | None:
-    """The template and the free parameters of that chain, if it is needed."""
+    """The template and the free parameters of a chain without zeros, if one is needed."""
     template, n_states = starts.template, starts.n_states
     is_open = starts.unset.issuperset(template.emission.values()) and starts.progress is None
     if not is_open or n_states > _MOST_STATES or _possible(template).all():
@@ -31,20 +35,33 @@ def without_zeros(starts: Starts, free: Set[str]) -> tuple[Model, Set[str]] | No
     return Model(n_states, start, chain, template.emission), free | {"startprob", "transmat"}
 
 
-def renumbered(starts: Starts, posteriors: Array) -> list[Model]:
-    """Starts from that chain's `posteriors` on the sample, under the numberings that suit best."""
+def renumbered(starts: Starts, shares: Array) -> list[Model]:
+    """Starts from that chain's posteriors on the sample, under the numberings that suit best."""
     possible, n_states = _possible(starts.template), starts.n_states
-    counts, votes = products(posteriors[:-1], posteriors[1:]), np.zeros((n_states, n_states))
+    counts, votes = products(shares[:-1], shares[1:]), np.zeros((n_states, n_states))
     if len(firsts := starts.sample.data.bounds[1:-1]):
-        counts -= products(posteriors[firsts - 1], posteriors[firsts])
+        counts -= products(shares[firsts - 1], shares[firsts])
     if starts.known is not None:
-        votes = products(posteriors, as_mask(starts.known, n_states) * 1.0)
+        votes = products(shares, as_mask(starts.known, n_states) * 1.0)
 
     def agreement(order: Array) -> float:
         return counts[order][:, order][possible].sum() + votes[order].trace()
 
     orders = best_orders(agreement, n_states, _RESTARTS, _MOST_TRIED, starts.rng)[:_MOST_KEPT]
-    return [starts.from_guess(posteriors.take(order, axis=1)) for order in orders]
+    return [starts.from_guess(shares.take(order, axis=1)) for order in orders]
+
+
+def to_transcripts(starts: Starts, found: Model) -> Array:
+    """The alignment under the emissions of a fit without transcripts, numbered to suit them."""
+
+    def numbered(order: Any) -> Model:
+        return starts.neutral._replace(emission=found.emission.take_states(np.array(order)))
+
+    def score(order: Array) -> float:
+        return engine.score(starts.sample.problem(numbered(order))).sum()
+
+    best = best_orders(score, starts.n_states, 2, _MOST_ALIGNED, starts.rng)[0]
+    return posteriors(numbered(best), starts.sample).argmax(axis=1)
 
 
 def _possible(template: Model) -> Array:
