@@ -1015,8 +1015,7 @@ class BaseHMM(BaseEstimator):
         """
         if (count := self._hooks().n_parameters()) is not None:
             return count
-        model = self._model()
-        model = self._with_constraints(model)
+        model = self._with_constraints(self._model())
         return sum(self._last_fit.count_free(model, self._named(model, "params")).values())
 
     @shared_parameters
@@ -1432,10 +1431,9 @@ class BaseHMM(BaseEstimator):
         self, states: Any, data: Dataset, names: StateNames, goes_on: bool = False
     ) -> Array | None:
         """All that is known of the path. If the data `goes_on`, its last row is no end."""
-        n_states = names.n_states
-        labels = None if states is None else read_labels(states, data.bounds, n_states, names)
+        labels = None if states is None else read_labels(states, data.bounds, names)
         if self._must_end and not goes_on:
-            return ending_in_last(labels, data.bounds, n_states)
+            return ending_in_last(labels, data.bounds, names.n_states)
         return labels
 
     def _observe(

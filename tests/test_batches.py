@@ -73,3 +73,11 @@ def test_hamilton_has_no_table():
     model = fasthmm.HMM(2, Autoregressive(1, form="mean"), random_state=0, n_init=1).fit(X)
     with pytest.raises(ValueError, match="earlier states"):
         model.log_emission(X)
+
+
+def test_an_object_array_is_a_list_and_lengths_may_be_a_column():
+    padded, chain = np.random.default_rng(0).normal(size=(2, 3, 2)), ([1, 0], [[0.5, 0.5]] * 2)
+    expected = fasthmm.forward(*chain, padded, [3, 2]).log_likelihood
+    ragged = np.array([padded[0], padded[1, :2]], object)
+    assert (fasthmm.forward(*chain, ragged).log_likelihood == expected).all()
+    assert (fasthmm.forward(*chain, padded, [[3], [2]]).log_likelihood == expected).all()

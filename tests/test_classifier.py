@@ -79,3 +79,10 @@ def test_japanese_vowels():
     classifier.fit(train.drop(columns="speaker"), train["speaker"], groups="seq")
     accuracy = classifier.score(test.drop(columns="speaker"), test["speaker"], groups="seq")
     assert round(370 * accuracy) >= 360
+
+
+@pytest.mark.parametrize("lack", [None, np.nan, ""])
+def test_a_missing_class_is_refused(lack):
+    classifier = fasthmm.HMMClassifier(fasthmm.PoissonHMM(1))
+    with pytest.raises(ValueError, match="y lacks a class at position 1"):
+        classifier.fit([[1, 2], [3], [9, 8]], np.array(["a", lack, "b"], object))

@@ -256,3 +256,13 @@ def test_the_rank_of_many_rows_of_indicators_leaves_out_their_sum(seed):
     model = fasthmm.HMM(2, Gaussian([[0.0], [1.0]], [[1.0], [1.0]]), n_init=1, n_iter=1)
     model.fit(rng.normal(size=len(covariates)), covariates=covariates)
     assert model.covariate_rank_ == 3
+
+
+@pytest.mark.parametrize("odd", ["1,250.5", "n/a", "0.75", " "])
+def test_numbers_that_came_as_text_do_not_pass_for_levels(odd):
+    X, text = [0.1, 0.3, 5.2, 4.9, 0.2, 5.0], ["1", "2", odd, "3", "4", "2"]
+    model = fasthmm.HMM(2, Gaussian(), random_state=0, n_iter=0)
+    with pytest.raises(ValueError, match="at row 2, column 'wind'"):
+        model.fit(X, covariates=pd.DataFrame({"wind": text}))
+    model.fit(X, covariates=pd.DataFrame({"wind": pd.Categorical(text)}))
+    assert odd in model.covariate_levels_["wind"]

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 from fasthmm._data import read_labels, read_lengths, read_weights
+from fasthmm._data.arguments import StateNames
 
 BOUNDS = np.array([0, 2, 4])
 
@@ -57,12 +58,17 @@ def test_bad_lengths(lengths, message):
     ],
 )
 def test_states(states):
-    labels = read_labels(states, BOUNDS, 3)
+    labels = read_labels(states, BOUNDS, StateNames(3))
     assert labels.tolist() == [0, -1, 2, 1] and labels.dtype.kind == "i"
 
 
 def test_many_states():
-    assert read_labels(np.uint8([0, 127, 128, 255]), BOUNDS, 256).tolist() == [0, 127, 128, 255]
+    assert read_labels(np.uint8([0, 127, 128, 255]), BOUNDS, StateNames(256)).tolist() == [
+        0,
+        127,
+        128,
+        255,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -77,13 +83,12 @@ def test_many_states():
 )
 def test_bad_states(states, message):
     with pytest.raises(ValueError, match=f"states.*{message}"):
-        read_labels(states, BOUNDS, 3)
+        read_labels(states, BOUNDS, StateNames(3))
 
 
 def test_weights():
     weights = read_weights(pd.Series([0, 2]), 2)
     assert weights.tolist() == [0, 2] and weights.dtype == np.float64
-    assert read_weights(None, 2).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

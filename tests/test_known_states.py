@@ -180,3 +180,10 @@ def test_samples_are_drawn_given_their_end():
     assert model.sample(2, currstate=1)[1].tolist() == [1, 2]
     with pytest.raises(ValueError, match="no path reaches state 2"):
         model.sample(2)
+
+
+def test_a_blank_is_an_unknown_state():
+    X, model = [0.1, 0.3, 5.2, 4.9, 0.2, 5.0], fasthmm.GaussianHMM(2, random_state=0)
+    model.fit(X, states=["low", "", "high", " ", "low", None])
+    assert model.state_names_.tolist() == ["high", "low"]
+    assert model.score(X, states=[""] * 6) == model.score(X)

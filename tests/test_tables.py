@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fasthmm
 from fasthmm import HMM, GaussianHMM, plot
 from fasthmm._data import read_dataset, read_labels, read_lengths, read_weights
+from fasthmm._data.arguments import StateNames
 from fasthmm._data.tables import column_names
 from fasthmm.emissions import Categorical, Gaussian, Independent
 
@@ -282,9 +283,13 @@ def test_masked_rows_and_records():
 
 @every_mask
 def test_masked_states_are_unknown(hold):
-    assert read_labels(hold(masked(1, 1, 0)), np.array([0, 3]), 2).tolist() == [1, -1, 0]
+    assert read_labels(hold(masked(1, 1, 0)), np.array([0, 3]), StateNames(2)).tolist() == [
+        1,
+        -1,
+        0,
+    ]
     parts = [hold(masked(1, 1)), [0]]
-    assert read_labels(parts, np.array([0, 2, 3]), 2).tolist() == [1, -1, 0]
+    assert read_labels(parts, np.array([0, 2, 3]), StateNames(2)).tolist() == [1, -1, 0]
 
 
 @every_flat_mask

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fasthmm._data.dataset import row_slices
-from fasthmm._data.symbols import label_array, look_up, preview, read_values
+from fasthmm._data.symbols import label_array, look_up, preview, read_values, without_blanks
 from fasthmm._data.tables import (
     Column,
     array_of,
@@ -46,6 +46,8 @@ def _bounds(lengths: Any, n_rows: int) -> np.ndarray:
         array = _as_array(lengths)
         if array.ndim == 2 and array.shape[1] == 1:
             array = array[:, 0]
+        elif array.dtype == object and {type(x) is list and len(x) for x in array.flat} == {1}:
+            array = _joined(array.tolist())
         if array.dtype == bool:
             raise ValueError("lengths must hold whole numbers, not Booleans")
         values = _as_numbers(array, "lengths")
@@ -114,8 +116,8 @@ class StateNames:
 
     def encode(self, array: np.ndarray, argument: str, given: Any = None) -> np.ndarray:
         """A 1-D array of numbers or names as numbers. `given` may have categories in an order."""
-        codes, categories = _as_column(array, argument, "either numbers or names")
-        if categories is None:
+        codes, categories = without_blanks(_as_column(array, argument, "either numbers or names"))
+        if not categories:
             return codes
         order = list(range(len(categories)))
         if hasattr(given, "dtype") and isinstance(own := load(given), Column) and own.categories:
@@ -128,15 +130,12 @@ class StateNames:
         return look_up(table, codes)
 
 
-def read_labels(
-    states: Any, bounds: np.ndarray, n_states: int, names: StateNames | None = None
-) -> np.ndarray:
+def read_labels(states: Any, bounds: np.ndarray, names: StateNames) -> np.ndarray:
     """One known state a row, or -1, as int8 (int32 for more than 127 states).
 
     A mask of allowed states stays one, as `(T, K)` Booleans, if such labels cannot express it.
     """
-    names = names or StateNames(n_states)
-    array = _as_array(states)
+    n_states, array = names.n_states, _as_array(states)
     if (mask := _as_mask(array, bounds, names)) is not None:
         return _read_mask(_by_state(mask, states, names))
     if array.ndim == 3 and array.shape[2] == 1:
@@ -270,9 +269,7 @@ def _read_mask(mask: np.ndarray) -> np.ndarray:
 
 
 def read_weights(sample_weight: Any, n_sequences: int) -> np.ndarray:
-    """One float64 weight a sequence. None means that every weight is 1."""
-    if sample_weight is None:
-        return np.ones(n_sequences)
+    """One float64 weight a sequence."""
     weights = _as_numbers(_as_array(sample_weight), "sample_weight").astype(np.float64)
     if len(weights) != n_sequences:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Checks of parameters and settings, with messages that name the value and its place."""
 
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -56,6 +57,12 @@ def _has_masked(value: Any) -> bool:
 def place(name: str, flat_index: int, shape: tuple[int, ...]) -> str:
     """Spell an entry as the user would index it."""
     return f"{name}{list(map(int, np.unravel_index(flat_index, shape)))}" if shape else name
+
+
+def listed(items: Sequence[Any], most: int = 5, spell: Callable[[Any], str] = str) -> str:
+    """The first few, and how many more there are."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(spell, items[:most])) + rest
 
 
 def require_shape(array: Any, name: str, shape: tuple[int, ...], meaning: str) -> None:

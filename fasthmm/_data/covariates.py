@@ -1,6 +1,7 @@
 """The covariates that come with observations, as one checked table for all parts of a model."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
@@ -10,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fasthmm._data.dataframes import frame_names, row_names
-from fasthmm._data.dataset import ColumnNames, Dataset, Origin
+from fasthmm._data.dataset import ColumnNames, Dataset, Origin, spells_a_number
 from fasthmm._data.reading import read_layout
-from fasthmm._data.symbols import as_categories, label_array, preview, read_values
+from fasthmm._data.symbols import as_categories, label_array, preview, read_values, without_blanks
 from fasthmm._data.tables import NUMBER_KINDS, Column, Table, as_table, column_names
 from fasthmm._kernels import checks
 from fasthmm._typing import Array
@@ -23,6 +24,7 @@ Key = str | int  # A column's name or, failing that, its position.
 Rows = Literal["all", "arrivals", "departures"]
 
 MOST_LEVELS = 100
+_NUMBER = re.compile(r"\s*[-+−]?[.,]?\d[\d.,\s]*(e[-+]?\d+)?", re.IGNORECASE)  # In any locale.
 
 
 class Coding(NamedTuple):
@@ -263,9 +265,25 @@ class CovariateReader:
         column = read_values(raw, self._complaint(key))
         if column.categories is None and key not in self._levels:
             return Columns(column.values.astype(float)[:, None], (str(key),))
+        if key not in self._levels and self._learn and raw.categories is None:
+            column = self._as_levels(key, column)
         used = np.ones(len(column.values), bool)
         used[unused] = False
         return self._indicators(key, column, used)
+
+    def _as_levels(self, key: Key, column: Column) -> Column:
+        """Text that declares no categories, unless it is numbers that a CSV reader left as text."""
+        codes, texts = without_blanks(column)
+        if not texts:
+            raise self._complaint(key)(None, 0, "numbers or levels")
+        n_numbers = sum(bool(_NUMBER.fullmatch(text)) for text in texts)
+        if 2 * n_numbers > len(texts) and not all(map(str.isdecimal, texts)):
+            odd = [at for at, text in enumerate(texts) if not spells_a_number(text)]
+            odd = odd or [at for at, text in enumerate(texts) if not text.isdecimal()]
+            row = int(np.isin(codes, odd).argmax())
+            what = "numbers that are not stored as text, or else a categorical dtype"
+            raise self._complaint(key)(texts[codes[row]], row, what)
+        return Column(codes, texts)
 
     def _indicators(self, key: Key, column: Column, used: Array) -> Columns:
         """With NaN where an unused row has no level."""

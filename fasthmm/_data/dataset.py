@@ -53,7 +53,7 @@ def bounds_of(lengths: ArrayLike) -> np.ndarray:
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
-def _spells_a_number(label: Any) -> bool:
+def spells_a_number(label: Any) -> bool:
     try:
         float(label)
     except (TypeError, ValueError):
@@ -187,7 +187,7 @@ class Dataset:
     def refuse_stray_text(self) -> None:
         """Name the first cell that made a CSV reader take a column of numbers for text."""
         for column, labels in self.schema.symbols.items():
-            is_text = np.array([not _spells_a_number(label) for label in labels.tolist()], bool)
+            is_text = np.array([not spells_a_number(label) for label in labels.tolist()], bool)
             if is_text.all():
                 continue
             rows = np.isin(codes := self.values[:, column], np.flatnonzero(is_text))

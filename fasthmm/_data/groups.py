@@ -18,12 +18,14 @@ from fasthmm._data.dataframes import (
     without_column,
 )
 from fasthmm._data.reading import as_list
+from fasthmm._data.symbols import is_missing
 from fasthmm._data.tables import Column, Table, as_column, as_table, column_names, is_nested
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BY_ROW = ("X", "covariates", "states")
 _BY_SEQUENCE = ("sample_weight", "transcripts")
+_SEVERAL = ". For IDs in several columns, pass groups=list(zip(first, second))"
 
 
 class Grouping(NamedTuple):
@@ -50,8 +52,10 @@ class Grouping(NamedTuple):
         if isinstance(data, np.ndarray) and not data.ndim:
             raise ValueError(f"with groups, {name} must be an array, a list or a frame")
         if len(data) != (n_rows := self.lengths.sum()):
+            advice = _SEVERAL if set(self.ids.tolist()) <= set(column_names(data) or ()) else ""
             raise ValueError(
                 f"groups has an ID for each of {n_rows} rows, but {name} has {len(data)} entries"
+                + advice
             )
         return data if self.order is None else take(data, self.order)
 
@@ -88,6 +92,7 @@ def read_groups(groups: Any) -> Grouping:
     if ids.ndim != 1 or not len(ids):
         raise ValueError(
             f"groups must be a column's name or one ID for each row, but has shape {ids.shape}"
+            + _SEVERAL * (ids.ndim == 2)
         )
     codes = ids
     if ids.dtype.kind in "OT":
@@ -96,15 +101,13 @@ def read_groups(groups: Any) -> Grouping:
             codes = np.array([seen.setdefault(each, len(seen)) for each in ids.tolist()])
         except TypeError:
             raise ValueError("groups must hold IDs such as numbers or strings") from None
-        is_missing = np.array(list(map(_is_missing, seen)))[codes]
+        lacks = np.array(list(map(is_missing, seen)))[codes]
     elif categories is not None:
-        is_missing = np.array([*map(_is_missing, categories), True])[ids]
+        lacks = np.array([*map(is_missing, categories), True])[ids]
     else:
-        is_missing = (
-            np.char.str_len(np.char.strip(ids)) == 0 if ids.dtype.kind in "SU" else ids != ids
-        )
-    if is_missing.any():
-        raise ValueError(f"groups lacks an ID at row {is_missing.argmax()}")
+        lacks = np.char.str_len(np.char.strip(ids)) == 0 if ids.dtype.kind in "SU" else ids != ids
+    if lacks.any():
+        raise ValueError(f"groups lacks an ID at row {lacks.argmax()}")
     # Only the first row of each run of one ID is sorted, which is quick if they are adjacent.
     starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
     sizes = np.diff(starts, append=len(codes))
@@ -115,12 +118,6 @@ def read_groups(groups: Any) -> Grouping:
     numbers = firsts.argsort().argsort().astype(np.min_scalar_type(len(firsts)))
     sequences = numbers[which].repeat(sizes)
     return Grouping(distinct, np.bincount(sequences), sequences.argsort(kind="stable"))
-
-
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, str | bytes):
-        return not value.strip()  # Some readers of CSV leave an empty cell so.
-    return value is None or is_instance(value, "pandas.api.typing", "NAType") or value != value
 
 
 def sort_arguments(groups: Any, arguments: dict[str, Any]) -> Grouping:

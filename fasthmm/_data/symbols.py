@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from decimal import Decimal
-from itertools import count
+from itertools import compress, count
 from numbers import Real
 from typing import Any, Literal
 
@@ -82,6 +82,25 @@ def _is_marker(value: Any) -> bool:
     return is_instance(value, "pandas.api.typing", "NAType") or is_instance(
         value, "numpy.ma.core", "MaskedConstant"
     )
+
+
+def is_blank(label: Any) -> bool:
+    """Some readers of CSV leave an empty cell so."""
+    return isinstance(label, str | bytes) and not label.strip()
+
+
+def is_missing(label: Any) -> bool:
+    """For an ID, a class, a state's name or a level. Among observations, a blank is a symbol."""
+    return label is None or is_blank(label) or _is_marker(label) or bool(label != label)
+
+
+def without_blanks(column: Column) -> Column:
+    """With blank categories as missing values."""
+    kept = [not is_blank(each) for each in column.categories or ()]
+    if column.categories is None or all(kept):
+        return column
+    codes = look_up(np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1), column.values)
+    return Column(codes, list(compress(column.categories, kept)))
 
 
 def _text(value: str | bytes) -> str:

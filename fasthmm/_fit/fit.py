@@ -148,7 +148,7 @@ class Fit:
         is_flexible = emission.n_lags or emission.unimodal() is not emission
         may_search = self.n_iter and self.n_init != 1 and starts.n_states <= _MOST_SEARCHED
         if is_flexible and may_search and starts.sets_emission:
-            plain = source.with_data(source.data)
+            plain = source.with_data(source.data)  # Without the transcripts.
             search = Search(self.template, plain, self.free, self.n_iter, None, rng, _unwatched)
             yield structure.to_transcripts(starts, search.best_run().model)
 

@@ -79,9 +79,8 @@ class LastFit(NamedTuple):
         weight = n_rows if weights is None else (weights * data.lengths).sum()
         running = Running.starting_at(model, origin, float(weight), unseen)
         task = task_checksum(model, fit.free, observed, n_rows) if unseen and fit.n_iter else None
-        # Of a Dask bag, `observed` is only a sample. With transcripts it is of a subclass.
-        is_whole = fit.source is observed and type(observed) is Observations
-        is_plain = is_whole and weights is None and observed.labels is None
+        # Of a Dask bag, `observed` is only a sample.
+        is_plain = fit.source is observed and weights is None and not observed.tells_states_apart
         n_modelled = observed.count_modelled_rows(model.emission.n_lags) if is_plain else None
         return self._replace(
             schema=data.schema,

@@ -14,12 +14,12 @@ import numpy as np
 from fasthmm._fit.blending import are_alike, entries, families, lifted, with_entries
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._model.part import CLOSED_DOMAINS
 from fasthmm._typing import Array
 
 Masks = Mapping[str, Array]  # Of the stored entries of each parameter, by its name.
 
 NO_EVENTS = 0.01  # An event that is expected less often in all the data counts as unseen.
-_BOUNDED = ("simplex", "probability", "non-negative")
 _MOST_ROOM = 0.1
 _CHECKED_VALUES = 2**16
 
@@ -30,7 +30,7 @@ def find_unseen(model: Model, origin: Model, n_rows: float, n_sequences: float) 
     fixed = {} if model.constraints is None else model.constraints.fixed_entries()
     held = model.transitions.barred_entries()
     for name, _, domain, _ in model.parameters():
-        if domain not in _BOUNDED:
+        if domain not in CLOSED_DOMAINS:
             continue
         value = entries(values[name])
         distance = np.minimum(value, 1 - value) if domain == "probability" else value

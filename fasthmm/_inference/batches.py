@@ -43,7 +43,12 @@ class Batch(NamedTuple):
 
 
 def _is_list_of_tables(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and n_dimensions(value[0]) >= 2
+    is_ragged = type(value) is np.ndarray and value.dtype == object and value.ndim == 1
+    return (
+        (is_ragged or isinstance(value, list | tuple))
+        and len(value) > 0
+        and n_dimensions(value[0]) >= 2
+    )
 
 
 def read_batch(log_emission: Any, lengths: Any, n_states: int) -> tuple[Array, Batch] | None:
@@ -61,7 +66,10 @@ def read_batch(log_emission: Any, lengths: Any, n_states: int) -> tuple[Array, B
     if lengths is None:
         lengths = np.full(n_sequences, n_steps)
     given = checks.as_floats(lengths, "lengths")
-    if given.shape != (n_sequences,) or not ((given >= 1) & (given <= n_steps)).all():
+    if (
+        given.shape not in ((n_sequences,), (n_sequences, 1))
+        or not ((given >= 1) & (given <= n_steps)).all()
+    ):
         raise ValueError(
             f"lengths must give each of the {n_sequences} padded sequences 1 to {n_steps} rows, "
             f"but is {lengths!r:.200}"

@@ -56,7 +56,7 @@ def describe_fit(
         outcome = "converged" if monitor.converged else "had not converged"
         last = f"{objective} {monitor.history[-1]:.4f}"
         text = f"The last fit {outcome} after {counted(monitor.iter, 'iteration')}, at {last}."
-    return f"{text}\nEdited since: {_listed(list(map(_name, edited)))}." if edited else text
+    return f"{text}\nEdited since: {checks.listed(edited, spell=_name)}." if edited else text
 
 
 def describe_data(record: LastFit, monitor: ConvergenceMonitor, n_free: int | None) -> str:
@@ -88,7 +88,7 @@ def describe_transitions(
         yield "Transitions depend on covariates. The fit left transmat_ at their means:"
         yield from _describe_chain(model, states, unseen)
         if separated is not None and separated.any():
-            pairs = _listed(
+            pairs = checks.listed(
                 [f"{_name(states[i])} to {_name(states[j])}" for i, j in np.argwhere(separated)]
             )
             yield (
@@ -226,11 +226,6 @@ def _describe_parameter(
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _listed(items: Sequence[str]) -> str:
-    rest = f" and {len(items) - _MOST_LIKELY:,} more" if len(items) > _MOST_LIKELY else ""
-    return ", ".join(items[:_MOST_LIKELY]) + rest
 
 
 def _name(label: Any) -> str:

@@ -120,8 +120,8 @@ class Transitions(Part):
         raise NotImplementedError
 
     def equilibria(self, covariates: Array) -> Array:
-        """The stationary distribution of each row's matrix."""
-        return self.equilibrium()[None].repeat(len(covariates), axis=0)
+        """The stationary distribution of each row's matrix, by default the same for all."""
+        return np.tile(self.equilibrium(), (len(covariates), 1))
 
     def long_run_shares(
         self, startprob: Array | None, unseen: Array | None, covariates: Array | None

@@ -13,6 +13,7 @@ from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
 from fasthmm._data.covariates import Covariates, transition_inputs
 from fasthmm._data.dataset import row_slices
+from fasthmm._data.symbols import preview
 from fasthmm._engine.problem import UNWEIGHTED
 from fasthmm._kernels.forward import weighted_sum
 from fasthmm._model.emission import Emission
@@ -175,6 +176,9 @@ class Observations:
         except engine.ImpossibleSequence as error:
             if self.labels is not None and str(error).endswith(("observation", "observations")):
                 error.args = (f"{error} and agrees with the known states (states= or must_end)",)
+            if self.names is not None:
+                order = preview(self.names)
+                error.add_note(f"The states were numbered {order}. Set state_names_ to choose.")
             raise
         return self.by_sequence(log_likelihood)
 

@@ -18,6 +18,8 @@ Domain = Literal[
     "real", "angle", "positive", "non-negative", "probability", "simplex", "covariance"
 ]
 
+CLOSED_DOMAINS = ("simplex", "probability", "non-negative")  # Those that include their bounds.
+
 
 class Parameter(NamedTuple):
     name: str

@@ -14,11 +14,19 @@ from fasthmm._data import checks
 from fasthmm._data.arguments import read_lengths
 from fasthmm._data.groups import Grouping, sort_arguments
 from fasthmm._data.reading import as_list, read_layout
+from fasthmm._data.symbols import is_missing
 from fasthmm._data.tables import column_names, is_instance, n_dimensions
 from fasthmm._docstrings import shared_parameters
 from fasthmm._fit.fit import Fit
 from fasthmm._model.observations import refuse_bag
-from fasthmm._tools.many import Task, copied, fit_all, varied, warn_of_unconverged
+from fasthmm._tools.many import (
+    Task,
+    copied,
+    fit_all,
+    require_estimator,
+    varied,
+    warn_of_unconverged,
+)
 from fasthmm._typing import Array, ArrayLike, Data
 from fasthmm.base import BaseHMM
 
@@ -93,9 +101,7 @@ class HMMClassifier(ClassifierMixin, BaseEstimator):
         >>> classifier.fit([1, 0, 2, 9, 12], ["low", "high"], lengths=[3, 2]).classes_.tolist()
         ['high', 'low']
         """
-        model = self.model
-        if not isinstance(model, BaseHMM):
-            raise ValueError(f"model must be one of fasthmm's estimators, but is {model!r}")
+        require_estimator(model := self.model)
         if model._hooks().take_part_in_fits() or type(model).fit is not BaseHMM.fit:
             raise ValueError(
                 f"HMMClassifier cannot share one reading of the data among fits of "
@@ -325,16 +331,22 @@ def _is_flat_list(item: Any) -> bool:
 def _read_classes(y: Any, lengths: Array, grouping: Grouping | None) -> Array:
     """One label for each sequence."""
     if grouping is not None and np.shape(y)[:1] == (lengths.sum(),) != lengths.shape:
-        by_row = grouping.sorted(column_or_1d(y), "y")
-        check_classification_targets(by_row)
+        by_row = grouping.sorted(_read_column(y), "y")
         y = by_row[lengths.cumsum() - 1]
         if (differs := y.repeat(lengths) != by_row).any():
             group = grouping.ids.repeat(lengths)[differs.argmax()]
             raise ValueError(f"y must have one class for each group, but varies within {group}")
     elif grouping is not None and np.shape(y)[:1] != (lengths.sum(),):
         y = grouping.matched(y, "y")
-    labels = column_or_1d(y)
+    labels = _read_column(y)
     if len(labels) != len(lengths):
         raise ValueError(f"y has {len(labels)} labels, but X has {len(lengths)} sequences")
+    return labels
+
+
+def _read_column(y: Any) -> Array:
+    labels = column_or_1d(y)
+    if labels.dtype.kind in "OSU" and any(map(is_missing, set(items := labels.tolist()))):
+        raise ValueError(f"y lacks a class at position {list(map(is_missing, items)).index(True)}")
     check_classification_targets(labels)
     return labels

@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from tqdm.auto import tqdm
 
 from fasthmm._data import checks
-from fasthmm._data.dataframes import frame_names
+from fasthmm._data.dataframes import frame_names, is_instance
 from fasthmm._engine import threads
 from fasthmm._fit.constrained import ConstrainedFit
 from fasthmm._fit.fit import Fit
@@ -26,7 +26,6 @@ Estimator = TypeVar("Estimator", bound=BaseHMM)
 
 _LARGE = 2**16  # Rows times states, from which a fit is mostly outside Python.
 _IMMUTABLE = frozenset({type(None), bool, int, float, str})
-_MOST_NAMED = 5
 
 
 class Task(NamedTuple):
@@ -79,8 +78,7 @@ def fit_many(
     >>> [model.lambdas_.ravel().round().tolist() for model in models]
     [[1.0, 20.0], [5.0, 40.0]]
     """
-    if not isinstance(model, BaseHMM):
-        raise ValueError(f"model must be one of fasthmm's estimators, but is {model!r}")
+    require_estimator(model)
     _require_items(datasets, "datasets")
     if covariates is not None:
         _require_items(covariates, "covariates")
@@ -91,8 +89,13 @@ def fit_many(
     warn_of_unconverged(outcomes)
     if spare := [outcome.task.name for outcome in outcomes if outcome.has_spare_state]:
         message = f"the data supports fewer states than n_components={model.n_components} in"
-        warnings.warn(f"{message} {_listed(spare)}", SpareStateWarning, stacklevel=2)
+        warnings.warn(f"{message} {checks.listed(spare)}", SpareStateWarning, stacklevel=2)
     return [outcome.task.estimator for outcome in outcomes]  # type: ignore[misc]
+
+
+def require_estimator(model: Any) -> None:
+    if not isinstance(model, BaseHMM):
+        raise ValueError(f"model must be one of fasthmm's estimators, but is {model!r}")
 
 
 def _require_items(items: Any, name: str) -> None:
@@ -103,6 +106,8 @@ def _require_items(items: Any, name: str) -> None:
             f"{name} must have one item for each fit, but is a {type(items).__name__}: "
             "pass a list of its parts"
         )
+    if is_instance(items, "pandas.api.typing", "DataFrameGroupBy", "SeriesGroupBy"):
+        raise ValueError(f"{name} is grouped: pass [group for _, group in {name}]")
     if not isinstance(items, Iterable):
         raise ValueError(f"{name} must have one item for each fit, but is {items!r}")
 
@@ -206,11 +211,6 @@ def _fit(task: Task) -> Fit | None:
 
 def warn_of_unconverged(outcomes: list[Outcome], stacklevel: int = 3) -> None:
     if late := [outcome.task for outcome in outcomes if not outcome.has_converged]:
-        names, n_iter = _listed([task.name for task in late]), late[0].estimator.n_iter
+        names, n_iter = checks.listed([task.name for task in late]), late[0].estimator.n_iter
         message = f"the fit had not converged after n_iter={n_iter} iterations for {names}"
         warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
-
-
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from fasthmm._fit.online import Running
 from fasthmm._model.emission import Emission
 from fasthmm._model.model import Model
 from fasthmm._model.part import Part
-from fasthmm._tools.many import Estimator
+from fasthmm._tools.many import Estimator, require_estimator
 from fasthmm._typing import Array, ArrayLike
 from fasthmm.base import BaseHMM
 
@@ -45,8 +46,7 @@ def reorder_states(model: Estimator, order: ArrayLike) -> Estimator:
     >>> fasthmm.reorder_states(model, [1, 0]).lambdas_.round().tolist()
     [[20.0], [1.0]]
     """
-    if not isinstance(model, BaseHMM):
-        raise ValueError(f"model must be one of fasthmm's estimators, but is {model!r}")
+    require_estimator(model)
     model._require_declared("reorder_states")
     twin: Any = copy.deepcopy(model)
     old, states = twin._model(), np.asarray(order)
@@ -135,7 +135,7 @@ def _constraints(estimator: BaseHMM, model: Model, states: Array) -> dict[str, A
     for name, rule in old.rules.items():
         if rule.fixed.size != np.prod(shape := old.shapes[name]):  # Of a sparse matrix.
             checks.require_room(
-                np.prod(shape), f"the constraints on {name}_, written out", "Drop them."
+                math.prod(shape), f"the constraints on {name}_, written out", "Drop them."
             )
             fixed, groups = np.full(shape, np.nan), np.full(shape, -1)
             stored = model.values()[name].tocoo().coords

@@ -15,7 +15,7 @@ from fasthmm._docstrings import shared_parameters
 from fasthmm._fit.fit import Fit
 from fasthmm._fit.search.starts import Starts, hedged
 from fasthmm._model.observations import Observations, refuse_bag
-from fasthmm._tools.many import Task, fit_all, varied, warn_of_unconverged
+from fasthmm._tools.many import Task, fit_all, require_estimator, varied, warn_of_unconverged
 from fasthmm._typing import Array, ArrayLike, Data
 from fasthmm.base import BaseHMM
 
@@ -98,6 +98,7 @@ def select_n_components(
     >>> fasthmm.select_n_components(model, X, candidates=[1, 2, 3]).model.n_components
     2
     """
+    require_estimator(model)
     if criterion not in _CRITERIA:
         raise ValueError(f"criterion must be 'bic', 'aic' or 'heldout', but is {criterion!r}")
     refuse_bag(X)

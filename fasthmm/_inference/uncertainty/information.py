@@ -13,10 +13,10 @@ import numpy as np
 from fasthmm._fit.coordinates import Coordinates, eigen, product
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
+from fasthmm._model.part import CLOSED_DOMAINS
 from fasthmm._typing import Array
 
 MOST_PARAMETERS = 3000
-_CLOSED = ("simplex", "probability", "non-negative")  # The domains that include their bounds.
 _NO_EVENTS, _RARE = 1e-4, 0.01  # An expected count, and a probability.
 # In standard errors: a distance that changes no error in 10,000 rows, and one that is too far.
 _NEAR, _FAR = 0.03, 0.5
@@ -97,7 +97,9 @@ class Information:
         coordinates, domains, bends = self.coordinates, self._domains, abs(curvatures)
         is_small = np.where(domains == "non-negative", True, self._room < _RARE)
         room = np.where(self._room < np.inf, self._room, 0.0)
-        is_lost = np.isin(domains, _CLOSED) & is_small & (np.sqrt(bends) * room < _NO_EVENTS**0.5)
+        is_lost = (
+            np.isin(domains, CLOSED_DOMAINS) & is_small & (np.sqrt(bends) * room < _NO_EVENTS**0.5)
+        )
         is_lost |= (domains == "positive") & (np.sqrt(bends) * room < 0.1)  # Zero or infinity.
         is_pushed = (domains == "positive") | (domains == "covariance")
         is_pushed &= self.free & (abs(self._slope) > _NEAR * np.sqrt(bends))
@@ -128,7 +130,7 @@ class Information:
         """Hold the entries that Newton's method takes to a bound nearby. EM only creeps there."""
         entries = self.coordinates.origin[self.coordinates.leads]
         towards = np.where((self._domains == "probability") & (entries > 0.5), 1.0, -1.0)
-        may_hold = np.isin(self._domains, _CLOSED) & (self._room < _FAR * self._units)
+        may_hold = np.isin(self._domains, CLOSED_DOMAINS) & (self._room < _FAR * self._units)
         while True:
             units = self._units[self.free]
             self._bends, axes = eigen(matrix[np.ix_(self.free, self.free)] * units * units[:, None])

@@ -394,8 +394,7 @@ class Uncertainty:
 
     def _listed(self, mask: Array) -> str:
         chosen = np.flatnonzero(mask & (self._sides >= 0)).tolist()
-        rest = f" and {len(chosen) - _MOST_NAMED:,} more" if len(chosen) > _MOST_NAMED else ""
-        return ", ".join(map(self._name, chosen[:_MOST_NAMED])) + rest
+        return checks.listed(chosen, _MOST_NAMED, self._name)
 
 
 Estimate.__module__ = Uncertainty.__module__ = "fasthmm"
