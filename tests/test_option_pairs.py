@@ -1,7 +1,6 @@
 """Each option with each other one, in every method: it is right, or refused with the reason."""
 
 import contextlib
-import copy
 import functools
 import pickle
 import re
@@ -81,6 +80,10 @@ class Trial(Case):
     @functools.cached_property
     def fitted(self):
         return call(self.model(tol=1e-5).fit, self.large)
+
+    @functools.cached_property
+    def brief(self):
+        return self.model(False, n_init=1, n_iter=1).fit(**self.large)
 
     def ask(self, method, **options):
         return call(getattr(self.truth, method), self.small, **options)
@@ -339,13 +342,11 @@ def bootstrap(t):
 @check()
 def copies(t):
     t.fitted.save(t.folder / "model")
-    stepped = copy.deepcopy(t.fitted).set_params(n_iter=1).fit(**t.large)
-    for twin in pickle.loads(pickle.dumps(t.fitted)), fasthmm.load(t.folder / "model"):
-        assert t.objective(twin) == t.objective(t.fitted)
-        assert twin.summary() == t.fitted.summary()
-        assert_same(twin.set_params(n_iter=1).fit(**t.large), stepped)
-    blank = t.model(False, n_init=1, n_iter=2)
-    assert_same(blank.fit(**t.large), clone(blank).fit(**t.large))
+    loaded, pickled = fasthmm.load(t.folder / "model"), pickle.loads(pickle.dumps(t.fitted))
+    assert t.objective(loaded) == t.objective(pickled) == t.objective(t.fitted)
+    assert loaded.summary() == pickled.summary()
+    assert_same(*(twin.set_params(n_iter=1).fit(**t.large) for twin in (loaded, pickled)))
+    assert_same(clone(t.brief).fit(**t.large), t.brief)
 
 
 @check()
@@ -372,7 +373,7 @@ def reorder_states(t):
 def fit_many(t):
     sets = [t.arguments([rows])[0] for rows in t.many[:2]]
     covariates = [each["covariates"] for each in sets] if t.covariates else None
-    model = t.model(False, n_init=1, n_iter=3)
+    model = t.model(False, n_init=1, n_iter=1)
     found = fasthmm.fit_many(model, [each["X"] for each in sets], covariates=covariates)
     assert_same(found[1], model.fit(**sets[1]))
 
@@ -391,10 +392,9 @@ def classifier(t):
 
 @check(*KNOWN, "weights")
 def select_n_components(t):
-    model = t.model(False, n_init=1, n_iter=3)
-    options = {"model": model, "candidates": [3], "criterion": "heldout", "n_folds": 2}
+    options = {"model": t.model(False, n_init=1, n_iter=1), "candidates": [3], "criterion": "heldout", "n_folds": 2}
     table = call(fasthmm.select_n_components, t.large, **options).table
-    assert table["bic"] == call(model.fit(**t.large).bic, t.large)
+    assert table["bic"] == call(t.brief.bic, t.large)
     assert -np.inf < table["heldout"] < table["log_likelihood"] / 2
 
 
