@@ -27,7 +27,7 @@ from fasthmm._model.model import Model
 from fasthmm._typing import Array
 
 _SHARE_BY_ROLE = 0.7
-_MOST_SHIFTED = 3  # States.
+_MOST_RARE = 3  # States that get moves of their own.
 _LEAST_ROWS = 8  # Of a state that is worth splitting.
 _TELLING = 2.0  # Standard deviations more than chance gives.
 _OUTLYING = 6.0  # Deviations of a row's residual.
@@ -95,6 +95,7 @@ class Moves:
         for rank, rows in enumerate(itertools.islice(self._shifted_stretches(), _MOST_STRETCHES)):
             for merge in self.merges[: 1 if rank else 2]:
                 yield self._transferred(rows, *merge)
+        yield from self._rare_states_halved()
         if emission.n_lags:
             yield from self._earlier_changes()
         if has_free_components(emission, self.starts.unset):
@@ -125,6 +126,18 @@ class Moves:
             yield np.arange(max(centre - half, 0), min(centre + half, len(self.path)))
             scores[:, max(centre - 2 * half, 0) : centre + 2 * half] = 0
 
+    def _rare_states_halved(self) -> Iterator[Model]:
+        """A state with few rows may hide two, with too few to show that they depend on others."""
+        for state in self._rarest_states:
+            rows = np.flatnonzero(self.path == state)
+            half = rows[halved_by_level(self.starts.features, rows, self.rng) > 0]
+            for merge in [pair for pair in self.merges if state not in pair][:1]:
+                yield self._transferred(half, *merge)
+
+    @cached_property
+    def _rarest_states(self) -> list[int]:
+        return np.argsort(self.posteriors.sum(axis=0), kind="stable")[:_MOST_RARE].tolist()
+
     def _component_moves(self) -> Iterator[Model]:
         """Starts in which a mixture's least component takes half of another of the same state."""
         model, starts = self.model, self.starts
@@ -150,7 +163,7 @@ class Moves:
         path = self.path
         lasts = np.flatnonzero(path[:-1] != path[1:])
         densities = self._residuals.of_sample + self._residuals.usual[path]
-        for state in np.argsort(self.posteriors.sum(axis=0), kind="stable")[:_MOST_SHIFTED]:
+        for state in self._rarest_states:
             before = lasts[path[lasts + 1] == state]
             worst = before[np.argsort(densities[before], kind="stable")[:1]]
             for rows, label in (worst, state), (lasts[path[lasts] == state], -1):

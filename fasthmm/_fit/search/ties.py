@@ -46,7 +46,7 @@ _MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
 _THINNEST_EDGE = 10  # Times as sparse as the data behind it, and a tie lies apart from the data.
 _OUT_OF_REACH = 30  # Times the range of the central values.
 _SPARE_ROWS = 6  # A state is tiny if it has no more rows than this beyond those that determine it,
-_NARROWER = 2  # and is so many times as narrow as the others.
+_NARROWER = 4  # and is so many times as narrow as the others.
 
 
 class Column(NamedTuple):
@@ -184,7 +184,13 @@ class Audit:
 
     @cached_property
     def by_row(self) -> Array:
-        return _predictions(self.model, self.ties.sample)[1]
+        """The log-likelihood of each row, less the density where that reflects only a floor."""
+        model, sample = self.model, self.ties.sample
+        by_row = _predictions(model, sample)[1]
+        if len(rows := np.flatnonzero(self.held[list(self.ties.columns)].all(axis=0))):
+            densities = log_densities(model.emission, sample.data, model.n_states)[rows]
+            by_row[rows] -= densities.max(axis=1) * sample.row_weights()[rows]
+        return by_row
 
     @cached_property
     def untied_by_row(self) -> Array:
@@ -439,8 +445,11 @@ def _indicators(outcomes: Array, is_seen: Array) -> Iterator[Array]:
     patterns = np.unique(np.einsum("td,d->t", outcomes, weights), return_inverse=True)[1]
     is_open = is_seen.any(axis=1)
     for pattern in _commonest((patterns + 1) * is_joint, LEAST_TIES):
-        yield np.where(is_open, patterns + 1 == pattern, np.nan)
-        is_open = is_open & (patterns + 1 != pattern)
+        example = outcomes[np.argmax(patterns + 1 == pattern)]
+        hits = is_open & ((outcomes == example) | ~is_seen).all(axis=1) & outcomes.any(axis=1)
+        if hits.any():  # A row with gaps belongs to the commonest pattern that it fits.
+            yield np.where(is_open, hits, np.nan)
+            is_open = is_open & ~hits
     for codes, seen in zip(outcomes.T * is_open, is_seen.T & is_open, strict=True):
         for rank, code in enumerate(_commonest(codes, 1), 1):
             hits = codes > 0 if rank == _MOST_OUTCOMES else codes == code
