@@ -392,7 +392,12 @@ def classifier(t):
 
 @check(*KNOWN, "weights")
 def select_n_components(t):
-    options = {"model": t.model(False, n_init=1, n_iter=1), "candidates": [3], "criterion": "heldout", "n_folds": 2}
+    options = {
+        "model": t.model(False, n_init=1, n_iter=1),
+        "candidates": [3],
+        "criterion": "heldout",
+        "n_folds": 2,
+    }
     table = call(fasthmm.select_n_components, t.large, **options).table
     assert table["bic"] == call(t.brief.bic, t.large)
     assert -np.inf < table["heldout"] < table["log_likelihood"] / 2
@@ -427,13 +432,15 @@ def test_two_parts_may_not_share_a_parameters_name():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_default_fit_numbers_its_states_to_suit_the_zeros(seed):
-    band = np.eye(6, k=-1) + 8 * np.eye(6) + np.eye(6, k=1)
-    chain = Constant(band / band.sum(axis=1, keepdims=True))
-    means = 4.0 * np.random.default_rng(seed).permutation(6)[:, None]
+@pytest.mark.parametrize("params", ["ste", "se"], ids=["zeros", "held"])
+def test_a_default_fit_numbers_its_states_to_suit_the_transitions(params, seed):
+    rng = np.random.default_rng(seed)
+    jumps = np.eye(6, k=-1) + np.eye(6, k=1) if "t" in params else rng.gamma(0.5, size=(6, 6))
+    chain = Constant((odds := jumps + 8 * np.eye(6)) / odds.sum(axis=1, keepdims=True))
+    means = 4.0 * rng.permutation(6)[:, None]
     truth = fasthmm.HMM(6, Gaussian(means, np.ones((6, 1))), transitions=chain, stationary=True)
     X, _ = truth.sample(600, random_state=seed)
-    model = fasthmm.HMM(6, Gaussian(), transitions=chain, random_state=0).fit(X)
+    model = fasthmm.HMM(6, Gaussian(), transitions=chain, params=params, random_state=0).fit(X)
     assert model.score(X) > truth.score(X)
 
 

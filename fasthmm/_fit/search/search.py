@@ -165,13 +165,15 @@ class Search:
                 return
 
     def _try_numberings(self, race: Race) -> bool:
-        """Whether the starts had put the states of a chain with zeros in the wrong places."""
-        if not (self._may_move and (loose := structure.without_zeros(self.starts, self.free))):
+        """Whether the starts had put the states of a structured chain in the wrong places."""
+        if not (self._may_move and (loose := structure.without_structure(self.starts, self.free))):
             return False
         template, free = loose
         settings = self.n_iter, self.n_init, self.rng, self._watch_aside
         found = Search(template, race.source, free, *settings).best_run().model
-        return race.enter(structure.renumbered(self.starts, posteriors(found, race.source)))
+        return race.enter(
+            structure.renumbered(self.starts, self.free, posteriors(found, race.source))
+        )
 
     def _try_moves(self, race: Race, starts: Starts) -> None:
         """Until so many in a row have failed that more are unlikely to help."""

@@ -1,4 +1,4 @@
-"""Starts for fits in which impossible transitions or transcripts decide which state is which.
+"""Starts for fits in which known transitions or transcripts decide which state is which.
 
 EM cannot swap two states. So a fit without that structure finds the states, and they are then
 numbered to suit it.
@@ -22,22 +22,26 @@ from fasthmm.transitions.constant import Constant
 from fasthmm.transitions.start import FreeStart
 
 _MOST_STATES, _RESTARTS, _MOST_TRIED, _MOST_KEPT = 16, 32, 20_000, 4
+_LEAST_CHANCE = 1e-6  # Of what is ruled out, since a row's state may have been guessed wrong.
 _MOST_ALIGNED = 300  # Numberings, each of which costs a pass.
 
 
-def without_zeros(starts: Starts, free: Set[str]) -> tuple[Model, Set[str]] | None:
-    """The template and the free parameters of a chain without zeros, if one is needed."""
+def without_structure(starts: Starts, free: Set[str]) -> tuple[Model, Set[str]] | None:
+    """The template and the free parameters of a free chain, if one is needed."""
     template, n_states = starts.template, starts.n_states
     is_open = starts.unset.issuperset(template.emission.values()) and starts.progress is None
-    if not is_open or n_states > _MOST_STATES or _possible(template).all():
+    if not is_open or n_states > _MOST_STATES:
+        return None
+    logs, is_staying = _log_chances(template, free), np.eye(n_states, dtype=bool)
+    if not (np.ptp(logs[is_staying]) or np.ptp(logs[~is_staying])):
         return None
     start, chain = FreeStart(None).prepare(n_states, None), Constant().prepare(n_states, None)
     return Model(n_states, start, chain, template.emission), free | {"startprob", "transmat"}
 
 
-def renumbered(starts: Starts, shares: Array) -> list[Model]:
+def renumbered(starts: Starts, free: Set[str], shares: Array) -> list[Model]:
     """Starts from that chain's posteriors on the sample, under the numberings that suit best."""
-    possible, n_states = _possible(starts.template), starts.n_states
+    logs, n_states = _log_chances(starts.template, free), starts.n_states
     counts, votes = products(shares[:-1], shares[1:]), np.zeros((n_states, n_states))
     if len(firsts := starts.sample.data.bounds[1:-1]):
         counts -= products(shares[firsts - 1], shares[firsts])
@@ -45,7 +49,7 @@ def renumbered(starts: Starts, shares: Array) -> list[Model]:
         votes = products(shares, as_mask(starts.known, n_states) * 1.0)
 
     def agreement(order: Array) -> float:
-        return counts[order][:, order][possible].sum() + votes[order].trace()
+        return (counts[order][:, order] * logs).sum() - np.log(_LEAST_CHANCE) * votes[order].trace()
 
     orders = best_orders(agreement, n_states, _RESTARTS, _MOST_TRIED, starts.rng)[:_MOST_KEPT]
     return [starts.from_guess(shares.take(order, axis=1)) for order in orders]
@@ -64,9 +68,12 @@ def to_transcripts(starts: Starts, found: Model) -> Array:
     return posteriors(numbered(best), starts.sample).argmax(axis=1)
 
 
-def _possible(template: Model) -> Array:
-    """The transitions that are not ruled out, and staying."""
+def _log_chances(template: Model, free: Set[str]) -> Array:
+    """What is known of the transitions: their logs if they are held, and else only their zeros."""
     support, n_states = template.transitions.support(), template.n_states
     if support is None:
-        return np.ones((n_states, n_states), bool)
-    return (support.toarray() if checks.is_sparse(support) else support) + np.eye(n_states) > 0
+        return np.zeros((n_states, n_states))
+    chances = support.toarray() if checks.is_sparse(support) else support
+    if "transmat" in free or template.values().get("transmat") is None:
+        chances = chances + np.eye(n_states) > 0
+    return np.log(np.maximum(chances * 1.0, _LEAST_CHANCE))
