@@ -21,7 +21,6 @@ from fasthmm._fit.search.starts import Starts
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._model.transcribed import Transcribed
-from fasthmm._typing import Array
 
 _ROWS_PER_TOL, _MOST_TOLS = 2000, 1000
 _PLAIN_TOL = 1e-2  # Of a fit that starts another.
@@ -128,29 +127,28 @@ class Fit:
         rng = checks.read_random_state(self.random_state)
         starts, runs = Starts(self.template, source, rng), []
         self.best = starts.neutral
-        for guess in self._guesses(source, starts):
-            runs.append(run := self._run(starts.from_guess(guess), accelerated=True))
+        for start in self._transcribed_starts(source, starts):
+            runs.append(run := self._run(start, accelerated=True))
             run.advance(self.n_iter, Stop(least_progress=_PLAIN_TOL * source.mean_weight))
             self._bar.advance(run.objective, run.n_steps)
             runs = [max(runs, key=lambda run: run.objective)]
             self.best = runs[0].model
         self._finish_winner(runs[0], False)
 
-    def _guesses(self, source: Transcribed, starts: Starts) -> Iterator[Array]:
-        """Paths from which to start a fit to transcripts."""
+    def _transcribed_starts(self, source: Transcribed, starts: Starts) -> Iterator[Model]:
         rng, emission = starts.rng, starts.neutral.emission
         for turn in range(self.n_init or (_TRANSCRIBED_STARTS if self.n_iter else 1)):
             if turn == 1:  # A flat start, in which all states are alike.
-                yield rng.integers(starts.n_states, size=source.n_rows)
+                yield starts.from_guess(rng.integers(starts.n_states, size=source.n_rows))
             else:
-                yield source.segmented(rng if turn else None)
+                yield starts.from_guess(source.segmented(rng if turn else None))
         # Components and lags can explain misaligned rows away, and then EM never moves them.
         is_flexible = emission.n_lags or emission.unimodal() is not emission
         may_search = self.n_iter and self.n_init != 1 and starts.n_states <= _MOST_SEARCHED
         if is_flexible and may_search and starts.sets_emission:
             plain = source.with_data(source.data)  # Without the transcripts.
             search = Search(self.template, plain, self.free, self.n_iter, None, rng, _unwatched)
-            yield structure.to_transcripts(starts, search.best_run().model)
+            yield from structure.to_transcripts(starts, search.best_run().model)
 
     def _fit_from_scratch(self) -> None:
         if isinstance(self.source, Transcribed):

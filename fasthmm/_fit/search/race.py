@@ -38,9 +38,10 @@ class Race:
         self.finished: list[Run] = []  # By falling objective.
         self.objectives: list[float] = []  # Of all runs so far, in rising order.
         self.unit = source.mean_weight
-        # It must not depend on the number of threads, since it decides which runs are dropped.
+        # It decides which runs are dropped, so it must not depend on threads or on Dask.
         is_middling = _LEAST_ENTRIES / ties.model.n_states <= source.n_rows <= _MOST_ROWS
-        self.n_abreast = _MOST_ABREAST if is_middling and type(source) is Observations else 1
+        self.n_abreast = _MOST_ABREAST if is_middling else 1
+        self._n_jobs = source.n_jobs if is_middling and type(source) is Observations else 1
         self._settled = _SETTLED * self.unit * max(source.n_rows / 10_000, 1)
         self._bar = self._top = -np.inf  # What a run must reach to lead, and what one has reached.
 
@@ -51,7 +52,7 @@ class Race:
             return False
         before = self.leader.objective if self.finished else -np.inf
         self._advance(runs, FIRST_STEPS)
-        runs.sort(key=lambda run: -run.objective)
+        runs.sort(key=_rounded_objective, reverse=True)
         while runs:
             # The first to finish gives the others an objective to reach.
             count = self.n_abreast if self.finished else 1
@@ -75,7 +76,9 @@ class Race:
             self._bar = -np.inf if audit.is_suspect else run.objective
         self.n_passes += run.n_passes
         insort(self.objectives, run.objective)
-        self.finished = sorted([*self.finished, run], key=lambda run: -run.objective)[:_MOST_KEPT]
+        self.finished = sorted([*self.finished, run], key=_rounded_objective, reverse=True)[
+            :_MOST_KEPT
+        ]
 
     def count_agreeing(self) -> int:
         """The runs that confirm the leader. That many have slid onto the same ties says nothing."""
@@ -99,7 +102,7 @@ class Race:
     def _takes_lead(self, run: Run) -> bool:
         leader = self.leader
         if self._are_same(run.objective, leader.objective) or run.objective < self._bar:
-            return run.objective > leader.objective
+            return _rounded_objective(run) > _rounded_objective(leader)
         if self._count_near(run.objective) > 0:
             return False  # It has lost before.
         if run.objective > leader.objective:
@@ -123,4 +126,9 @@ class Race:
 
             runs[index].advance(min(n_steps, self.n_steps), stop, watch)
 
-        run_tasks(advance, len(runs), self.source.n_jobs if self.n_abreast > 1 else 1)
+        run_tasks(advance, len(runs), self._n_jobs)
+
+
+def _rounded_objective(run: Run) -> float:
+    """The objective without its last digits, so that rounding does not choose among equal runs."""
+    return float(f"{run.objective:.11g}")

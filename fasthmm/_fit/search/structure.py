@@ -4,7 +4,7 @@ EM cannot swap two states. So a fit without that structure finds the states, and
 numbered to suit it.
 """
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from fasthmm import _engine as engine
 from fasthmm._data import checks
 from fasthmm._fit.order import best_orders
-from fasthmm._fit.search.assigned import posteriors
+from fasthmm._fit.search.assigned import likeliest_states
 from fasthmm._fit.search.features import products
 from fasthmm._fit.search.starts import Starts
 from fasthmm._model.labels import as_mask
@@ -55,8 +55,8 @@ def renumbered(starts: Starts, free: Set[str], shares: Array) -> list[Model]:
     return [starts.from_guess(shares.take(order, axis=1)) for order in orders]
 
 
-def to_transcripts(starts: Starts, found: Model) -> Array:
-    """The alignment under the emissions of a fit without transcripts, numbered to suit them."""
+def to_transcripts(starts: Starts, found: Model) -> Iterator[Model]:
+    """Starts from the emissions of a fit without transcripts, numbered to suit them."""
 
     def numbered(order: Any) -> Model:
         return starts.neutral._replace(emission=found.emission.take_states(np.array(order)))
@@ -64,8 +64,10 @@ def to_transcripts(starts: Starts, found: Model) -> Array:
     def score(order: Array) -> float:
         return engine.score(starts.sample.problem(numbered(order))).sum()
 
-    best = best_orders(score, starts.n_states, 2, _MOST_ALIGNED, starts.rng)[0]
-    return posteriors(numbered(best), starts.sample).argmax(axis=1)
+    best = numbered(best_orders(score, starts.n_states, 2, _MOST_ALIGNED, starts.rng)[0])
+    yield starts.from_guess(likeliest_states(best, starts.sample))
+    if starts.unset.issuperset(best.emission.values()):  # It keeps the components that it found.
+        yield best.constrained()
 
 
 def _log_chances(template: Model, free: Set[str]) -> Array:
