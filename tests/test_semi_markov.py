@@ -300,6 +300,19 @@ def test_a_default_fit_finds_states_that_only_their_durations_tell_apart():
     assert model.score(X) > truth.score(X)
 
 
+@pytest.mark.parametrize("seed", [3, 27])
+def test_a_default_fit_finds_stays_of_a_row_or_two_that_a_plain_model_merges(seed):
+    rng = np.random.default_rng(seed)
+    durations = NegativeBinomial(10 ** rng.uniform(-1, 2, 3), 10 ** rng.uniform(-3, 1, 3))
+    switches = (1 - np.eye(3)) * rng.random((3, 3))
+    brief = SemiMarkov(durations, 12, transmat=switches / switches.sum(axis=1, keepdims=True))
+    truth = HMM(3, Gaussian([[0], [3], [6]], [[1]] * 3), transitions=brief, stationary=True)
+    X, _ = truth.sample(900, random_state=seed)
+    blank = SemiMarkov(NegativeBinomial(), 12)
+    model = HMM(3, Gaussian(), transitions=blank, stationary=True, random_state=0).fit(X)
+    assert model.score(X) > truth.score(X)
+
+
 def test_a_state_that_is_never_left_keeps_a_finite_mean():
     X = np.random.default_rng(0).normal(np.tile(np.repeat([0, 9], [20, 80]), 10))
     model = HMM(2, Gaussian(), transitions=SemiMarkov(NegativeBinomial()), random_state=0)

@@ -114,11 +114,12 @@ class Fit:
             return
         rng = checks.read_random_state(self.random_state)
         may_search = self.n_iter and self.n_init != 1
-        if may_search and (blank := semi_markov.to_search(template, run.model, self.source, rng)):
+        if may_search and (blank := semi_markov.to_search(template, run.model)):
             search = Search(
                 blank, self.source, self.free, self.n_iter, self.n_init, rng, _unwatched
             )
-            self._finish_winner(search.best_of(run, [search.best_run().model]), False)
+            if search.doubts(run):
+                self._finish_winner(search.best_of(run, [search.best_run().model]), False)
         if not self.source.tells_states_apart:
             self.best = in_order(cast(Model, self.best), template)
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from fasthmm._fit.em import Run, Stop
-from fasthmm._fit.search.assigned import posteriors
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm.emissions import Categorical, NegativeBinomial
@@ -20,7 +19,6 @@ from fasthmm.transitions import Constant
 from fasthmm.transitions.semi_markov import PREFIX
 
 _MOST_STEPS, _SETTLED = 30, 0.1  # Of a trial, and its gain in two steps.
-_SAMPLE_ROWS, _DISTINCT = 2**15, 0.8  # A distinct state has this posterior, on its own rows.
 _LEAST_LENGTH = 1.1  # The plain HMM must be able to stay, where a stay can be of any length.
 
 
@@ -77,15 +75,10 @@ def best_start(
     return max(trial(direct, free), trial(detour, free), key=lambda run: run.objective).start
 
 
-def to_search(
-    template: Model, fitted: Model, source: Observations, rng: np.random.Generator
-) -> Model | None:
-    """The template for a search among semi-Markov models, if the states of `fitted` overlap."""
+def to_search(template: Model, fitted: Model) -> Model | None:
+    """The template for a search among semi-Markov models, unless durations were given."""
     part: Any = template.transitions
     if any(value is not None for value in part.durations.values().values()):
-        return None
-    shares = posteriors(fitted, source.sample(_SAMPLE_ROWS, rng))
-    if ((shares**2).sum(axis=0) >= _DISTINCT * shares.sum(axis=0)).all():
         return None
     if (table := fitted.values().get(PREFIX + "emissionprob")) is not None:
         part = part.replace(durations=replace(part.durations, n_symbols=table.shape[1]))

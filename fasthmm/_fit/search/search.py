@@ -146,10 +146,12 @@ class Search:
         model = race.leader.model
         if race.count_agreeing() < _FIRST_STARTS or not model.emission.closed_form:
             return False
-        if self.ties.audit(model).is_suspect:
-            return False
-        moves = self._moves_from(race.leader, self.starts)
-        return moves.has_distinct_states and not moves.sees_misfit
+        return not (self.ties.audit(model).is_suspect or self.doubts(race.leader))
+
+    def doubts(self, run: Run) -> bool:
+        """Whether its model has states that overlap, or visibly fails to explain something."""
+        moves = self._moves_from(run, self.starts)
+        return not moves.has_distinct_states or moves.sees_misfit
 
     def _try_starts(self, race: Race, fresh: Iterator[Model]) -> None:
         """Run `n_init` starts, or one of each kind and more until enough of them agree."""
