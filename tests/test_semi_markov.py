@@ -292,11 +292,12 @@ def test_a_default_fit_of_more_rows_than_the_search_samples():
     assert 0 < model.score(X) - truth.score(X) < 25
 
 
-def test_a_default_fit_finds_states_that_only_their_durations_tell_apart():
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_default_fit_finds_states_that_only_their_durations_tell_apart(seed):
     regular = SemiMarkov(Poisson([12.147, 18.283]), transmat=[[0, 1], [1, 0]])
     truth = HMM(2, Gaussian([[0], [0.6]], [[1], [1]]), transitions=regular, stationary=True)
     X, _ = truth.sample(5000, random_state=11)
-    model = HMM(2, Gaussian(), transitions=SemiMarkov(Poisson()), random_state=0).fit(X)
+    model = HMM(2, Gaussian(), transitions=SemiMarkov(Poisson()), random_state=seed).fit(X)
     assert model.score(X) > truth.score(X)
 
 

@@ -119,7 +119,9 @@ class Fit:
                 blank, self.source, self.free, self.n_iter, self.n_init, rng, _unwatched
             )
             if search.doubts(run):
-                self._finish_winner(search.best_of(run, [search.best_run().model]), False)
+                run = search.best_of(run, [search.best_run().model])
+                run = search.best_of(run, semi_markov.rescaled(blank, run.model))
+                self._finish_winner(run, False)
         if not self.source.tells_states_apart:
             self.best = in_order(cast(Model, self.best), template)
 

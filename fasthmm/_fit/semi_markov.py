@@ -19,6 +19,7 @@ from fasthmm.transitions import Constant
 from fasthmm.transitions.semi_markov import PREFIX
 
 _MOST_STEPS, _SETTLED = 30, 0.1  # Of a trial, and its gain in two steps.
+_TIME_SCALES = 2 ** np.array([-1.5, -1, -0.5, 0.5, 1, 1.5])
 _LEAST_LENGTH = 1.1  # The plain HMM must be able to stay, where a stay can be of any length.
 
 
@@ -83,3 +84,14 @@ def to_search(template: Model, fitted: Model) -> Model | None:
     if (table := fitted.values().get(PREFIX + "emissionprob")) is not None:
         part = part.replace(durations=replace(part.durations, n_symbols=table.shape[1]))
     return template._replace(transitions=part)
+
+
+def rescaled(blank: Model, fitted: Model) -> list[Model]:
+    """Starts from `fitted` with longer and shorter stays. `blank` has its durations unset.
+
+    Regular stays lock on to a rhythm in the data, and EM cannot leave it for another.
+    """
+    part: Any = fitted.transitions
+    lengths = (np.maximum(scale * part.mean_durations(), _LEAST_LENGTH) for scale in _TIME_SCALES)
+    chains = (blank.transitions.filled(part.markov_matrix(each)) for each in lengths)
+    return [fitted._replace(transitions=chain).constrained() for chain in chains]
