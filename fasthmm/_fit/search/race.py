@@ -7,7 +7,7 @@ import numpy as np
 
 from fasthmm._engine.threads import Poll, run_tasks
 from fasthmm._fit.em import EM, Run, Stop
-from fasthmm._fit.search.ties import Ties
+from fasthmm._fit.search.ties import Audit, Ties
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 
@@ -26,8 +26,8 @@ class Race:
     """The `leader` has the highest objective, of those runs that do not owe theirs to `ties`."""
 
     leader: Run
+    audit: Audit  # Of the first run that reached the leader's optimum.
     _em: EM | None = None
-    _is_on_ties = False  # Whether the leader has a state on a tied value.
 
     def __init__(
         self, source: Observations, ties: Ties, n_iter: int, watch: Callable[[Run, int, bool], None]
@@ -69,11 +69,11 @@ class Race:
     def admit(self, run: Run) -> None:
         """Rank a run that has ended."""
         if not self.finished or self._takes_lead(run):
+            if not (self.finished and self._are_same(run.objective, self.leader.objective)):
+                self.audit = self.ties.audit(run.model)
+                self.ties.have_mattered |= self.audit.holds_outcome
             self.leader = run
-            audit = self.ties.audit(run.model)
-            self._is_on_ties = audit.holds_outcome
-            self.ties.have_mattered |= audit.holds_outcome
-            self._bar = -np.inf if audit.is_suspect else run.objective
+            self._bar = -np.inf if self.audit.is_suspect else run.objective
         self.n_passes += run.n_passes
         insort(self.objectives, run.objective)
         self.finished = sorted([*self.finished, run], key=_rounded_objective, reverse=True)[
@@ -82,7 +82,7 @@ class Race:
 
     def count_agreeing(self) -> int:
         """The runs that confirm the leader. That many have slid onto the same ties says nothing."""
-        return 1 if self._is_on_ties else self._count_near(self.leader.objective)
+        return 1 if self.audit.holds_outcome else self._count_near(self.leader.objective)
 
     def _count_near(self, objective: float) -> int:
         low, high = objective - _SAME * self.unit, objective + _SAME * self.unit

@@ -60,7 +60,7 @@ class Search:
         self._may_move = self.starts.sets_emission and not self.source.all_labelled
         self._may_move &= 1 < n_states <= _MOST_MOVED_STATES
         self._moves: tuple[Run, Moves] | None = None
-        self._unfloored = self.template.emission
+        self._unfloored, self._was_easy = self.template.emission, False
 
     def best_run(self) -> Run:
         """The winner's run on all the data, which may not have converged yet."""
@@ -70,9 +70,10 @@ class Search:
             self.starts = Starts(self.template, self.starts.sample, self.rng)
         race = self._race(self.starts.sample)
         fresh = iter(self.starts)
-        if not (is_easy := self._is_easy(race, fresh)):
+        self._was_easy = self._is_easy(race, fresh)
+        if not self._was_easy:
             self._try_starts(race, fresh)
-        if self._try_numberings(race) or not is_easy:
+        if self._try_numberings(race) or not self._was_easy:
             self._try_moves(race, self.starts)
         if race.source is self.source:
             return race.leader
@@ -143,10 +144,9 @@ class Search:
         if self.n_init or not (self._may_move and is_cheap):
             return False
         race.enter(itertools.islice(fresh, _FIRST_STARTS))
-        model = race.leader.model
-        if race.count_agreeing() < _FIRST_STARTS or not model.emission.closed_form:
+        if race.count_agreeing() < _FIRST_STARTS or not self.template.emission.closed_form:
             return False
-        return not (self.ties.audit(model).is_suspect or self.doubts(race.leader))
+        return not (race.audit.is_suspect or self.doubts(race.leader))
 
     def doubts(self, run: Run) -> bool:
         """Whether its model has states that overlap, or visibly fails to explain something."""
@@ -312,6 +312,8 @@ class Search:
 
     def has_spare_state(self, run: Run) -> bool:
         """Whether a model with one state less is better by Akaike's criterion."""
+        if self._was_easy:  # Starts of different kinds do not agree on what a spare state does.
+            return False
         sample = self.starts.sample
         if sample is not self.source:
             objective = run.model.objective(sample.expect(run.model))

@@ -30,7 +30,7 @@ def without_structure(starts: Starts, free: Set[str]) -> tuple[Model, Set[str]] 
     """The template and the free parameters of a free chain, if one is needed."""
     template, n_states = starts.template, starts.n_states
     is_open = starts.unset.issuperset(template.emission.values()) and starts.progress is None
-    if not is_open or n_states > _MOST_STATES:
+    if not is_open or n_states > _MOST_STATES or template.transitions.support() is None:
         return None
     logs, is_staying = _log_chances(template, free), np.eye(n_states, dtype=bool)
     if not (np.ptp(logs[is_staying]) or np.ptp(logs[~is_staying])):
@@ -73,8 +73,6 @@ def to_transcripts(starts: Starts, found: Model) -> Iterator[Model]:
 def _log_chances(template: Model, free: Set[str]) -> Array:
     """What is known of the transitions: their logs if they are held, and else only their zeros."""
     support, n_states = template.transitions.support(), template.n_states
-    if support is None:
-        return np.zeros((n_states, n_states))
     chances = support.toarray() if checks.is_sparse(support) else support
     if "transmat" in free or template.values().get("transmat") is None:
         chances = chances + np.eye(n_states) > 0
