@@ -261,6 +261,7 @@ def test_angles_tied_up_to_rounding():
         pytest.param(4143, id="an episode at a far level of an autoregression"),
         pytest.param(2589, id="an autoregression that saturates at a far level"),
         pytest.param(6253, id="a state of one value beside a trend"),
+        pytest.param(12083, id="heavy tails that begin under a grid's floor"),
         pytest.param(15622, id="rows of zeros with gaps"),
         pytest.param(11371, id="zeros at random within a state"),
         pytest.param(11204, id="a rare autoregression with few rows to spare"),

@@ -134,10 +134,13 @@ class StudentT(AroundGaussian):
         """
         counts, old = sums["counts"], self.dispersions
         normal, resize = self.as_normal().replace(means=centres), np.zeros(len(old), bool)
+        may_stay = np.ones(len(old), bool)
         if "dispersions" in free:
             normal = normal.m_step({"moments": Moments.of(counts, centres, scatter)}, {"covars"})
             floor = floors.shared_floors(self.locations, self._floor, len(old))
             resize = floors.clear_of_floor(with_three_axes(old), floor)
+            # A start or an extrapolation may lie under the floor, and only EM's step lifts it.
+            may_stay = floors.clear_of_floor(with_three_axes(old), floor, times=1 - 1e-6)
         before = find_deviances(old, counts, old_scatter)
         after = find_deviances(normal.covars, counts, scatter)
         tails = best_tails(sums["tails"], old, self.dofs, "dofs" in free, resize)
@@ -146,6 +149,7 @@ class StudentT(AroundGaussian):
             before,
             after,
             tails,
+            may_stay,
             old_locations.reshape(len(old), -1),
             with_three_axes(old),
             locations.reshape(len(old), -1),

@@ -147,11 +147,12 @@ def floor_matrices(covars: Array, floor: Array) -> Array:
     return covars
 
 
-def clear_of_floor(covars: Array, floor: Array) -> Array:
-    """Whether `count_floored` is 0, for `(n, D, D)` matrices or `(n, D, 1)` variances."""
+def clear_of_floor(covars: Array, floor: Array, times: float = 2.0) -> Array:
+    """Whether `(n, D, D)` matrices or `(n, D, 1)` variances exceed `times` their floor."""
     width, is_clear = covars.shape[2], np.empty(len(covars), bool)
     scratch = np.arange(width), np.empty((2, width, width))
-    recordable.ignoring_result(_find_clear, recordable.copy(covars), floor, 2.0, *scratch, is_clear)
+    covars = recordable.copy(covars)
+    recordable.ignoring_result(_find_clear, covars, floor, times, *scratch, is_clear)
     return is_clear
 
 

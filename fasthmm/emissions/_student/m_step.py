@@ -47,6 +47,7 @@ def take_better_step(
     before: Array,
     after: Array,
     tails: Array,
+    may_stay: Array,
     old_locations: Array,
     old_dispersions: Array,
     locations: Array,
@@ -55,7 +56,7 @@ def take_better_step(
 ) -> None:
     """The last three come in as EM's step, whose deviances are `before` and `after`."""
     for k in range(len(dofs)):
-        if tails[2, k] > 0 and tails[2, k] > (before[k] - after[k]) / 2:
+        if may_stay[k] and tails[2, k] > 0 and tails[2, k] > (before[k] - after[k]) / 2:
             dofs[k] = tails[0, k]
             for i in range(locations.shape[1]):
                 locations[k, i] = old_locations[k, i]
