@@ -260,7 +260,7 @@ def _by_state(mask: np.ndarray, given: Any, names: StateNames) -> np.ndarray:
 
 
 def _read_mask(mask: np.ndarray) -> np.ndarray:
-    counts = np.count_nonzero(mask, axis=1)
+    counts = np.einsum("tk->t", mask, dtype=np.int32)
     if not counts.all():
         raise ValueError(f"states allows no state at row {counts.argmin()}")
     if ((counts > 1) & (counts < mask.shape[1])).any():

@@ -306,6 +306,8 @@ def log_predictions(problem: Problem, runner: Runner | None = None) -> Iterator[
 
 def condition(log_predicted: Array, densities: Array) -> tuple[Array, Array]:
     """The filter at each row, and log p(row | the earlier rows). Impossible rows get 0 and -inf."""
+    # NumPy reduces short rows far faster in this order.
+    log_predicted, densities = np.asfortranarray(log_predicted), np.asfortranarray(densities)
     relevant = np.where(log_predicted > -np.inf, densities, -np.inf)
     shifts = np.nan_to_num(relevant.max(axis=1, keepdims=True), neginf=0)
     logs = log_predicted + (relevant - shifts)
@@ -313,7 +315,8 @@ def condition(log_predicted: Array, densities: Array) -> tuple[Array, Array]:
     with np.errstate(divide="ignore", under="ignore"):
         filtered = np.exp(logs - tops)
         totals = filtered.sum(axis=1, keepdims=True)
-        return filtered / np.maximum(totals, 1), (shifts + tops + np.log(totals))[:, 0]
+        filtered = np.divide(filtered, np.maximum(totals, 1), order="C")
+        return filtered, (shifts + tops + np.log(totals))[:, 0]
 
 
 def filtered_rows(

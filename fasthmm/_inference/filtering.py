@@ -193,7 +193,7 @@ def by_state(probabilities: Array, n_substates: int) -> Array:
     """With the substates on the last axis added up."""
     if n_substates == 1:
         return probabilities
-    return probabilities.reshape(*probabilities.shape[:-1], -1, n_substates).sum(axis=-1)
+    return np.einsum("...s->...", probabilities.reshape(*probabilities.shape[:-1], -1, n_substates))
 
 
 def bounds_within(bounds: Array, begin: int, end: int) -> Array:

@@ -315,7 +315,9 @@ class Autoregressive(AroundGaussian):
         """The `(..., K, D)` means that follow `(..., order, D)` histories."""
         self._refuse_means()
         lags = history.reshape(*history.shape[:-2], self.coefficients[0, :, 0].size)
-        return self.intercepts + np.einsum("kij,...j->...ki", self._slopes(), lags)
+        by_lag = np.ascontiguousarray(np.moveaxis(lags, -1, 0))  # Puts the long loop innermost.
+        terms = np.einsum("kij,j...->ki...", self._slopes(), by_lag)
+        return np.ascontiguousarray(self.intercepts + np.moveaxis(terms, (0, 1), (-2, -1)))
 
     def _refuse_means(self) -> None:
         if self.form == "mean":
