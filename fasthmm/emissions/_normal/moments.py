@@ -124,7 +124,7 @@ class Moments:
     ) -> None:
         """Add a window's own steps. `centres` guess the means. Only diagonal moments skip NaN.
 
-        With `slopes`, the rows are those of a `Regression`, and `x` begins early by its order.
+        With `slopes`, the rows are those of a `LagRegression`, and `x` begins early by its order.
         `fill(k, is_first)` writes what state k expects into the gaps of `x`, for full moments.
         """
         x, weights, mean = (
