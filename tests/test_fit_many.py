@@ -159,17 +159,20 @@ def test_verbose_shows_one_bar(capsys):
     assert fitted[0].verbose and fitted[0].monitor_.verbose
 
 
-def test_ctrl_c_ends_all_threads():
+def test_ctrl_c_ends_all_threads(request):
+    # A shell starts a background job with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     n_begun = 0
 
-    def endless():
+    def many():
         nonlocal n_begun
-        while True:
-            if (n_begun := n_begun + 1) == 5:
+        while (n_begun := n_begun + 1) < 500:
+            if n_begun == 5:
                 signal.raise_signal(signal.SIGINT)
             yield series(3000)
 
     with pytest.raises(KeyboardInterrupt):
-        fit_many(GaussianHMM(2, n_jobs=2), endless())
+        fit_many(GaussianHMM(2, n_jobs=2), many())
     assert n_begun < 50
     assert len(fit_many(GaussianHMM(2, n_jobs=2), [series(100)] * 3)) == 3

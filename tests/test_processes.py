@@ -372,7 +372,8 @@ def test_it_runs_from_a_zip_and_caches(tmp_path):
 @pytest.mark.parametrize("n_jobs", [1, 2])
 def test_ctrl_c_ends_work_that_would_take_an_hour(n_jobs):
     code = f"""
-    import numpy as np, fasthmm
+    import signal, numpy as np, fasthmm
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     model = fasthmm.CategoricalHMM(1000, n_jobs={n_jobs})
     model.startprob_, model.transmat_ = np.full(1000, 1e-3), np.full((1000, 1000), 1e-3)
     model.emissionprob_ = np.full((1000, 2), 0.5)
