@@ -23,7 +23,7 @@ from fasthmm._typing import Array
 
 _FIRST_LONGEST, _LONGEST_FACTOR = 4.0, 4.0  # Of SQUAREM's step length.
 _LEAST_STEPS = 3  # That repay a recording.
-_USUAL_STEPS = 8  # After which a candidate in a race is dropped.
+_USUAL_STEPS = 8  # After which an accelerated run has settled, or is dropped from a race.
 _MOST_RECORDINGS = 6
 _MOST_RECORDED_NUMBERS = 2**16  # Of parameters, which a replay copies at each step.
 # In rows times states times steps: after how many the loop returns, so that Ctrl-C works, and how
@@ -265,7 +265,8 @@ class Run:
     def _iterate(self, steps: _Steps, until: int, stop: Stop) -> int:
         state = self._blocks, self._iterates, self._counts, self._lengths, self._history
         recorded, has_result = steps.recorded if self._records else [], False
-        n_likely = min(until - self.n_steps, until if stop.least_progress < 0 else _USUAL_STEPS)
+        is_brief = self._blocks is not None or stop.least_progress >= 0
+        n_likely = min(until - self.n_steps, _USUAL_STEPS if is_brief else until)
         while True:
             calls = recorded[-1][0] if recorded else _NO_CALLS
             arguments = calls, steps.given, steps.result, has_result, *state, until, stop
