@@ -1,4 +1,7 @@
-"""Views of a sample, free of units, in which hidden states may show as clusters."""
+"""Views of a sample, free of units, in which hidden states may show as clusters.
+
+The tables are tall and narrow, and lie in Fortran order so that NumPy's inner loops are long.
+"""
 
 from functools import cached_property
 
@@ -21,7 +24,7 @@ def products(left: Array, right: Array) -> Array:
 
 def project(points: Array, directions: Array) -> Array:
     """points @ directions, without BLAS."""
-    return np.einsum("td,d...->t...", points, directions)
+    return np.einsum("td,d...->t...", points, directions, order="F")
 
 
 def tamed(columns: Array) -> Array:
@@ -89,7 +92,7 @@ def _add_scatter(
 
 
 def moving_average(columns: Array, width: int) -> Array:
-    return uniform_filter1d(columns, width, axis=0)
+    return uniform_filter1d(columns, width, axis=0, output=np.empty_like(columns))
 
 
 class Features:
@@ -98,7 +101,7 @@ class Features:
     def __init__(self, embedding: Array, rng: np.random.Generator) -> None:
         if not embedding.size:
             embedding = np.zeros((len(embedding), 1))
-        self.plain, self._rng = standardised(tamed(embedding)), rng
+        self.plain, self._rng = standardised(tamed(np.asfortranarray(embedding))), rng
 
     @cached_property
     def narrow(self) -> Array:

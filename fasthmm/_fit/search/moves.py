@@ -52,7 +52,6 @@ class Moves:
         for shares in self.posteriors.T[:-1]:
             chance -= shares
             self.path += chance > 0
-        self.merges = self._ranked_merges()
 
     @cached_property
     def _residuals(self) -> Residuals:
@@ -285,7 +284,8 @@ class Moves:
             return self.starts.from_guess(self.starts.named(path))
         return _spliced(self.starts.from_guess(path), self.model, changed)
 
-    def _ranked_merges(self) -> list[tuple[int, int]]:
+    @cached_property
+    def merges(self) -> list[tuple[int, int]]:
         """Pairs (kept, freed): the most confused states first, and early on the least used."""
         overlap = products(self.posteriors, self.posteriors)
         usage = overlap.sum(axis=0)

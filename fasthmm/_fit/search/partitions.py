@@ -13,7 +13,7 @@ from fasthmm._typing import Array
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
-_CELLS_OF_A_SPLIT = 6
+_CELLS_OF_A_SPLIT, _COPIES = 6, 128
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CELLS, _LLOYD_STEPS = 64, 8
 _NO_SEEDS = np.empty(0)
@@ -57,7 +57,8 @@ def by_dynamics(features: Features, n_states: int, rng: np.random.Generator) -> 
 def by_role(features: Features, n_states: int, rng: np.random.Generator) -> Array:
     """For states with several modes: small clusters, grouped by what comes before and after."""
     n_cells = min(int(rng.integers(2, 5)) * n_states + 1, _MOST_CELLS)
-    return _k_means(_roles(_k_means(features.plain, n_cells, rng)), n_states, rng)
+    cells = _k_means(features.plain, n_cells, rng)
+    return _grouped(_roles(cells), cells, n_states, rng)
 
 
 def halved_by_level(features: Features, rows: Array, rng: np.random.Generator) -> Array:
@@ -68,7 +69,7 @@ def halved_by_role(features: Features, path: Array, rows: Array, rng: np.random.
     """Like `by_role` for two states, on `rows` alone. The other rows have the states of `path`."""
     cells = path + _CELLS_OF_A_SPLIT
     cells[rows] = _k_means(features.plain[rows], _CELLS_OF_A_SPLIT, rng)
-    return _k_means(_roles(cells)[rows], 2, rng)
+    return _grouped(_roles(cells), cells[rows], 2, rng)
 
 
 def subdivided(features: Features, path: Array, n_parts: int, rng: np.random.Generator) -> Array:
@@ -81,10 +82,16 @@ def subdivided(features: Features, path: Array, n_parts: int, rng: np.random.Gen
 
 
 def _roles(cells: Array) -> Array:
-    """For each row, how often its cell leads to each other cell, and follows it."""
+    """For each cell, how often it leads to each other cell, and follows it."""
     n_cells = cells.max() + 1
     counts, sizes = count_transitions(cells, n_cells), np.bincount(cells) + 1
-    return (np.hstack([counts / np.sqrt(sizes), counts.T / np.sqrt(sizes)]) / sizes[:, None])[cells]
+    return np.hstack([counts / np.sqrt(sizes), counts.T / np.sqrt(sizes)]) / sizes[:, None]
+
+
+def _grouped(points: Array, cells: Array, n_states: int, rng: np.random.Generator) -> Array:
+    """k-means of `points[cells]`, on a few copies of each point in proportion to its rows."""
+    copies = -(-np.bincount(cells, minlength=len(points)) * _COPIES // len(cells))
+    return _k_means(points.repeat(copies, axis=0), n_states, rng)[copies.cumsum() - 1][cells]
 
 
 def count_transitions(path: Array, n_states: int) -> Array:

@@ -76,9 +76,8 @@ class Race:
             self._bar = -np.inf if self.audit.is_suspect else run.objective
         self.n_passes += run.n_passes
         insort(self.objectives, run.objective)
-        self.finished = sorted([*self.finished, run], key=_rounded_objective, reverse=True)[
-            :_MOST_KEPT
-        ]
+        insort(self.finished, run, key=lambda run: -_rounded_objective(run))
+        del self.finished[_MOST_KEPT:]
 
     def count_agreeing(self) -> int:
         """The runs that confirm the leader. That many have slid onto the same ties says nothing."""

@@ -53,8 +53,8 @@ class Search:
     def __post_init__(self) -> None:
         n_states = self.template.n_states
         self._most_rows = max(_SAMPLE_VALUES // self.source.data.n_columns, _LEAST_ROWS * n_states)
-        n_rows = np.clip(_ROWS_PER_STATE * n_states, _SAMPLE_ROWS, _MOST_SAMPLE_ROWS)
-        self._n_rows = min(int(n_rows), self._most_rows)
+        n_rows = max(_ROWS_PER_STATE * n_states, _SAMPLE_ROWS)
+        self._n_rows = min(n_rows, _MOST_SAMPLE_ROWS, self._most_rows)
         self.starts = Starts(self.template, self._sample(self._n_rows), self.rng)
         self.ties = Ties(self.starts.sample, self.starts.neutral, self.free)
         self._may_move = self.starts.sets_emission and not self.source.all_labelled
@@ -156,7 +156,7 @@ class Search:
     def _try_starts(self, race: Race, fresh: Iterator[Model]) -> None:
         """Run `n_init` starts, or one of each kind and more until enough of them agree."""
         most_passes, n_begun = self._most_passes(race), len(race.objectives)
-        n_abreast = int(np.clip(most_passes / (10 * FIRST_STEPS), 1, len(KINDS)))
+        n_abreast = min(max(int(most_passes / (10 * FIRST_STEPS)), 1), len(KINDS))
         n_starts = self.n_init or (_MOST_STARTS if self.starts.sets_emission else n_abreast)
         while n_begun < n_starts:
             count = min(n_abreast - n_begun % n_abreast, n_starts - n_begun)

@@ -370,7 +370,7 @@ def _find_ties(values: Array) -> Column | None:
         return None
     tail, n_repeats = len(ordered) // 20, LEAST_TIES - 1
     # One value, give or take its last digits, may fill all the central rows.
-    unique = ordered[np.diff(ordered, prepend=-np.inf) > 0]
+    unique = np.append(ordered[0], ordered[1:][ordered[1:] > ordered[:-1]])
     n_outer, width = (len(unique) + 16) // 20, ordered[-1 - tail] - ordered[tail]
     extent = max(width, unique[-1 - n_outer] - unique[n_outer])
     tolerance = _ROUNDING * extent
