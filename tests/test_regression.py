@@ -412,19 +412,19 @@ def test_fedfunds_on_its_own_lag_equals_statsmodels():
 
 @pytest.mark.parametrize("name", ["gaussian", "student", "negative-binomial", "gamma", "bernoulli"])
 def test_a_tied_slope_reaches_the_constrained_maximum(name):
-    X, table, _ = draw(name, 600)
+    X, table, path = draw(name, 600)
     X, labels = X[:, 0], np.array([[[0, 1, 2]], [[3, 1, 4]], [[5, 1, 6]]])
+    given = {"covariates": table}
+    if name == "bernoulli":  # Alone, one binary column separates and has no maximum.
+        given["states"] = np.where(np.arange(600) % 2, path, -1)
     model = HMM(3, blank(name), tied={"coefficients": labels}, random_state=0, tol=1e-7)
-    slopes = model.fit(X, covariates=table).emission_.coefficients[:, 0, 1]
+    slopes = model.fit(X, **given).emission_.coefficients[:, 0, 1]
     assert np.ptp(slopes) == 0
-    assert (
-        model.n_parameters()
-        == HMM(3, blank(name), n_iter=0).fit(X, covariates=table).n_parameters() - 2
-    )
-    best, fitted = model.score(X, covariates=table), model.emission_.coefficients
+    assert model.n_parameters() == HMM(3, blank(name), n_iter=0).fit(X, **given).n_parameters() - 2
+    best, fitted = model.score(X, **given), model.emission_.coefficients
     for label, step in itertools.product(range(7), (-1e-3, 1e-3)):
         model.emission_.coefficients = fitted + step * (labels == label)
-        assert model.score(X, covariates=table) < best + 1e-6
+        assert model.score(X, **given) < best + 1e-6
 
 
 @pytest.mark.parametrize("name", ["poisson", "negative-binomial", "bernoulli"])
