@@ -22,7 +22,7 @@ from bench.trial_families import FAMILIES
 from fasthmm._fit.em import Run
 from fasthmm._fit.search.misfit import Residuals
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "10000:10600").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "20000:20600").split(":")))
 NEAR = 0.5
 
 
@@ -80,7 +80,8 @@ def test_search_trials(record):
             )
 
 
-def test_search_chromatin(record, monkeypatch):
+@pytest.mark.parametrize("seed", SEEDS[:5])
+def test_search_chromatin(record, monkeypatch, seed):
     """A default fit of 15 chromatin states, some of them rare, to two million rows"""
     task, rows = search_tasks.chromatin(), []
     advance, residuals_of = Run.advance, Residuals.of
@@ -98,11 +99,11 @@ def test_search_chromatin(record, monkeypatch):
     monkeypatch.setattr(Run, "advance", counted_steps)
     monkeypatch.setattr(Residuals, "of", counted_check)
     start = perf_counter()
-    model = task.ours(SEEDS[0]).fit(task.X)
+    model = task.ours(seed).fit(task.X)
     seconds, passes = perf_counter() - start, sum(rows) / len(task.X)
     record(
         {
-            "case": "chromatin",
+            "case": f"seed {seed}",
             "lead over the truth": model.score(task.X) - task.target,
             "passes over the data": passes,
             "seconds": {"fasthmm": seconds},

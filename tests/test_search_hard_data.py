@@ -7,6 +7,7 @@ from numpy.random import default_rng
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthmm
+from bench.search_tasks import chromatin
 from bench.trial_data import draw
 from bench.trials import judge
 from fasthmm import GMMHMM, HMM, CategoricalHMM, GaussianHMM
@@ -228,6 +229,11 @@ def test_a_sensor_that_saturates():
     states = sticky_path(rng, 3, 0.95, 2000)
     x = np.minimum(rng.normal(3.0 * states), 6.5)
     assert accuracy(states, GaussianHMM(3, random_state=0), x) > 0.98
+
+
+def test_two_rare_states_with_brief_visits_are_told_apart():
+    task = chromatin()
+    assert task.ours(13).fit(task.X).score(task.X) > task.target
 
 
 def test_angles_tied_up_to_rounding():

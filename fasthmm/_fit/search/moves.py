@@ -82,10 +82,11 @@ class Moves:
         return model._replace(emission=model.emission.take_states(states))
 
     def splits_of(self, states: Array) -> Iterator[Model]:
-        """Splits of those of `states` that seem to hide two, with each of the likeliest merges."""
+        """Splits of those of `states` that seem to hide two, with the likeliest merges of others."""
         for state in states.tolist():
             if self._dependences[0][state] > _TELLING:
-                yield from (self._split(*pair, state, guided=True) for pair in self.merges[:2])
+                pairs = [pair for pair in self.merges if state not in pair]
+                yield from (self._split(*pair, state, guided=True) for pair in pairs[:2])
 
     def last_tries(self) -> Iterator[Model]:
         """A few starts for the faults that splits and merges leave, and that show as no misfit."""

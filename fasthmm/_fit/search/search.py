@@ -1,7 +1,7 @@
 """The search for the best model: starts and moves on a sample, and a check on all the data."""
 
 import itertools
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -26,6 +26,7 @@ _SAMPLE_VALUES, _LEAST_ROWS = 2**20, 50  # The most in any sample, unless a stat
 _GROWTH = 8  # From one sample to the next.
 _MOST_FINALISTS, _MOST_RIVALS, _MOST_CHECKS = 3, 2, 8
 _SAMPLING_NOISE = 10.0  # A lead in log-likelihood that more data may yet overturn.
+_CHANCE_GAIN = 3.0
 _FIRST_STARTS, _MOST_STARTS, _ENOUGH_AGREEING = 3, 27, 6
 _MOST_MOVED_STATES, _MOVES_ABREAST = 100, 4
 _MOST_MERGES, _MOST_MERGED_STEPS = 3, 20
@@ -87,17 +88,23 @@ class Search:
         if race.source is not self.source:
             race = Race(self.source, self.ties, self.n_iter, self._watch)
             race.enter(finalists[:1])
-        for _ in range(_MOST_CHECKS if self._may_move else 0):
-            before = race.leader.objective
-            for find_rivals in self._rare_states_split, self._misfits_explained:
-                rivals = find_rivals(Residuals(race.leader.model, self.starts.sample))
-                race.ties = self.ties
-                race.enter(rivals[:_MOST_RIVALS])
-                has_gained = abs(race.leader.objective - before) > _SAMPLING_NOISE * race.unit
-                before = race.leader.objective
-            if not has_gained:
-                break
+        if self._may_move:
+            self._check_on_all_rows(race)
         return race.leader
+
+    def _check_on_all_rows(self, race: Race) -> None:
+        """Find rivals in two ways by turns, until neither has changed the leader's states."""
+        n_failed = 0
+        for find_rivals in (self._rare_states_split, self._misfits_explained) * _MOST_CHECKS:
+            before = race.leader
+            rivals = find_rivals(Residuals(before.model, self.starts.sample))
+            race.ties = self.ties
+            has_changed = race.enter(rivals[:_MOST_RIVALS]) and (
+                abs(race.leader.objective - before.objective) > _SAMPLING_NOISE * race.unit
+                or not _have_same_states(before.model, race.leader.model, self.ties.sample)
+            )
+            if (n_failed := 0 if has_changed else n_failed + 1) == 2:
+                return
 
     def _sample(self, n_rows: int, including: tuple[Array, Array] | None = None) -> Observations:
         """All the data, if a sample would save little."""
@@ -180,16 +187,23 @@ class Search:
     def _try_moves(self, race: Race, starts: Starts) -> None:
         """Until so many in a row have failed that more are unlikely to help."""
         most_passes = race.n_passes + self._most_passes(race)
+        # A spare state can always gain a little. That is cheap to follow only on the first sample.
+        least_gain = 0.0 if race.source is self.starts.sample else _CHANCE_GAIN * race.unit
+
+        def has_gained(models: Iterable[Model]) -> bool:
+            before = race.leader.objective
+            return race.enter(models) and abs(race.leader.objective - before) > least_gain
+
         while self._may_move and race.n_passes < most_passes:
             moves = self._moves_from(race.leader, starts)
             fresh, n_failed = iter(moves), 0
             while n_failed < self._patience(race, moves):
                 batch = list(itertools.islice(fresh, min(race.n_abreast, _MOVES_ABREAST)))
-                if race.enter(batch) or race.n_passes >= most_passes:
+                if has_gained(batch) or race.n_passes >= most_passes:
                     break
                 n_failed += len(batch)
             else:
-                if not race.enter(moves.last_tries()):
+                if not has_gained(moves.last_tries()):
                     return
 
     def _patience(self, race: Race, moves: Moves) -> int:
@@ -202,13 +216,14 @@ class Search:
 
     def _enriched(self, residuals: Residuals, n_rows: int, with_misfits: bool) -> Observations:
         """A sample of `n_rows`, visits to rare states, and perhaps the worst stretches."""
-        count = self._n_rows // (6 * STRETCH_ROWS) + 1
+        # Visits may be brief, and it takes hundreds of rows to show that a state hides two.
+        count = self._n_rows // ((6 if with_misfits else 3) * STRETCH_ROWS) + 1
         parts = self.source.map(partial(worst_stretches, residuals, count, with_misfits))
         placed = (p._replace(starts=p.starts + first, stops=p.stops + first) for first, p in parts)
         return self._sample(n_rows, worst_of(placed, count)[:2])
 
     def _rare_states_split(self, residuals: Residuals) -> list[Model]:
-        """The best way to give half of a rare state to a state that a merge frees.
+        """The best ways to give half of a rare state to a state that a merge frees.
 
         Other moves would put the freed state to work on the way that the sample was chosen.
         """
@@ -217,7 +232,7 @@ class Search:
         race = self._race(self._enriched(residuals, self._n_rows, with_misfits=False))
         moves = Moves(residuals.model, Starts(self.template, race.source, self.rng))
         race.enter(moves.splits_of(residuals.rare_states))
-        return [self._carried(race.leader)] if race.finished else []
+        return list(map(self._carried, race.runners_up(np.inf))) if race.finished else []
 
     def _misfits_explained(self, residuals: Residuals) -> list[Model]:
         """Models that beat that of `residuals` on a sample that holds what it explains badly."""
