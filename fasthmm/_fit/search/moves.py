@@ -82,7 +82,7 @@ class Moves:
         return model._replace(emission=model.emission.take_states(states))
 
     def splits_of(self, states: Array) -> Iterator[Model]:
-        """Splits of those of `states` that seem to hide two, with the likeliest merges of others."""
+        """Splits of those of `states` that seem to hide two, with likely merges of others."""
         for state in states.tolist():
             if self._dependences[0][state] > _TELLING:
                 pairs = [pair for pair in self.merges if state not in pair]
