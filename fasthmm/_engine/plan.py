@@ -73,7 +73,9 @@ def even_plan(demand: Demand, burn_in: int = 0, least_steps: int = 1) -> Plan:
     cached_steps = _CACHE_BYTES // (demand.row_bytes * LANES)
     # With many states nothing stays cached, and longer windows fill the register tiles.
     steps = max(cached_steps, _STEPS_PER_BURN_IN * burn_in, min(8 * cached_steps + 4, 64))
-    steps = max(min(steps, demand.most_steps - 2 * burn_in), least_steps)
+    # Room to double the burn-in spares starting all over when one of many boundaries fails.
+    n_burn_ins = 4 if demand.most_steps >= 10 * burn_in else 2
+    steps = max(min(steps, demand.most_steps - n_burn_ins * burn_in), least_steps)
     n_blocks = -(-n_rows // (steps * LANES * n_tasks)) * n_tasks
     steps = -(-n_rows // (n_blocks * LANES))
     n_blocks = -(-n_rows // (steps * LANES))
