@@ -14,13 +14,14 @@ import math
 import weakref
 from collections.abc import Iterator, Set
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from fasthmm import _engine as engine
 from fasthmm._data import Dataset, Schema
+from fasthmm._engine import Statistics
 from fasthmm._fit.em import em_step
 from fasthmm._fit.search.assigned import (
     assigned_statistics,
@@ -33,6 +34,7 @@ from fasthmm._fit.search.assigned import (
     posteriors,
 )
 from fasthmm._model.emission import Emission
+from fasthmm._model.history import list_histories
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
 from fasthmm._typing import Array
@@ -40,6 +42,7 @@ from fasthmm.emissions.bernoulli import Bernoulli
 from fasthmm.emissions.independent import Independent
 
 LEAST_TIES = 5
+_OUTCOME_COUNTS = "1.features"  # Among the statistics of `_WithOutcomes`.
 _ROUNDING = 1.5e-8  # Of a column's range. Values that agree to half the digits are tied.
 _NEARLY_ALL = 0.9  # Of a state's rows. A stray row may keep a collapsed state off its floor.
 _MOST_OUTCOMES = 16  # In a column, where rarer ones share the last.
@@ -253,6 +256,31 @@ class Audit:
                 self.has_spread = False
 
 
+class _WithOutcomes(Independent):
+    """A family and any `Bernoulli` of its outcomes, also where rows depend on earlier states."""
+
+    @property
+    def n_state_lags(self) -> int:  # type: ignore[override]
+        return max(part.n_state_lags for part in self.parts.values())
+
+    @property
+    def is_recordable(self) -> bool:  # type: ignore[override]
+        return not self.n_state_lags and super().is_recordable
+
+    def of_histories(self) -> Emission:
+        family, *outcomes = self.parts.values()
+        n_states = self._count_states()
+        present = list_histories(n_states, self.n_state_lags)[:, -1]
+        parts = family.of_histories(), *(each.take_states(present) for each in outcomes)
+        return Independent(dict(zip(self.parts, parts, strict=True)))
+
+    def m_step(self, sums: Statistics, free: Set[str]) -> Self:
+        if self.n_state_lags and (counts := sums.get(_OUTCOME_COUNTS)) is not None:
+            by_state = counts.reshape(self._count_states(), -1, *counts.shape[1:]).sum(axis=1)
+            sums = sums | {_OUTCOME_COUNTS: by_state}
+        return super().m_step(sums, free)
+
+
 class Untied:
     """The sample of `ties` and its models, with each outcome moved to 0/1 columns of its own."""
 
@@ -288,7 +316,7 @@ class Untied:
         parts: dict[tuple[int, ...], Emission] = {self._keys[0]: model.emission}
         if self._keys[1]:
             parts[self._keys[1]] = Bernoulli(chances)
-        return model._replace(emission=Independent(parts))
+        return model._replace(emission=_WithOutcomes(parts))
 
     def scores(self, model: Model, shares: Array) -> Array:
         """The log-likelihood of each row under `model` as it is, once it has adjusted, and then
