@@ -14,7 +14,7 @@ import numpy as np
 from fasthmm._engine.chains import ConstantChain, as_numbers
 from fasthmm._engine.plan import single_block_cuts
 from fasthmm._engine.problem import LENGTHS, Chain, Problem, Statistics, add_statistics
-from fasthmm._engine.tables import log_densities, windows
+from fasthmm._engine.tables import log_densities, weighted_statistics, windows
 from fasthmm._engine.threads import Poll, keep_going, run_tasks
 from fasthmm._engine.workspace import Workspace, aligned_empty
 from fasthmm._kernels.likelihoods import exponentiate
@@ -487,20 +487,15 @@ def expect(
 ) -> tuple[Array, Array, Statistics, Statistics]:
     """The fields of `algorithms.Expectations`."""
     _, chain, likelihoods, bounds, _, _ = problem
-    sums, width = np.zeros(len(bounds) - 1), 2 * chain.n_states + likelihoods.width
+    sums, no_extra = np.zeros(len(bounds) - 1), np.zeros(chain.n_states)
 
     def work(begin: int, end: int, poll: Poll) -> tuple[Array, Statistics, Statistics]:
         counter, emission = Counter(runner_of(problem)), likelihoods.new_statistics()
         for rows, gamma in _count_all(problem, begin, end, counter, sums, poll):
             if posteriors is not None:
                 posteriors[rows] = normalised(gamma)
-            for window in windows(bounds, rows.start, rows.stop, width):
-                observed, weights = likelihoods.read(window), window.buffer(chain.n_states)
-                likelihoods.log_density(window, observed, weights)  # Mixtures keep a part of this.
-                layout.gather(gamma, window.cuts - rows.start, 0, weights)
-                for lane, n_own in enumerate(np.diff(window.cuts).tolist()):
-                    weights[n_own:, :, lane] = 0.0
-                likelihoods.accumulate(window, observed, weights, emission)
+            own = weighted_statistics(likelihoods, bounds, gamma, no_extra, rows=rows)
+            add_statistics(emission, own)
         return counter.starts, counter.statistics(), emission
 
     (starts, counts, emission), *others = _by_task(problem, work)

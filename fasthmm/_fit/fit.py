@@ -128,15 +128,15 @@ class Fit:
     def _fit_to_transcripts(self, source: Transcribed) -> None:
         """Transcripts name the states and cannot be cut, so a few starts replace the race."""
         rng = checks.read_random_state(self.random_state)
-        starts, runs = Starts(self.template, source, rng), []
+        starts, leader = Starts(self.template, source, rng), None
         self.best = starts.neutral
         for start in self._transcribed_starts(source, starts):
-            runs.append(run := self._run(start, accelerated=True))
+            run = self._run(start, accelerated=True)
             run.advance(self.n_iter, Stop(least_progress=_PLAIN_TOL * source.mean_weight))
             self._bar.advance(run.objective, run.n_steps)
-            runs = [max(runs, key=lambda run: run.objective)]
-            self.best = runs[0].model
-        self._finish_winner(runs[0], False)
+            if leader is None or run.objective > leader.objective:
+                leader, self.best = run, run.model
+        self._finish_winner(cast(Run, leader), False)
 
     def _transcribed_starts(self, source: Transcribed, starts: Starts) -> Iterator[Model]:
         rng, emission = starts.rng, starts.neutral.emission

@@ -68,9 +68,9 @@ class Bernoulli(columns.ByColumn):
         return self.replace(probs=probs)
 
     def q_function(self, sums: Statistics) -> tuple[float, dict[str, Array]]:
-        ones, up = columns.log_terms(sums["features"][:, _ONES], self.probs)
-        zeros, down = columns.log_terms(sums["features"][:, _ZEROS], 1 - self.probs)
-        return ones + zeros, {"probs": up - down}
+        counts = sums["features"]
+        value, slopes = columns.binomial_terms(counts[:, _ONES], counts[:, _ZEROS], self.probs)
+        return value, {"probs": slopes}
 
     def sample(self, states: Array, rng: np.random.Generator) -> Array:
         probs = self.probs.take(states, axis=0)

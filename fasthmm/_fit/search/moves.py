@@ -85,8 +85,11 @@ class Moves:
         """Splits of those of `states` that seem to hide two, with likely merges of others."""
         for state in states.tolist():
             if self._dependences[0][state] > _TELLING:
-                pairs = [pair for pair in self.merges if state not in pair]
-                yield from (self._split(*pair, state, guided=True) for pair in pairs[:2])
+                for pair in self._merges_without(state)[:2]:
+                    yield self._split(*pair, state, guided=True)
+
+    def _merges_without(self, state: int) -> list[tuple[int, int]]:
+        return [pair for pair in self.merges if state not in pair]
 
     def last_tries(self) -> Iterator[Model]:
         """A few starts for the faults that splits and merges leave, and that show as no misfit."""
@@ -117,7 +120,8 @@ class Moves:
             rows = np.flatnonzero(self.path == state)
             own = offsets[rows] - offsets[rows].mean(axis=0)
             offsets[rows] = project(own, whitening(products(own, own) / len(rows))[0])
-        means = (moving_average(offsets.clip(-_CLIP, _CLIP), n) for n in _STRETCH_ROWS)
+        offsets = offsets.clip(-_CLIP, _CLIP)
+        means = (moving_average(offsets, n) for n in _STRETCH_ROWS)
         scores = np.array([np.einsum("td,td->t", each, each) for each in means])
         scores *= np.array(_STRETCH_ROWS)[:, None]
         while scores.max() > 0:
@@ -131,7 +135,7 @@ class Moves:
         for state in self._rarest_states:
             rows = np.flatnonzero(self.path == state)
             half = rows[halved_by_level(self.starts.features, rows, self.rng) > 0]
-            for merge in [pair for pair in self.merges if state not in pair][:1]:
+            for merge in self._merges_without(state)[:1]:
                 yield self._transferred(half, *merge)
 
     @cached_property

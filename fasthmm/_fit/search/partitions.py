@@ -13,7 +13,8 @@ from fasthmm._typing import Array
 Kind = Callable[[Features, int, np.random.Generator], Array]
 
 _CLUSTERED_ROWS, _ROWS_PER_CLUSTER = 1000, 100
-_CELLS_OF_A_SPLIT, _COPIES = 6, 128
+_CELLS_OF_A_SPLIT = 6
+_COPIES = 128  # Of all cells together, which stand in for the rows in k-means.
 _MOST_MATCHED = 1000  # Matching takes a table of states by states.
 _MOST_CELLS, _LLOYD_STEPS = 64, 8
 _NO_SEEDS = np.empty(0)

@@ -21,7 +21,7 @@ from fasthmm._model.emission import Emission
 from fasthmm._model.labels import as_path
 from fasthmm._model.model import Model
 from fasthmm._model.observations import Observations
-from fasthmm._model.part import Part
+from fasthmm._model.part import CLOSED_DOMAINS, Part
 from fasthmm._typing import Array
 
 SomePart = TypeVar("SomePart", bound=Part)
@@ -196,7 +196,7 @@ def _drawn_towards(part: SomePart, neutral: SomePart, shares: Mapping[str, float
     """`part`, with its probabilities and rates mixed with a share of those of `neutral`."""
     values, targets = part.values(), neutral.values()
     for name, _, domain, _ in part.parameters():
-        if name not in shares or domain not in ("simplex", "probability", "non-negative"):
+        if name not in shares or domain not in CLOSED_DOMAINS:
             continue
         share = shares[name] ** (4 if domain == "non-negative" else 1)  # Rates lie orders apart.
         if checks.is_sparse(values[name]):
