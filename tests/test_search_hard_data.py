@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.random import default_rng
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.signal import lfilter
 
 import fasthmm
 from bench.search_tasks import chromatin
@@ -236,15 +237,14 @@ def test_two_rare_states_with_brief_visits_are_told_apart():
     assert task.ours(13).fit(task.X).score(task.X) > task.target
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_zeros_at_random_leave_hamiltons_model_its_dynamics(seed):
-    family = Autoregressive(1, coefficients=np.full((3, 1, 1, 1), 0.5), form="mean")
-    truth = HMM(3, family.replace(means=[[0], [4], [8]], covars=np.ones((3, 1, 1))))
-    truth.startprob_, truth.transmat_ = np.full(3, 1 / 3), 0.91 * np.eye(3) + 0.03
-    X, states = truth.sample(1500, random_state=seed)
-    X[default_rng(seed).random(1500) < 0.05] = 0
-    model = HMM(3, Autoregressive(1, form="mean"), random_state=0).fit(X)
-    assert (model.predict(X) == states).mean() > 0.9
+    rng = default_rng(seed)
+    states = (rng.integers(1, 3, 200).cumsum() % 3).repeat(1 + rng.poisson(14, 200))[:1500]
+    x = 4 * states + lfilter([1], [1, -0.5], rng.normal(size=1500))
+    x[rng.random(1500) < 0.05] = 0
+    model = HMM(3, Autoregressive(1, form="mean"), random_state=0).fit(x)
+    assert (model.predict(x) == states).mean() > 0.9
     assert_allclose(model.emission_.coefficients, 0.5, atol=0.2)
 
 
